@@ -1,0 +1,79 @@
+"""Renders chat templates, in the Jinja dialect that model authors write for transformers."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from longstride.errors import ModelError, RequestError
+
+
+class ChatTemplate:
+    """A model's templates by name: `tool_use` serves requests with tools, and `default` the rest."""
+
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_format_now)
+        self._reserved = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+        self._reserved.update(environment.globals)
+        try:
+            self._templates = {
+                name: environment.from_string(sources[name])
+                for name in ("default", "tool_use")
+                if name in sources
+            }
+        except (jinja2.TemplateError, SyntaxError, TypeError, RecursionError) as error:
+            raise ModelError(f"The model's chat_template is not valid Jinja: {error}") from error
+
+    def render(
+        self, messages: object, tools: object, add_generation_prompt: bool, extra: dict[str, Any]
+    ) -> str:
+        if shadowed := sorted(self._reserved.intersection(extra)):
+            raise RequestError(
+                f"template_kwargs cannot set {shadowed[0]!r}: it is reserved.", "template_kwargs"
+            )
+        name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise RequestError("None of this model's chat templates is named 'default'.", "messages")
+        variables = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        try:
+            return self._templates[name].render({"documents": None} | extra | variables)
+        except RequestError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            cause = f"{type(error).__name__}: {error}"
+            raise RequestError(
+                f"The chat template failed on these messages ({cause}).", "messages"
+            ) from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it per instance)
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = parser.stream.expect("name:generation").lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+def _refuse(message: object) -> NoReturn:
+    raise RequestError(f"The chat template refused these messages: {message}", "messages")
+
+
+def _format_now(format: str) -> str:
+    return datetime.now().strftime(format)

@@ -1,0 +1,132 @@
+"""The tokenizer: prompts and conversations to token ids, and ids to bytes and text."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from longstride.errors import RequestError
+from longstride.text.files import read_folder
+from longstride.text.guard import SpecialTokenGuard, new_marker
+from longstride.text.messages import check_text, check_tools, map_strings, normalise_messages
+from longstride.text.spelling import Spelling
+from longstride.text.template import ChatTemplate
+
+
+class Tokenizer:
+    """Safe to share between threads: after construction only caches change, and any thread may fill them."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        special_tokens: Mapping[str, str] | None = None,
+        chat_template: str | Mapping[str, str] | None = None,
+    ) -> None:
+        """Takes over `backend`. `special_tokens` maps names such as `bos_token` to their text."""
+        # Only the batch calls release the GIL. Left alone they start a thread per core, which would
+        # compete with the kernels, and this variable is the library's only switch.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._spelling = Spelling(backend)
+        added = backend.get_added_tokens_decoder()
+        self._special_texts = {token: entry.content for token, entry in added.items() if entry.special}
+        self._bytes: dict[int, bytes] = {}
+
+        names = special_tokens or {}
+        sources = {"default": chat_template} if isinstance(chat_template, str) else chat_template
+        self._template = ChatTemplate(sources, names) if sources else None
+
+        ids = {name: backend.token_to_id(text) for name, text in names.items()}
+        self.bos_token_id: int | None = ids.get("bos_token")
+        self.eos_token_id: int | None = ids.get("eos_token")
+        self.vocab_size: int = max(
+            backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1
+        )
+        self.has_chat_template = self._template is not None
+        self.strips_leading_space = self._spelling.strips_leading_space
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> Self:
+        backend, special_tokens, templates = read_folder(folder)
+        return cls(backend, special_tokens=special_tokens, chat_template=templates)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Encodes a raw prompt, in which special-token text gives the special token."""
+        check_text(text, "prompt")
+        encoding = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        ids: list[int] = encoding.ids
+        # The mask is set only for tokens that the tokenizer added, so this is a BOS before the text's own.
+        if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]:
+            del ids[0]
+        return ids
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Encodes a conversation. Special tokens, BOS included, come from the template alone."""
+        if self._template is None:
+            raise RequestError(
+                "This model has no chat template. Give it a raw prompt, with `--raw` or `complete`.",
+                "messages",
+            )
+        if tools is not None:
+            check_tools(tools)
+        if not isinstance(template_kwargs, Mapping | None):
+            raise RequestError("template_kwargs must map names to values.", "template_kwargs")
+
+        marker = new_marker()
+        mark = partial(self._guard.mark, marker=marker)
+        try:
+            prompt = self._template.render(
+                map_strings(normalise_messages(messages), mark, "messages"),
+                map_strings(tools, mark, "tools"),
+                add_generation_prompt,
+                map_strings(template_kwargs or {}, mark, "template_kwargs"),
+            )
+        except RequestError as error:  # a template's refusal may quote a message
+            raise RequestError(str(error).replace(marker, ""), error.param) from error.__cause__
+        return self._guard.encode(check_text(prompt, "messages"), marker)
+
+    def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
+        """The text that `ids` spell from the start of a text. Invalid UTF-8 becomes U+FFFD."""
+        if skip_special:
+            ids = (token for token in ids if token not in self._special_texts)
+        text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_leading_space else text
+
+    def token_bytes(self, token: int) -> bytes:
+        """The token's exact bytes. An id past the vocabulary, which a padded model can emit, has none."""
+        data = self._bytes.get(token)
+        if data is None:
+            if token < 0:
+                raise RequestError(f"Token id {token} is negative.")
+            if token >= self.vocab_size:
+                return b""
+            if token in self._special_texts:
+                data = self._special_texts[token].encode()
+            else:
+                data = self._spelling.bytes_of(self._backend.id_to_token(token) or "")
+            self._bytes[token] = data
+        return data
+
+    def token_text(self, token: int) -> str:
+        r"""A label for logprobs. Part of a character shows as `\xe6`, so that alternatives stay distinct."""
+        return self.token_bytes(token).decode(errors="backslashreplace")
+
+    def is_special(self, token: int) -> bool:
+        return token in self._special_texts
+
+    @cached_property
+    def _guard(self) -> SpecialTokenGuard:
+        return SpecialTokenGuard(self._backend, self._special_texts)
