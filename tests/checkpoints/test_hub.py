@@ -1,0 +1,197 @@
+import errno
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import close_session, constants, file_download, scan_cache_dir, try_to_load_from_cache
+
+from longstride.checkpoints import open_checkpoint
+from longstride.errors import ModelError
+from tests.checkpoints.mock_hub import MODEL, MockHub
+from tests.checkpoints.model_files import INDEX, MATRIX, SECOND, as_json, sharded, single_file, without
+
+UNWANTED = ("pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "modeling.py", "README.md")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = MockHub()
+    server.files = sharded()
+    threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+    # The client reads its environment once, at import, so its settings are replaced directly.
+    settings = {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": False,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield server
+    stop(server)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fresh_client():
+    """A client keeps the proxy settings that it was made with."""
+    close_session()
+    yield
+    close_session()
+
+
+def stop(server):
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("files", [single_file(), sharded()])
+def test_downloads_only_what_is_needed(hub, files):
+    hub.files = files | dict.fromkeys(UNWANTED, b"unwanted")
+    checkpoint = open_checkpoint(MODEL)
+    assert checkpoint.name == MODEL
+    assert checkpoint.tensor("matrix", (2, 3)).data.tobytes() == MATRIX.tobytes()
+    assert {path.name: path.read_bytes() for path in checkpoint.folder.iterdir()} == files
+    assert set(hub.downloads) <= set(files)
+    assert not any("torch" in agent or "agent/" in agent for agent in hub.user_agents)
+    assert constants.HF_HUB_DISABLE_TELEMETRY
+
+
+def test_named_chat_templates_are_fetched(hub):
+    hub.files["additional_chat_templates/tool_use.jinja"] = b"{{ tools }}"
+    folder = open_checkpoint(MODEL).folder
+    assert (folder / "additional_chat_templates/tool_use.jinja").read_bytes() == b"{{ tools }}"
+
+
+def test_other_tools_can_use_the_download(hub):
+    folder = open_checkpoint(MODEL).folder
+    assert try_to_load_from_cache(MODEL, "config.json") == str(folder / "config.json")
+    assert scan_cache_dir().warnings == []
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_progress_goes_to_standard_error(hub, capsys, progress):
+    open_checkpoint(MODEL, progress=progress)
+    output = capsys.readouterr()
+    assert output.out == ""
+    assert output.err.startswith(f"Downloading {MODEL} (") if progress else output.err == ""
+
+
+@pytest.mark.parametrize(
+    "files", [sharded(), without(single_file(), "tokenizer.json", "tokenizer_config.json")]
+)
+def test_cached_model_makes_no_request(hub, files):
+    hub.files, checked = files, []
+    folder = open_checkpoint(MODEL, check_config=checked.append).folder
+    hub.user_agents.clear()
+    assert open_checkpoint(MODEL, check_config=checked.append).folder == folder
+    assert (hub.user_agents, len(checked)) == ([], 2)
+
+
+def test_cached_model_does_not_import_the_client(hub):
+    open_checkpoint(MODEL)
+    script = (
+        "import sys; from longstride.checkpoints import open_checkpoint;"
+        f"print(open_checkpoint('{MODEL}').tensor_names, 'huggingface_hub.file_download' in sys.modules)"
+    )
+    settings = {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": hub.url}
+    environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert output == "['matrix', 'norm'] False\n"
+
+
+def test_refused_model_costs_only_its_config(hub):
+    def refuse(config):
+        raise ModelError(f"unknown architecture {config.text('model_type')}")
+
+    with pytest.raises(ModelError, match=r"^unknown architecture llama$"):
+        open_checkpoint(MODEL, check_config=refuse)
+    assert hub.downloads == ["config.json"]
+
+
+def test_interrupted_download_continues(hub, monkeypatch):
+    hub.refusals = {SECOND: (403, None)}
+    with pytest.raises(ModelError, match="HTTP 403"):
+        open_checkpoint(MODEL)
+    with monkeypatch.context() as offline, pytest.raises(ModelError, match="only partly downloaded"):
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        open_checkpoint(MODEL)
+    hub.refusals, hub.downloads = {}, []
+    assert "norm" in open_checkpoint(MODEL)
+    assert hub.downloads == [SECOND]
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", INDEX, SECOND])
+def test_gap_in_the_cache_is_filled(hub, file):
+    path = open_checkpoint(MODEL).folder / file
+    path.resolve().unlink()
+    hub.downloads.clear()
+    open_checkpoint(MODEL)
+    assert (hub.downloads, path.read_bytes()) == ([file], hub.files[file])
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"config.json": b"{}", "pytorch_model.bin": b""}, "only pickle weights"),
+        ({"Q4_0/model.gguf": b""}, "only GGUF weights"),
+        (sharded() | {"config.json": as_json(quantization_config={})}, "quantization_config"),
+        (sharded() | {INDEX: as_json(weight_map={"a": "../a.safetensors"})}, "outside"),
+        (without(sharded(), SECOND), f"lacks {SECOND}"),
+    ],
+)
+def test_unusable_repository_is_refused_before_its_weights(hub, files, message):
+    hub.files = files
+    with pytest.raises(ModelError, match=message):
+        open_checkpoint(MODEL)
+    assert set(hub.downloads) <= {"config.json", INDEX}
+
+
+@pytest.mark.parametrize("model", ["owner/typo", "owner/two--dashes"])
+def test_unknown_id(hub, model):
+    with pytest.raises(ModelError, match=f"{model} is neither a folder here nor a model.*spelling"):
+        open_checkpoint(model)
+
+
+def test_gated_repository(hub):
+    hub.refusals = {"config.json": (401, "GatedRepo")}
+    with pytest.raises(ModelError, match=r"is gated.*HF_TOKEN"):
+        open_checkpoint(MODEL)
+
+
+def test_no_network(hub):
+    stop(hub)
+    with pytest.raises(ModelError, match=r"neither a folder nor cached.*Check the network"):
+        open_checkpoint(MODEL)
+
+
+def test_offline_mode(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="Unset HF_HUB_OFFLINE"):
+        open_checkpoint(MODEL)
+    assert hub.user_agents == []
+
+
+def test_small_disk_is_refused_before_the_weights(hub, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=150))
+    with pytest.raises(ModelError, match=r"needs \d+ B of disk.*150 B free.*HF_HOME"):
+        open_checkpoint(MODEL)
+    assert hub.downloads == ["config.json", INDEX]
+
+
+@pytest.mark.parametrize(
+    ("code", "message"), [(errno.ENOSPC, "disk filled up"), (errno.EROFS, "Cannot write")]
+)
+def test_failed_write(hub, monkeypatch, code, message):
+    def fail(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(file_download, "http_get", fail)
+    with pytest.raises(ModelError, match=f"{message}.*HF_HOME"):
+        open_checkpoint(MODEL)
