@@ -1,0 +1,48 @@
+"""LLM inference for CPUs, with speculation that never changes the answer.
+
+The names here, the commands and the server's routes are the public interface. Submodules are internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from longstride.errors import GenerationError, LongstrideError, ModelError, OptionError, RequestError
+
+if TYPE_CHECKING:
+    from longstride.engine.results import Completion, Piece, Speculation
+    from longstride.llm import LLM
+    from longstride.sampling import SamplingParams, TokenLogprob
+
+__all__ = [
+    "LLM",
+    "Completion",
+    "GenerationError",
+    "LongstrideError",
+    "ModelError",
+    "OptionError",
+    "Piece",
+    "RequestError",
+    "SamplingParams",
+    "Speculation",
+    "TokenLogprob",
+]
+
+# Imported on first use, so that `longstride --help` does not wait for the engine.
+_HOMES = {
+    "LLM": "llm",
+    "Completion": "engine.results",
+    "Piece": "engine.results",
+    "Speculation": "engine.results",
+    "SamplingParams": "sampling",
+    "TokenLogprob": "sampling",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'longstride' has no attribute '{name}'")
+    return getattr(import_module(f"longstride.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,7 @@
 """The errors that users see. Each message is one sentence or two, and names the cause."""
 
+from typing import Any
+
 
 class LongstrideError(Exception):
     """Base of every error that Longstride raises on purpose."""
@@ -22,4 +24,20 @@ class RequestError(LongstrideError, ValueError):
 
 
 class GenerationError(LongstrideError):
-    """A valid request failed while it ran."""
+    """A valid request failed while it ran.
+
+    From a call with several results, `results` holds those that did finish, and None for the others.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.results: list[Any] = []
+
+    @classmethod
+    def wrapping(cls, error: BaseException) -> "GenerationError":
+        if isinstance(error, GenerationError):
+            return error
+        cause = "the machine ran out of memory" if isinstance(error, MemoryError) else repr(error)
+        wrapped = cls(f"Generation failed: {cause}.")
+        wrapped.__cause__ = error
+        return wrapped

@@ -1,0 +1,70 @@
+// How weights, activations and cached keys lie in memory. The same on every instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Kernels are compiled once per instruction set. Whatever they share must be inlined, or the linker
+// could keep the AVX-512 copy of a function for every caller.
+#define LS_INLINE inline __attribute__((always_inline))
+#define LS_UNROLL _Pragma("GCC unroll 32")
+
+namespace longstride {
+
+using Half = uint16_t;  // the bits of an IEEE binary16
+
+constexpr int kLine = 64;       // bytes in a cache line
+constexpr int kPanel = 32;      // output channels packed together: two AVX-512 vectors of sums
+constexpr int kGroup = 32;      // inputs that share a scale
+constexpr int kStep = 4;        // inputs that one byte dot product consumes per channel
+constexpr int kRowBlock = 64;   // rows multiplied together: their sums, 8 KB, stay in L1
+constexpr int kPageSlots = 32;  // tokens in a cache page: a lane per key fills one panel
+constexpr int kSteps = kGroup / kStep;
+
+enum class Dtype { f32, f16, bf16 };
+
+// A matrix is a run of panels, and a panel a run of groups, so a thread reads one stream.
+//   q8    8 steps of [32 channels][4 inputs] bytes, value + 128, then 32 half-precision scales
+//   q4    8 steps of [16][4] bytes, value + 8: channel c in the low nibble, c + 16 in the high; scales
+//   bf16  32 inputs of 16 words: channel c in the low half, c + 16 in the high
+enum class Format { q8, q4, bf16 };
+
+LS_INLINE constexpr int value_bytes(Format format) {
+  return kPanel * kGroup * (format == Format::q4 ? 4 : format == Format::q8 ? 8 : 16) / 8;
+}
+LS_INLINE constexpr int group_bytes(Format format) {
+  return value_bytes(format) + (format == Format::bf16 ? 0 : kPanel * int{sizeof(Half)});
+}
+LS_INLINE constexpr int weight_offset(Format format) { return format == Format::q4 ? 8 : 128; }
+
+// One group of one row's activations. A block of rows is stored [group][row].
+//
+// The scale is chosen so that byte products can be added in 16 bits with no loss, which is 1.4 times
+// faster on AVX2 and raises q8's KL divergence by a seventh:
+//   - the two values of a pair (2i, 2i + 1) sum to at most 128, so vpmaddubsw cannot saturate;
+//   - in each half of the group, the magnitudes of the four even pairs sum to at most 255, and so do
+//     those of the four odd pairs: times a signed weight, that fits an int16.
+struct Activations {
+  int8_t values[kGroup];
+  int16_t lane_starts[2][2];  // [half][even or odd pairs]: -offset * their sum
+  int32_t start;              // -offset * the sum of all values: cancels the weights' offset
+  float scale;
+};
+
+template <class T>
+LS_INLINE constexpr T ceil_div(T n, T unit) {
+  return (n + unit - 1) / unit;
+}
+template <class T>
+LS_INLINE constexpr T round_up(T n, T unit) {
+  return ceil_div(n, unit) * unit;
+}
+
+// One head's part of a page: keys as [dimension][slot], then values as [block of 32 dimensions][slot][32].
+// Either way a cache line holds 32 outputs for one term of a sum, so one kernel reads both.
+LS_INLINE constexpr size_t key_halves(int head_size) { return size_t(head_size) * kPageSlots; }
+LS_INLINE constexpr size_t head_halves(int head_size) {
+  return key_halves(head_size) + size_t(round_up(head_size, kPanel)) * kPageSlots;
+}
+
+}  // namespace longstride

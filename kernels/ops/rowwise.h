@@ -1,0 +1,48 @@
+// The cheap ops between matrix products.
+#pragma once
+
+#include "ops/math.h"
+
+namespace longstride {
+namespace {
+
+template <class Combine>
+LS_INLINE void elementwise(const float* a, const float* b, int n, float* out, Combine combine) {
+  for (int i = 0; i < n; i += kLanes) {
+    store_some(out + i, n - i, combine(load_some(a + i, n - i), load_some(b + i, n - i)));
+  }
+}
+
+void rms_norm(const float* x, const float* weight, int n, float epsilon, float* out) {
+  const float squares = ordered_sum(0, n, [&](int i) {
+    const Floats values = load_some(x + i, n - i);
+    return values * values;
+  });
+  const float factor = 1.0f / __builtin_sqrtf(squares / float(n) + epsilon);
+  elementwise(x, weight, n, out, [&](Floats values, Floats weights) { return values * factor * weights; });
+}
+
+void rotate(const float* x, const float* rotation, int n, float* out) {
+  const int half = n / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const int left = half - i;
+    const Floats a = load_some(x + i, left), b = load_some(x + half + i, left);
+    const Floats cosine = load_some(rotation + i, left), sine = load_some(rotation + half + i, left);
+    store_some(out + i, left, a * cosine - b * sine);
+    store_some(out + half + i, left, b * cosine + a * sine);
+  }
+}
+
+void add(const float* a, const float* b, int n, float* out) {
+  elementwise(a, b, n, out, [](Floats x, Floats y) { return x + y; });
+}
+
+void swiglu(const float* gate, const float* up, int n, float* out) {
+  elementwise(gate, up, n, out, [](Floats x, Floats y) {
+    const Floats decay = exp_nonpositive(-abs(x));
+    return (x < 0.0f ? x * decay : x) / (decay + 1.0f) * y;
+  });
+}
+
+}  // namespace
+}  // namespace longstride

@@ -1,0 +1,37 @@
+// Compiled once per instruction set, with LONGSTRIDE_ISA naming it and LONGSTRIDE_ISA_HEADER its header.
+#include LONGSTRIDE_ISA_HEADER
+
+#include "kernels.h"
+#include "ops/attention.h"
+#include "ops/logits.h"
+#include "ops/matmul.h"
+#include "ops/pack.h"
+#include "ops/quantize.h"
+#include "ops/read.h"
+#include "ops/rowwise.h"
+
+namespace longstride::LONGSTRIDE_ISA {
+
+extern const Kernels kKernels;
+constinit const Kernels kKernels = {
+    .name = LONGSTRIDE_ISA_NAME,
+    .pack_panel = pack_panel,
+    .unpack_row = unpack_row,
+    .quantize = quantize,
+    .multiply_quantized = multiply_quantized,
+    .multiply_bf16 = multiply_bf16,
+    .rms_norm = rms_norm,
+    .rotate = rotate,
+    .add = add,
+    .swiglu = swiglu,
+    .store_key_value = store_key_value,
+    .attend = attend,
+    .maximum = maximum,
+    .find_at_least = find_at_least,
+    .weigh = weigh,
+    .weight_above = weight_above,
+    .find_contender = find_contender,
+    .read_memory = read_memory,
+};
+
+}  // namespace longstride::LONGSTRIDE_ISA

@@ -1,0 +1,36 @@
+#include "runtime/batch.h"
+
+#include <algorithm>
+
+#include "runtime/require.h"
+
+namespace longstride {
+
+Batch::Batch(std::vector<Span> given, const KvStore& store, int vocabulary) : spans(std::move(given)) {
+  for (const Span& span : spans) {
+    require(span.chain >= 1 && span.chain <= 1 << 30, "a chain's length is out of range");
+    require(span.parents.size() <= 1024, "a tree has more than 1024 nodes");
+    const int slots = span.chain + int(span.parents.size());
+    require(!span.tokens.empty() && span.tokens.size() <= size_t(slots),
+            "a span's tokens do not fit its slots");
+    const int count = int(span.tokens.size());
+    require(span.wanted >= 0 && span.wanted <= count, "a span wants more rows than it has");
+    store.check_table(span.pages, slots);
+
+    std::vector<int> node_positions;
+    for (int32_t parent : span.parents) {
+      require(parent >= -1 && parent < int(node_positions.size()), "a node must follow its parent");
+      node_positions.push_back(parent < 0 ? span.chain : node_positions[parent] + 1);
+    }
+    first_rows.push_back(int(rows.size()));
+    for (int i = 0; i < count; ++i) {
+      require(span.tokens[i] >= 0 && span.tokens[i] < vocabulary, "a token id is outside the vocabulary");
+      if (i >= count - span.wanted) wanted_rows.push_back(int(rows.size()));
+      const int slot = slots - count + i;
+      rows.push_back({span.tokens[i], slot, slot < span.chain ? slot : node_positions[slot - span.chain]});
+    }
+    longest = std::max(longest, slots);
+  }
+}
+
+}  // namespace longstride

@@ -1,0 +1,45 @@
+// The memory of the paged cache. Which page holds what is decided in Python.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+#include "runtime/memory.h"
+
+namespace longstride {
+
+struct KvShape {
+  int heads;
+  int head_size;
+};
+
+// A page holds kPageSlots tokens of every layer, so memory is touched a page at a time.
+class KvStore {
+ public:
+  KvStore(std::vector<KvShape> layers, int pages);
+
+  static size_t page_bytes(const std::vector<KvShape>& layers);
+
+  int pages() const { return pages_; }
+  KvShape shape(int layer) const { return layers_.at(layer); }
+  HeadCache head(int layer, int head, const int32_t* page_table) const;
+
+  void copy_page(int from, int to);
+
+  // Moves the accepted draft nodes, an ascending path, from their scratch slots to the end of the chain.
+  void keep_path(const std::vector<int32_t>& page_table, int chain, const std::vector<int32_t>& path);
+
+  // Throws unless the table has room for `slots` and names only pages of this store.
+  void check_table(const std::vector<int32_t>& page_table, int64_t slots) const;
+
+ private:
+  Half* page(int index) const { return reinterpret_cast<Half*>(memory_.get()) + index * page_halves_; }
+
+  std::vector<KvShape> layers_;
+  std::vector<size_t> layer_starts_;
+  int pages_;
+  size_t page_halves_;
+  Memory memory_;
+};
+
+}  // namespace longstride

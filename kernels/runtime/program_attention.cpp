@@ -1,0 +1,77 @@
+// Writing to the cache and attending over it: threads split sequences, heads and queries.
+#include <algorithm>
+
+#include "runtime/program.h"
+#include "runtime/require.h"
+
+namespace longstride {
+
+void Program::store_kv(View keys_view, View values_view, int layer) {
+  const Rows keys = rows_of(keys_view), values = rows_like(values_view, keys);
+  const KvShape shape = store_->shape(layer);
+  require(
+      !keys.narrowed && keys.width == int64_t{shape.heads} * shape.head_size && values.width == keys.width,
+      "store_kv: the keys or values do not fit the layer");
+  ops_.push_back(
+      {kAttention, [=, this](const Batch& batch) {
+         runtime_->pool.run(int(batch.spans.size()) * shape.heads, [&](int item, int) {
+           const int span = item / shape.heads, head = item % shape.heads, column = head * shape.head_size;
+           const HeadCache cache = store_->head(layer, head, batch.spans[span].pages.data());
+           const int first = batch.first_rows[span], end = first + int(batch.spans[span].tokens.size());
+           for (int row = first; row < end; ++row) {
+             kernels_.store_key_value(cache, batch.rows[row].slot, keys[row] + column, values[row] + column);
+           }
+         });
+       }});
+}
+
+void Program::plan_attention(const Batch& batch, int heads, int group) {
+  // Queries that share a head share its keys, unless that would leave threads with nothing to do.
+  const int spans = int(batch.spans.size());
+  const int fewest_blocks = std::max(1, runtime_->pool.threads() / std::max(1, spans * heads));
+  query_blocks_.clear();
+  for (int span = 0; span < spans; ++span) {
+    const int queries = int(batch.spans[span].tokens.size()) * group;
+    const int each = std::min(kQueryBlock, ceil_div(queries, fewest_blocks));
+    for (int head = 0; head < heads; ++head) {
+      for (int first = 0; first < queries; first += each) {
+        query_blocks_.push_back({span, head, first, std::min(each, queries - first)});
+      }
+    }
+  }
+}
+
+void Program::attend(View queries_view, int layer, int window, float scale, View out_view) {
+  const Rows out = rows_of(out_view), queries = rows_like(queries_view, out);
+  const KvShape shape = store_->shape(layer);
+  require(!out.narrowed && queries.width == out.width &&
+              out.width % (int64_t{shape.heads} * shape.head_size) == 0,
+          "attend: the queries do not fit the layer");
+  require(window >= 1 && scale > 0, "attend: the window and the scale must be positive");
+  const int group = out.width / shape.heads / shape.head_size;
+  ops_.push_back(
+      {kAttention, [=, this](const Batch& batch) {
+         if (const size_t needed = attention_scratch_floats(batch.longest, shape.head_size);
+             needed > scratch_floats_) {
+           attention_scratch_ = reserve_memory(2 * needed * runtime_->pool.threads() * sizeof(float));
+           scratch_floats_ = 2 * needed;
+         }
+         plan_attention(batch, shape.heads, group);
+         runtime_->pool.run(int(query_blocks_.size()), [&](int item, int thread) {
+           const QueryBlock block = query_blocks_[item];
+           const Span& span = batch.spans[block.span];
+           Query list[kQueryBlock];
+           for (int i = 0; i < block.count; ++i) {
+             const int row = batch.first_rows[block.span] + (block.first + i) / group;
+             const int column = (block.head * group + (block.first + i) % group) * shape.head_size;
+             list[i] = {queries[row] + column, out[row] + column, batch.rows[row].slot,
+                        batch.rows[row].position};
+           }
+           kernels_.attend({store_->head(layer, block.head, span.pages.data()), list, block.count, span.chain,
+                            span.parents.data(), window, scale},
+                           reinterpret_cast<float*>(attention_scratch_.get()) + thread * scratch_floats_);
+         });
+       }});
+}
+
+}  // namespace longstride

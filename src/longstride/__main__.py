@@ -1,0 +1,3 @@
+from longstride.cli import main
+
+main()

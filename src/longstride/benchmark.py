@@ -1,0 +1,162 @@
+"""Measures the engine on this machine.
+
+Every round takes each measurement once, and a ratio is the median of ratios taken moments apart, so that a
+machine whose speed drifts moves both sides alike.
+"""
+
+import random
+import time
+from dataclasses import dataclass
+from statistics import median
+
+from longstride import machine
+from longstride.cache import PAGE_SLOTS
+from longstride.engine.loading import Model, load_model, make_engine
+from longstride.engine.options import EngineOptions
+from longstride.engine.results import Piece
+from longstride.engine.sequence import Failure, Sequence
+from longstride.engine.step import Engine
+from longstride.errors import OptionError
+from longstride.graph import Program
+from longstride.sampling import SamplingParams
+
+_PASS_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_PROMPT_TOKENS = 512
+_DECODE_STEPS = 8  # between two readings of the limit
+_DECODE_BURSTS = 3
+_READ_STREAMS = (1, 2, 4)  # which is fastest depends on the processor
+
+
+@dataclass(frozen=True)
+class PassCost:
+    rows: int
+    ms: float
+    matmul_ms: float
+    attention_ms: float
+    other_ms: float
+    ratio: float  # to a pass of one row
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    weights: str
+    cpu: str
+    isa: str
+    threads: int
+    weight_bytes: int
+    load_seconds: float
+    read_limit_bytes_per_second: float
+    prompt_tokens: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    decode_share_of_read_limit: float
+    outside_forward_share: float
+    passes: list[PassCost]
+
+
+@dataclass(frozen=True)
+class _Burst:
+    """Seconds: for a plain step, for its forward call, and to read the weights with each count of streams."""
+
+    step: float
+    forward: float
+    reads: list[float]
+
+
+def measure(name: str, options: EngineOptions, rounds: int) -> Report:
+    start = time.perf_counter()
+    model = load_model(name, options)
+    engine = make_engine(model, options)
+    load_seconds = time.perf_counter() - start
+    if model.context < 2 * PAGE_SLOTS:
+        raise OptionError(f"The benchmark needs a context of {2 * PAGE_SLOTS} tokens, not {model.context}.")
+    program, length = model.program, min(_PROMPT_TOKENS, model.context - max(_PASS_ROWS))
+
+    prefills: list[float] = []
+    bursts: list[_Burst] = []
+    passes: dict[int, list[tuple[float, ...]]] = {rows: [] for rows in _PASS_ROWS}
+    for index in range(rounds):
+        prompt = random.Random(index).choices(range(program.vocabulary), k=length)
+        sequence = _sequence(engine, model, prompt, salt=f"prefill {index}")
+        start = time.perf_counter()
+        while len(sequence.tokens) == length:
+            engine.step()
+        prefills.append(time.perf_counter() - start)
+        engine.pool.grow(sequence.table, length + max(_PASS_ROWS))
+        for rows, costs in passes.items():
+            costs.append(_time_pass(program, prompt, sequence.table.ids, rows))
+        engine.remove(sequence)
+        bursts += _decode(engine, model, salt=f"decode {index}")
+
+    # The limit is the best way to read, chosen over all readings so that noise does not choose it.
+    best = min(range(len(_READ_STREAMS)), key=lambda way: median(burst.reads[way] for burst in bursts))
+    return Report(
+        model=model.name,
+        weights=options.weight_format().name,
+        cpu=machine.cpu_name(),
+        isa=program.runtime.isa,
+        threads=program.runtime.threads,
+        weight_bytes=program.streamed_bytes,
+        load_seconds=load_seconds,
+        read_limit_bytes_per_second=program.streamed_bytes / median(burst.reads[best] for burst in bursts),
+        prompt_tokens=length,
+        prefill_tokens_per_second=length / median(prefills),
+        decode_tokens_per_second=1 / median(burst.step for burst in bursts),
+        decode_share_of_read_limit=median(burst.reads[best] / burst.step for burst in bursts),
+        outside_forward_share=median(1 - burst.forward / burst.step for burst in bursts),
+        passes=[PassCost(rows, *map(median, zip(*costs, strict=True))) for rows, costs in passes.items()],
+    )
+
+
+def _sequence(engine: Engine, model: Model, prompt: list[int], salt: str) -> Sequence:
+    params = SamplingParams(
+        temperature=0.8,
+        top_p=0.95,
+        top_k=0,
+        seed=0,
+        max_tokens=model.context,
+        ignore_eos=True,
+        speculate=False,
+    )
+    request = model.request(prompt, params, cache_salt=salt)
+    sequence = Sequence(
+        request, model.program, model.tokenizer, _raise_failure, sample=0, index=0, streaming=True
+    )
+    engine.add(sequence)
+    return sequence
+
+
+def _raise_failure(event: Piece | Failure) -> None:
+    if isinstance(event, Failure):
+        raise event.error
+
+
+def _time_pass(program: Program, prompt: list[int], pages: list[int], rows: int) -> tuple[float, ...]:
+    """The fields of a PassCost, for a chain of guesses that all get logits. Passes of one row flank it."""
+
+    def run(count: int) -> list[float]:
+        program.run([(prompt[:count], len(prompt) + 1, range(-1, count - 2), pages, count)])
+        return [1e3 * seconds for seconds in program.seconds]
+
+    before, phases, after = run(1), run(rows), run(1)
+    return sum(phases), *phases, 1.0 if rows == 1 else 2 * sum(phases) / (sum(before) + sum(after))
+
+
+def _decode(engine: Engine, model: Model, salt: str) -> list[_Burst]:
+    """Whole plain steps from a short prompt, so that nearly all the bytes read are weights."""
+    program = model.program
+    sequence = _sequence(engine, model, [token % program.vocabulary for token in range(100, 108)], salt)
+    engine.step()
+    bursts = []
+    for _ in range(_DECODE_BURSTS):
+        reads = [
+            program.runtime.time_reading(program.streamed_matrices, streams) for streams in _READ_STREAMS
+        ]
+        forward, start = 0.0, time.perf_counter()
+        for _ in range(_DECODE_STEPS):
+            engine.step()
+            forward += sum(program.seconds)
+        bursts.append(_Burst((time.perf_counter() - start) / _DECODE_STEPS, forward / _DECODE_STEPS, reads))
+    engine.remove(sequence)
+    return bursts

@@ -1,0 +1,5 @@
+"""Which page of the KV cache holds what, and the sharing of prefixes."""
+
+from longstride.cache.pages import PAGE_SLOTS, PagePool, PageTable, pages_for
+
+__all__ = ["PAGE_SLOTS", "PagePool", "PageTable", "pages_for"]

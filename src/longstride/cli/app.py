@@ -1,0 +1,48 @@
+"""Gathers the commands, and turns errors into one line and an exit code."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from longstride.cli.bench import bench
+from longstride.cli.run import run
+from longstride.cli.terminal import printable
+from longstride.errors import LongstrideError, OptionError, RequestError
+
+app = typer.Typer(
+    help="LLM inference for CPUs, with speculation that never changes the answer.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run)
+app.command()(bench)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"longstride {version('longstride')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    """Exits with 2 for bad usage, 1 for any other failure, and 130 after Ctrl-C."""
+    try:
+        app(prog_name="longstride")
+    except LongstrideError as error:
+        print(f"longstride: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, OptionError | RequestError) else 1)

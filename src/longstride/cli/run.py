@@ -1,0 +1,90 @@
+"""`longstride run`: one prompt, one streamed answer."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from longstride.cli import options
+from longstride.cli.files import decode_text
+from longstride.cli.terminal import printable
+from longstride.defaults import DEFAULT_MODEL
+from longstride.errors import RequestError
+
+if TYPE_CHECKING:
+    from longstride import Piece
+
+
+def run(
+    model: options.Model = DEFAULT_MODEL,
+    prompt: Annotated[str | None, Option("--prompt", "-p", help="[default: standard input]")] = None,
+    max_tokens: Annotated[int | None, Option(metavar="N", help="[default: until the answer ends]")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy. [default: the model's, or 1]")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="The same seed gives the same answer.")] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
+    ] = False,
+    weights: options.Weights = "auto",
+    threads: options.Threads = None,
+    context: options.Context = None,
+    cache_memory: options.CacheMemory = None,
+    drafters: options.Drafters = "auto",
+) -> None:
+    """Stream the answer to one prompt."""
+    from longstride import LLM, SamplingParams
+
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    text = _read_prompt(raw) if prompt is None else prompt
+    if not text:
+        raise RequestError("The prompt is empty. Give one with -p, or on standard input.")
+    with (
+        LLM(
+            model,
+            weights=weights,
+            threads=threads,
+            context=context,
+            cache_memory=cache_memory,
+            drafters=drafters,
+        ) as llm,
+        closing(llm.stream(text if raw else [{"role": "user", "content": text}], params)) as pieces,
+    ):
+        print(_show(pieces), file=sys.stderr)
+
+
+def _read_prompt(raw: bool) -> str:
+    if sys.stdin is None:
+        return ""
+    if sys.stdin.isatty():
+        print("Type a prompt, then Ctrl-D.", file=sys.stderr)
+    text = decode_text(sys.stdin.buffer.read(), "Standard input")
+    return text if raw else text.removesuffix("\n")  # as `echo` adds; a raw prompt may mean it
+
+
+def _show(pieces: Iterator["Piece"]) -> str:
+    """Writes the answer, exactly as it is unless to a terminal. Returns a line about its speed."""
+    on_terminal = sys.stdout.isatty()
+    times, line_open = [time.perf_counter()], False
+    try:
+        for piece in pieces:
+            times[2:] = [time.perf_counter()]
+            if piece.text:
+                shown = printable(piece.text) if on_terminal else piece.text
+                sys.stdout.buffer.write(
+                    shown.encode(sys.stdout.encoding if on_terminal else "utf-8", "replace")
+                )
+                sys.stdout.buffer.flush()
+                line_open = not piece.text.endswith("\n")
+    finally:
+        if line_open and on_terminal:
+            print(flush=True)
+    result = piece.completion
+    assert result is not None
+    tokens = len(result.token_ids)
+    rate = (tokens - 1) / (times[-1] - times[1]) if len(times) > 2 else tokens / (times[1] - times[0])
+    return (
+        f"{tokens} tokens, {rate:.1f} tokens/s, {tokens / result.speculation.steps:.2f} tokens per step, "
+        f"{times[1] - times[0]:.2f} s to first token, seed {result.seed}"
+    )

@@ -1,0 +1,3 @@
+"""What the command line must know without loading the engine."""
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

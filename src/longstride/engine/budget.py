@@ -1,0 +1,56 @@
+"""Fits the weights, the context and the cache into this machine's memory, before any of it is used."""
+
+from dataclasses import dataclass
+
+from longstride.cache import PAGE_SLOTS, pages_for
+from longstride.engine.options import EngineOptions
+from longstride.errors import OptionError
+from longstride.machine import format_size
+
+_WORKING_BYTES = 256 << 20  # activations, logits and the interpreter's growth
+_DEFAULT_CONTEXTS = 8  # a cache for more than this many full contexts would rarely be hit
+
+
+@dataclass(frozen=True)
+class Budget:
+    context: int
+    pages: int
+
+
+def fit(
+    options: EngineOptions, *, weight_bytes: int, page_bytes: int, max_positions: int, available: int
+) -> Budget:
+    """By default the cache gets a quarter of what the weights leave, or up to half if one context needs it.
+
+    It takes memory only as it fills. A context that is not given is the model's, or what the cache holds.
+    """
+    left = available - weight_bytes - _WORKING_BYTES
+    if left < page_bytes:
+        advice = "a smaller model" if options.weights == "q4" else "weights q4 or a smaller model"
+        raise OptionError(
+            f"Not enough memory: the model needs {format_size(weight_bytes + _WORKING_BYTES + page_bytes)} "
+            f"and {format_size(available)} is available. Try {advice}."
+        )
+    context = int(options.context or min(max_positions, 1 << 30))
+    if context > max_positions:
+        raise OptionError(f"A context of {context} tokens is longer than the model's own, {max_positions}.")
+    context_bytes = pages_for(context) * page_bytes
+
+    cache_bytes = options.cache_bytes()
+    if cache_bytes is None:
+        needed = min(context_bytes, left if options.context else left // 2)
+        cache_bytes = max(page_bytes, needed, min(left // 4, _DEFAULT_CONTEXTS * context_bytes))
+    elif cache_bytes > left:
+        raise OptionError(
+            f"Not enough memory for a cache of {format_size(cache_bytes)}: "
+            f"{format_size(left)} is available beside the weights."
+        )
+    pages = min(cache_bytes // page_bytes, 1 << 30)
+    if pages == 0 or (options.context and pages < pages_for(context)):
+        tokens = options.context or PAGE_SLOTS
+        limit = "the cache memory is" if options.cache_memory else "the memory available for it is"
+        raise OptionError(
+            f"A context of {tokens} tokens needs {format_size(pages_for(tokens) * page_bytes)} of cache, "
+            f"but {limit} {format_size(cache_bytes)}."
+        )
+    return Budget(min(context, pages * PAGE_SLOTS), pages)

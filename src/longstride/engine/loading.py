@@ -1,0 +1,131 @@
+"""From a model's name to a program, a tokenizer and an engine."""
+
+import os
+import reprlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+
+from longstride import _native, machine
+from longstride.checkpoints import open_checkpoint
+from longstride.engine import budget
+from longstride.engine.costs import StepCosts
+from longstride.engine.options import EngineOptions
+from longstride.engine.planner import Planner
+from longstride.engine.scheduler import Limits
+from longstride.engine.sequence import Request
+from longstride.engine.speculator import Speculator
+from longstride.engine.step import Engine
+from longstride.errors import OptionError, RequestError
+from longstride.graph import Graph, Program
+from longstride.models import read_architecture, record
+from longstride.sampling import SamplingDefaults, SamplingParams
+from longstride.sampling.picker import check_token_ids
+from longstride.text import Tokenizer
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    program: Program
+    tokenizer: Tokenizer
+    defaults: SamplingDefaults
+    context: int
+
+    def request(
+        self,
+        prompt: Iterable[object],
+        params: SamplingParams,
+        *,
+        starts_text: bool = False,
+        cache_salt: str | None = None,
+    ) -> Request:
+        """Checks a prompt of token ids and its parameters, so that the engine meets no bad input."""
+        tokens = [token if type(token) is int else _as_token(token) for token in prompt]
+        if not tokens:
+            raise RequestError("The prompt is empty.", "prompt")
+        params = self.defaults.fill(params)
+        room = self.context - len(tokens)
+        if room < 0:
+            raise RequestError(
+                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}.", "prompt"
+            )
+        if room == 0 and params.max_tokens != 0:
+            raise RequestError(
+                f"The prompt has {len(tokens)} tokens, which leaves no room for an answer "
+                f"in a context of {self.context}.",
+                "prompt",
+            )
+        check_token_ids(tokens, self.program.vocabulary, "prompt")
+        assert params.seed is not None
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        return Request(tokens, params, params.seed, max_tokens, starts_text, cache_salt)
+
+
+def load_model(
+    name: str | os.PathLike[str],
+    options: EngineOptions,
+    *,
+    max_rows: int = Limits().rows,
+    progress: bool = True,
+) -> Model:
+    checkpoint = open_checkpoint(name, progress=progress, check_config=read_architecture)
+    architecture = read_architecture(checkpoint.config)
+    graph = Graph(checkpoint, options.weight_format())
+    logits = record(architecture, checkpoint, graph)
+    tokenizer = Tokenizer.from_folder(checkpoint.folder)
+    eos_tokens = checkpoint.generation_config.integers("eos_token_id") or checkpoint.config.integers(
+        "eos_token_id"
+    )
+    if tokenizer.eos_token_id is not None:
+        eos_tokens.append(tokenizer.eos_token_id)
+    defaults = SamplingDefaults.read(checkpoint.generation_config, eos_tokens, logits.width)
+
+    weight_bytes = sum(weights.packed_bytes for weights in graph.weights.values())
+    fitted = budget.fit(
+        options,
+        weight_bytes=weight_bytes,
+        page_bytes=_native.KvStore.page_bytes(graph.kv_layers),
+        max_positions=architecture.max_positions,
+        available=machine.available_memory(),
+    )
+    try:
+        with _progress_bar(weight_bytes, shown=progress and sys.stderr.isatty()) as advance:
+            runtime = options.make_runtime()
+            program = Program(graph, logits, runtime, pages=fitted.pages, max_rows=max_rows, advance=advance)
+    except MemoryError as error:
+        raise OptionError(
+            f"Not enough memory: the system refused room for {machine.format_size(weight_bytes)} of weights "
+            "and the cache. Try weights q4, or less cache memory."
+        ) from error
+    return Model(checkpoint.name, program, tokenizer, defaults, fitted.context)
+
+
+def make_engine(model: Model, options: EngineOptions) -> Engine:
+    limits, program = Limits(), model.program
+    drafters = options.make_drafters(program.vocabulary)
+    speculator = (
+        Speculator(drafters, Planner(StepCosts.measure(program)), limits.draft_nodes) if drafters else None
+    )
+    return Engine(program, speculator, limits)
+
+
+def _as_token(token: object) -> int:
+    if isinstance(token, Integral) and not isinstance(token, bool):
+        return int(token)
+    raise RequestError(f"The prompt holds {reprlib.repr(token)}, which is not a token id.", "prompt")
+
+
+@contextmanager
+def _progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[float], None]]:
+    if not shown:
+        yield lambda _: None
+        return
+    from rich.console import Console  # slow to import, and a pipe has no use for it
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Loading weights", total=total)
+        yield lambda done: bar.advance(task, done)

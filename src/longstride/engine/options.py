@@ -1,0 +1,87 @@
+"""The engine's options: named alike on every command and in Python."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from longstride import _native, machine
+from longstride.drafters import CallableDrafter, Drafter, DraftFunction, LookupDrafter
+from longstride.errors import OptionError
+
+_BUILT_IN_DRAFTERS = {"lookup": LookupDrafter}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    weights: str = "auto"
+    threads: int | None = None
+    context: int | None = None
+    cache_memory: int | str | None = None
+    drafters: str | DraftFunction | Sequence[str | DraftFunction] = "auto"
+
+    def __post_init__(self) -> None:
+        """Refuses bad options before anything is downloaded."""
+        if self.weights not in ("auto", *_native.Format.__members__):
+            raise OptionError(f"weights must be auto, q8, q4 or bf16, not {self.weights!r}.")
+        for name, low, high in (("threads", 1, 1024), ("context", 2, 1 << 30)):
+            value = getattr(self, name)
+            is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+            if value is not None and not (is_integer and low <= value <= high):
+                raise OptionError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
+        self.cache_bytes()
+        self._drafter_choices()
+        instruction_set()
+
+    def weight_format(self) -> _native.Format:
+        return _native.Format["q8" if self.weights == "auto" else self.weights]
+
+    def cache_bytes(self) -> int | None:
+        return None if self.cache_memory is None else machine.parse_size(self.cache_memory)
+
+    def make_runtime(self) -> _native.Runtime:
+        threads = int(self.threads or machine.usable_threads())
+        try:
+            return _native.Runtime(instruction_set(), threads)
+        except RuntimeError as error:
+            raise OptionError(f"Cannot start {threads} threads: {error}.") from error
+
+    def make_drafters(self, vocabulary: int) -> list[Drafter]:
+        drafters: dict[str, Drafter] = {}
+        for choice in self._drafter_choices():
+            if isinstance(choice, str):
+                drafters[choice] = _BUILT_IN_DRAFTERS[choice]()
+                continue
+            name = getattr(choice, "__name__", type(choice).__name__)
+            while name in drafters or name in _BUILT_IN_DRAFTERS:
+                name += "'"
+            drafters[name] = CallableDrafter(choice, vocabulary, name)
+        return list(drafters.values())
+
+    def _drafter_choices(self) -> list[str | DraftFunction]:
+        given = self.drafters
+        items = (
+            given.split(",") if isinstance(given, str) else given if isinstance(given, Sequence) else [given]
+        )
+        choices: list[str | DraftFunction] = []
+        for item in items:
+            name = item.strip() if isinstance(item, str) else None
+            if name == "auto":
+                choices += _BUILT_IN_DRAFTERS
+            elif name in _BUILT_IN_DRAFTERS:
+                choices.append(name)
+            elif callable(item):
+                choices.append(item)
+            elif name != "none" or len(items) > 1:
+                names = ", ".join(_BUILT_IN_DRAFTERS)
+                raise OptionError(f"drafters must be auto, none, or some of: {names}. {item!r} does not fit.")
+        return choices
+
+
+def instruction_set() -> str:
+    """The fastest that this processor runs, unless LONGSTRIDE_ISA names another."""
+    supported = _native.instruction_sets()
+    name = os.environ.get("LONGSTRIDE_ISA", "").strip().lower() or supported[0]
+    if name not in supported:
+        raise OptionError(f"LONGSTRIDE_ISA is '{name}', but this processor runs only {', '.join(supported)}.")
+    return name

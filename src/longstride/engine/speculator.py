@@ -1,0 +1,99 @@
+"""Runs the drafters that earn their time, and teaches them from what was emitted."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence as Several
+from dataclasses import dataclass, field
+
+from longstride.drafters import ROOT, Draft, Drafter, DraftSubject, DraftTree
+from longstride.engine.planner import Load, Planner
+from longstride.engine.sequence import Sequence
+from longstride.engine.work import Work
+
+_log = logging.getLogger("longstride")
+
+_ALLOWANCE = 0.02  # of a plain step: the most that a useless drafter can cost in the long run
+_FIRST_CREDIT_STEPS = 3
+_MOST_CREDIT_STEPS = 10
+
+
+@dataclass
+class _Account:
+    """A drafter pays for its calls from the time that it saves and a small allowance, and rests while in debt."""
+
+    drafter: Drafter
+    credit: float  # seconds
+    dropped_for: set[DraftSubject] = field(default_factory=set)
+
+
+class Speculator:
+    def __init__(self, drafters: Several[Drafter], planner: Planner, max_nodes: int) -> None:
+        self.planner = planner
+        self.drafted: Counter[str] = Counter({drafter.name: 0 for drafter in drafters})
+        self.accepted: Counter[str] = self.drafted.copy()
+        self._accounts = [
+            _Account(drafter, _FIRST_CREDIT_STEPS * planner.costs.of_rows(1)) for drafter in drafters
+        ]
+        self._max_nodes = max_nodes
+        # Guesses that the output has not yet contradicted: each a tree, and the node reached in it.
+        self._open_guesses: dict[Sequence, list[tuple[DraftTree, int]]] = {}
+
+    def draft(self, batch: list[Work], max_rows: int) -> None:
+        """Hangs the guesses that are worth checking off each decoding sequence."""
+        decoding = [work for work in batch if work.decoding]
+        willing = [w for w in decoding if w.sequence.request.params.speculate and w.sequence.tokens_left > 1]
+        if not willing:
+            return
+        rows = sum(work.count for work in batch)
+        load = Load(len(decoding), sum(len(work.sequence.tokens) for work in decoding), rows, max_rows - rows)
+        drafts = [Draft(work.sequence, self._max_nodes, work.sequence.tokens_left - 1) for work in willing]
+        plain, floor = self.planner.plain_seconds(load), self.planner.floor(load)
+        for account in self._accounts:
+            account.credit = min(account.credit + _ALLOWANCE * plain, _MOST_CREDIT_STEPS * plain)
+            if account.credit > 0:
+                start = time.perf_counter()
+                self._propose(account, drafts, floor)
+                account.credit -= time.perf_counter() - start
+
+        plan = self.planner.plan(drafts, load, self._max_nodes)
+        for account in self._accounts:
+            account.credit += plan.savings.get(account.drafter.name, 0.0)
+        for work, draft, nodes in zip(willing, drafts, plan.nodes, strict=True):
+            work.tree, work.nodes = draft.tree, nodes
+
+    def learn(self, work: Work) -> None:
+        """Scores this step's guesses, and those left open by earlier steps, against what was emitted."""
+        sequence, tree = work.sequence, work.tree
+        guesses = self._open_guesses.pop(sequence, [])
+        if tree is not None and tree.tokens:
+            guesses.append((tree, ROOT))
+            for node in work.nodes:
+                self.drafted[tree.drafters[node]] += 1
+            for place in work.path:
+                self.accepted[tree.drafters[work.nodes[place]]] += 1
+        emitted = sequence.tokens[work.end :]
+        still_open = [(t, reached) for t, node in guesses if (reached := t.learn(node, emitted)) is not None]
+        if still_open:
+            self._open_guesses[sequence] = still_open
+
+    def release(self, sequence: Sequence) -> None:
+        self._open_guesses.pop(sequence, None)
+        for account in self._accounts:
+            account.dropped_for.discard(sequence)
+            account.drafter.release(sequence)
+
+    def _propose(self, account: _Account, drafts: list[Draft], floor: float) -> None:
+        if account.dropped_for:
+            drafts = [draft for draft in drafts if draft.subject not in account.dropped_for]
+        try:
+            account.drafter.propose(drafts, floor)
+        except Exception as error:
+            if len(drafts) == 1:
+                account.dropped_for.add(drafts[0].subject)
+                _log.warning(
+                    "Drafter '%s' failed, and is off for this request: %r", account.drafter.name, error
+                )
+                return
+            for draft in drafts:  # find whose fault it was
+                self._propose(account, [draft], floor)

@@ -1,0 +1,97 @@
+"""The one loop: plan, forward, walk, commit. Plain decoding is the empty tree."""
+
+import time
+from collections.abc import Callable
+
+from longstride.cache import PAGE_SLOTS, PagePool
+from longstride.engine.costs import FETCH_ROWS
+from longstride.engine.scheduler import Limits, Scheduler
+from longstride.engine.sequence import Sequence
+from longstride.engine.speculator import Speculator
+from longstride.engine.work import Work
+from longstride.errors import GenerationError
+from longstride.graph import Program
+
+
+class Engine:
+    """Not thread-safe: one thread calls it."""
+
+    def __init__(self, program: Program, speculator: Speculator | None, limits: Limits) -> None:
+        self.program = program
+        self.pool = PagePool(program.store)
+        self.scheduler = Scheduler(self.pool, limits)
+        self.speculator = speculator
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        """Frees whatever a sequence holds. It hears nothing more."""
+        sequence.ended = True
+        self.scheduler.remove(sequence)
+        if self.speculator:
+            self.speculator.release(sequence)
+
+    def step(self) -> None:
+        batch = self._plan()
+        started = time.perf_counter()
+        if not self.program.run([work.span() for work in batch]):
+            return
+        if self.speculator:
+            self._record_cost(self.speculator, batch, time.perf_counter() - started)
+        self._walk(batch)
+        for work in batch:
+            self._commit(work)
+
+    def _plan(self) -> list[Work]:
+        batch = [Work(sequence, count) for sequence, count in self.scheduler.schedule()]
+        if self.speculator:
+            self.speculator.draft(batch, self.program.max_rows)
+            for work in batch:
+                if work.nodes:  # guesses take what room there is, and never preempt
+                    room = self.pool.grow(work.sequence.table, work.end + len(work.nodes))
+                    del work.nodes[room - work.end :]
+        return batch
+
+    def _walk(self, batch: list[Work]) -> None:
+        walking, row = [], 0
+        for work in batch:
+            if _guarded(work, work.read_prompt, row):
+                walking.append(work)
+            row += work.wanted + len(work.nodes)
+        while walking:  # a level of every tree at a time
+            walking = [work for work in walking if _guarded(work, work.advance)]
+
+    def _commit(self, work: Work) -> None:
+        sequence, table = work.sequence, work.sequence.table
+        sequence.cursor = work.end + len(work.path)
+        if work.nodes:
+            self.program.store.keep_path(table.ids, work.end, work.path)
+            self.pool.shrink(table, len(sequence.tokens))
+        if sequence.cursor // PAGE_SLOTS > table.sealed or not work.decoding:
+            self.pool.share(table, sequence.tokens, sequence.cursor)
+        if self.speculator:
+            self.speculator.learn(work)
+        if work.walks:
+            sequence.report()
+        if sequence.ended:
+            self.remove(sequence)
+
+    def _record_cost(self, speculator: Speculator, batch: list[Work], seconds: float) -> None:
+        if all(work.decoding for work in batch):  # prefill skips the output head, so its rows are cheaper
+            rows = len(batch) + sum(len(work.nodes) for work in batch)
+            keys = sum(work.end * (FETCH_ROWS + 1 + len(work.nodes)) for work in batch)
+            speculator.planner.costs.record(rows, keys, seconds, self.program.seconds[1])
+
+
+def _guarded(work: Work, action: Callable[..., bool], *arguments: int) -> bool:
+    """Whatever goes wrong in one sequence's walk fails that sequence alone."""
+    try:
+        return action(*arguments)
+    except Exception as error:
+        work.sequence.fail(GenerationError.wrapping(error))
+        return False

@@ -1,0 +1,81 @@
+"""Steps an engine on a thread of its own, for callers on any other."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
+
+from longstride.engine.loading import Model
+from longstride.engine.sequence import Listener, Request, Sequence
+from longstride.engine.step import Engine
+from longstride.errors import GenerationError, LongstrideError
+
+
+class EngineThread:
+    def __init__(self, model: Model, engine: Engine) -> None:
+        self.model = model
+        self.engine = engine
+        # Work for between two steps; None stops the thread. A SimpleQueue may be fed from a finaliser.
+        self._inbox: SimpleQueue[tuple[Callable[[Sequence], None], list[Sequence]] | None] = SimpleQueue()
+        self._closing = threading.RLock()  # nothing may join the inbox behind the None
+        self._closed = False
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="longstride-engine", daemon=True)
+        self._thread.start()
+
+    def prepare(self, requests: Iterable[Request], listener: Listener, *, streaming: bool) -> list[Sequence]:
+        """A sequence for each sample of each request, numbered in that order. Unless `streaming`, each
+        sends only its last event."""
+        program, tokenizer = self.model.program, self.model.tokenizer
+        samples = [(request, sample) for request in requests for sample in range(request.params.n)]
+        return [
+            Sequence(request, program, tokenizer, listener, sample=sample, index=index, streaming=streaming)
+            for index, (request, sample) in enumerate(samples)
+        ]
+
+    def start(self, sequences: list[Sequence]) -> None:
+        if os.getpid() != self._process:
+            raise LongstrideError("An LLM cannot be used after a fork. Create one in each process.")
+        if threading.current_thread() is self._thread:
+            raise LongstrideError("A drafter cannot call the LLM that it drafts for.")
+        with self._closing:
+            if self._closed:
+                raise LongstrideError("This LLM is closed.")
+            self._inbox.put((self.engine.add, sequences))
+
+    def cancel(self, sequences: list[Sequence]) -> None:
+        """Frees them before the next step. Those that have ended are left alone."""
+        if unfinished := [sequence for sequence in sequences if not sequence.ended]:
+            self._inbox.put((self.engine.remove, unfinished))
+
+    def close(self) -> None:
+        """Stops at once, even in the middle of a pass. Unfinished sequences fail."""
+        if os.getpid() != self._process:
+            return
+        with self._closing:
+            self._closed = True
+            self._inbox.put(None)
+        self.model.program.abandon()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        engine, scheduler = self.engine, self.engine.scheduler
+        while True:
+            if engine.busy and self._inbox.empty():
+                try:
+                    engine.step()
+                except BaseException as error:  # the step's sequences are lost, but not the engine
+                    self._fail([*(scheduler.running or scheduler.waiting)], GenerationError.wrapping(error))
+            elif (message := self._inbox.get()) is not None:
+                action, sequences = message
+                for sequence in sequences:
+                    action(sequence)
+            else:
+                self._fail([*scheduler.running, *scheduler.waiting], GenerationError("The LLM was closed."))
+                return
+
+    def _fail(self, sequences: list[Sequence], error: GenerationError) -> None:
+        for sequence in sequences:
+            sequence.fail(error)
+            self.engine.remove(sequence)

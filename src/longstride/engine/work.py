@@ -1,0 +1,65 @@
+"""One sequence's part of one step: the rows that it feeds, and the walk over their logits."""
+
+from longstride.drafters import ROOT, DraftTree
+from longstride.engine.sequence import Sequence
+from longstride.graph import Span
+
+
+class Work:
+    __slots__ = (
+        "_children",
+        "_root_row",
+        "count",
+        "decoding",
+        "end",
+        "nodes",
+        "path",
+        "sequence",
+        "tree",
+        "walks",
+        "wanted",
+    )
+
+    def __init__(self, sequence: Sequence, count: int) -> None:
+        self.sequence = sequence
+        self.count = count  # of the sequence's own tokens
+        self.end = sequence.cursor + count
+        self.walks = self.end == len(sequence.tokens)  # the rows reach its last token, so it emits
+        self.decoding = self.walks and count == 1 and self.end > sequence.prompt_length
+        self.wanted = max(0, self.end - sequence.first_wanted_row)  # of those, the last that need logits
+        self.tree: DraftTree | None = None
+        self.nodes: list[int] = []  # the tree's nodes that get a row; a node's index here is its place
+        self.path: list[int] = []  # the places of the accepted nodes
+        self._children: dict[tuple[int, int], int] = {}  # (parent's place, token) -> place
+        self._root_row = 0
+
+    def span(self) -> Span:
+        sequence = self.sequence
+        tokens, parents = sequence.tokens[sequence.cursor : self.end], []
+        if self.tree is not None:
+            places = {ROOT: ROOT}
+            for place, node in enumerate(self.nodes):
+                places[node] = place
+                tokens.append(self.tree.tokens[node])
+                parents.append(places[self.tree.parents[node]])
+                self._children[parents[-1], tokens[-1]] = place
+        return tokens, self.end, parents, sequence.table.ids, self.wanted + len(parents)
+
+    def read_prompt(self, first_row: int) -> bool:
+        """Takes the prompt's logits, which start at `first_row`. Returns whether a walk follows."""
+        for row in range(first_row, first_row + self.wanted - self.walks):
+            self.sequence.score_prompt(row)
+        self._root_row = first_row + self.wanted - 1
+        self.sequence.steps += self.walks
+        self.sequence.drafted += len(self.nodes)
+        return self.walks
+
+    def advance(self) -> bool:
+        """Emits the model's own pick at the node reached. If that was guessed, moves there and returns True."""
+        place = self.path[-1] if self.path else ROOT
+        token = self.sequence.emit(self._root_row + 1 + place)
+        if token is None or (child := self._children.get((place, token))) is None:
+            return False
+        self.path.append(child)
+        self.sequence.accepted += 1
+        return True

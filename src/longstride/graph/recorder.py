@@ -1,0 +1,137 @@
+"""Records a model's forward pass. Nothing is packed or computed here, so sizes are known before loading."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride import _native
+from longstride.checkpoints import Checkpoint
+from longstride.checkpoints.packing import StackedWeights, damaged, whole_panels
+
+_NO_WINDOW = 2**31 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """What one op writes: float32, a row for each token of the batch or, if `narrowed`, each wanted one."""
+
+    width: int
+    narrowed: bool
+
+
+@dataclass(frozen=True)
+class Value:
+    """Some columns of a buffer."""
+
+    buffer: Buffer
+    start: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Op:
+    """A method of the native program, and its arguments: values, weights and constants."""
+
+    method: Callable[..., None]
+    arguments: tuple[object, ...]
+
+
+class Graph:
+    """Weights are named as the checkpoint names them, less `.weight`."""
+
+    def __init__(self, checkpoint: Checkpoint, weight_format: _native.Format) -> None:
+        self.ops: list[Op] = []
+        self.kv_layers: list[tuple[int, int]] = []  # heads and head size
+        self.weights: dict[tuple[str, ...], StackedWeights] = {}
+        self.tensors_read: set[str] = set()
+        self._checkpoint = checkpoint
+        self._format = weight_format
+        # At 4 bits the vocabulary's matrices cost far more accuracy than they save time.
+        self._vocabulary_format = _native.Format.q8 if weight_format is _native.Format.q4 else weight_format
+
+    def embed(self, name: str, vocabulary: int, width: int) -> Value:
+        table = self._matrix({name: vocabulary}, width, self._vocabulary_format)
+        return self._record(_native.Program.embed, Buffer(width, narrowed=False), table)
+
+    def logits(self, x: Value, name: str, vocabulary: int) -> Value:
+        """The output head. Given the embedding's name, it shares that matrix."""
+        return self._multiply(x, {name: vocabulary}, self._vocabulary_format, bias=False)[0]
+
+    def linear(self, x: Value, prefix: str, *, bias: bool = False, **widths: int) -> list[Value]:
+        """One projection of `x` for each name in `widths`."""
+        return self._multiply(x, {f"{prefix}.{name}": n for name, n in widths.items()}, self._format, bias)
+
+    def rms_norm(self, x: Value, name: str, epsilon: float, size: int | None = None) -> Value:
+        """With `size`, each head of that size is normalised by itself."""
+        weight = self._vector(f"{name}.weight", size or x.width)
+        return self._record(_native.Program.rms_norm, _like(x), x, weight, epsilon)
+
+    def rotations(self, frequencies: Sequence[float], magnitude: float) -> Value:
+        """Each row's rotary position embedding, for `rotate`."""
+        out = Buffer(2 * len(frequencies), narrowed=False)
+        return self._record(_native.Program.rotations, out, frequencies, magnitude)
+
+    def rotate(self, x: Value, rotations: Value) -> Value:
+        return self._record(_native.Program.rotate, _like(x), x, rotations)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._record(_native.Program.add, _like(a), a, b)
+
+    def swiglu(self, gate: Value, up: Value) -> Value:
+        return self._record(_native.Program.swiglu, _like(gate), gate, up)
+
+    def cache(self, keys: Value, values: Value, head_size: int) -> int:
+        """Stores keys and values in a new layer of the cache, and returns its number."""
+        self.kv_layers.append((keys.width // head_size, head_size))
+        layer = len(self.kv_layers) - 1
+        self.ops.append(Op(_native.Program.store_kv, (keys, values, layer)))
+        return layer
+
+    def attend(self, queries: Value, layer: int, scale: float, window: int | None = None) -> Value:
+        """Causal attention over a layer of the cache. The window counts the query's own position."""
+        return self._record(
+            _native.Program.attend, _like(queries), queries, layer, window or _NO_WINDOW, scale
+        )
+
+    def wanted_rows(self, x: Value) -> Value:
+        """Drops the rows whose logits nobody asked for."""
+        return self._record(_native.Program.narrow, Buffer(x.width, narrowed=True), x)
+
+    def _multiply(
+        self, x: Value, widths: dict[str, int], weight_format: _native.Format, bias: bool
+    ) -> list[Value]:
+        weights = self._matrix(widths, x.width, weight_format)
+        out = Buffer(whole_panels(weights.shape[0]), x.buffer.narrowed)
+        parts = [
+            Value(out, start, width) for start, width in zip(weights.starts, widths.values(), strict=True)
+        ]
+        biases = np.zeros(out.width if bias else 0, np.float32)
+        if bias:
+            for name, part in zip(widths, parts, strict=True):
+                biases[part.start : part.start + part.width] = self._vector(f"{name}.bias", part.width)
+        self._record(_native.Program.linear, out, x, weights, biases)
+        return parts
+
+    def _matrix(self, rows: dict[str, int], columns: int, weight_format: _native.Format) -> StackedWeights:
+        tensors = tuple(self._checkpoint.tensor(f"{name}.weight", (n, columns)) for name, n in rows.items())
+        self.tensors_read.update(tensor.name for tensor in tensors)
+        return self.weights.setdefault(tuple(rows), StackedWeights(tensors, weight_format))
+
+    def _vector(self, name: str, size: int) -> NDArray[np.float32]:
+        tensor = self._checkpoint.tensor(name, (size,))
+        self.tensors_read.add(name)
+        values = tensor.to_float32()
+        if not np.isfinite(values).all():
+            raise damaged(tensor)
+        return values
+
+    def _record(self, method: Callable[..., None], out: Buffer, *arguments: object) -> Value:
+        value = Value(out, 0, out.width)
+        self.ops.append(Op(method, (*arguments, value)))
+        return value
+
+
+def _like(x: Value) -> Buffer:
+    return Buffer(x.width, x.buffer.narrowed)

@@ -1,0 +1,75 @@
+"""Rotary frequencies. They feed the answer, so `exp` and `log` are our own and the rest is IEEE arithmetic."""
+
+import math
+from dataclasses import dataclass
+
+from longstride._native import exp, log
+from longstride.checkpoints import Config
+from longstride.errors import ModelError
+
+_LARGEST_HEAD = 4096
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: list[float]  # radians a position, for each pair of a head's elements
+    magnitude: float = 1.0
+    stretched_positions: int = 0  # the context that scaling reaches, where the config may not say so
+
+
+def read_rope(config: Config, head_size: int, max_positions: int) -> Rope:
+    # transformers 5 moved theta and the scaling into one section.
+    settings = config.section("rope_scaling") or config.section("rope_parameters")
+    theta = settings.number("rope_theta", config.number("rope_theta", 10_000.0, minimum=2), minimum=2)
+    if head_size % 2 or not 0 < head_size <= _LARGEST_HEAD:
+        raise ModelError(
+            f"{config.source}: the head size, {head_size}, must be even and at most {_LARGEST_HEAD}."
+        )
+    if settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) != 1:
+        raise ModelError(f"{config.source}: 'partial_rotary_factor' is not supported for this architecture.")
+
+    plain = [exp(-log(theta) * pair / head_size) for pair in range(0, head_size, 2)]
+    kind = settings.text("rope_type", settings.text("type", "default"))
+    if kind in ("default", "dynamic"):  # dynamic scaling starts only past max_position_embeddings
+        return Rope(plain)
+    if kind not in ("linear", "llama3", "yarn"):
+        raise ModelError(
+            f"{config.source}: rope scaling '{kind}' is not supported; linear, llama3 and yarn are."
+        )
+    factor = settings.number("factor", minimum=1)
+    trained = settings.integer("original_max_position_embeddings", max_positions)
+    if kind == "yarn":
+        return _yarn(plain, settings, theta, factor, trained)
+    if kind == "linear":
+        return Rope([frequency / factor for frequency in plain])
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    turns = [trained * frequency / math.tau for frequency in plain]
+    return Rope([_slowed(f, factor, 1 - _ramp(n, low, high)) for f, n in zip(plain, turns, strict=True)])
+
+
+def _yarn(plain: list[float], settings: Config, theta: float, factor: float, trained: int) -> Rope:
+    def pair_with(turns: float) -> float:
+        return len(plain) * (log(trained / math.tau) - log(turns)) / log(theta)
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * log(factor)
+
+    first, last = pair_with(settings.number("beta_fast", 32.0)), pair_with(settings.number("beta_slow", 1.0))
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    strength, base = settings.number("mscale", 0, minimum=0), settings.number("mscale_all_dim", 0, minimum=0)
+    magnitude = gain(strength) / gain(base) if strength and base else gain(1)
+    return Rope(
+        [_slowed(frequency, factor, _ramp(pair, first, last)) for pair, frequency in enumerate(plain)],
+        settings.number("attention_factor", magnitude),
+        int(min(trained * factor, 1 << 30)),
+    )
+
+
+def _ramp(x: float, low: float, high: float) -> float:
+    return 0.0 if x <= low else 1.0 if x >= high else (x - low) / (high - low)
+
+
+def _slowed(frequency: float, factor: float, share: float) -> float:
+    return frequency * (1 - share) + frequency / factor * share

@@ -1,0 +1,7 @@
+"""What a request asks for, and how each of its tokens is picked."""
+
+from longstride.sampling.logprobs import TokenLogprob, read_logprob
+from longstride.sampling.params import SamplingParams
+from longstride.sampling.picker import Picker, SamplingDefaults
+
+__all__ = ["Picker", "SamplingDefaults", "SamplingParams", "TokenLogprob", "read_logprob"]

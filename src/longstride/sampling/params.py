@@ -1,0 +1,127 @@
+"""A request's sampling parameters, checked as they are made."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from longstride.errors import RequestError
+
+_LARGEST_COUNT = 2**31 - 1
+MAX_SAMPLES = 4096
+
+_INTEGER_RANGES = {
+    "max_tokens": (0, _LARGEST_COUNT),
+    "min_tokens": (0, _LARGEST_COUNT),
+    "top_k": (-1, _LARGEST_COUNT),
+    "seed": (-(2**63), 2**64 - 1),
+    "n": (1, MAX_SAMPLES),
+    "logprobs": (0, _LARGEST_COUNT),
+    "prompt_logprobs": (0, _LARGEST_COUNT),
+}
+_NUMBER_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate. None leaves a value to the model's generation_config.json.
+
+    Failing that, it is temperature 1 with no filter or penalty, until the context is full.
+    """
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    """No stop token is picked, and no stop string counts, until this many tokens are out."""
+    temperature: float | None = None
+    """0 is greedy."""
+    top_k: int | None = None
+    """0 or -1 is off."""
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    """Divides the logits of tokens in the prompt or the output."""
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    n: int = 1
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    """How many top alternatives to report with each token; 0 reports the token's own logprob only."""
+    prompt_logprobs: int | None = None
+    speculate: bool = True
+    """False turns drafting off for this request. The answer is the same."""
+
+    def __post_init__(self) -> None:
+        values: dict[str, object] = {}
+        for name, (low, high) in _INTEGER_RANGES.items():
+            if getattr(self, name) is not None or name == "n":
+                values[name] = _integer(name, getattr(self, name), low, high)
+        for name, (least, most) in _NUMBER_RANGES.items():
+            if getattr(self, name) is not None:
+                values[name] = _number(name, getattr(self, name), least, most)
+        for name in ("ignore_eos", "speculate"):
+            if not isinstance(getattr(self, name), bool):
+                raise _invalid(name, "True or False", getattr(self, name))
+        if self.stop is not None:
+            values["stop"] = _stop_strings(self.stop)
+        if self.stop_token_ids is not None:
+            ids = _items("stop_token_ids", self.stop_token_ids)
+            values["stop_token_ids"] = tuple(_token_id("stop_token_ids", token) for token in ids)
+        if self.logit_bias is not None:
+            values["logit_bias"] = _bias(self.logit_bias)
+        for name, value in values.items():  # plain types, and copies that the caller cannot change
+            object.__setattr__(self, name, value)
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise _invalid("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+
+
+def _invalid(name: str, expected: str, value: object) -> RequestError:
+    return RequestError(f"{name} must be {expected}, not {reprlib.repr(value)}.", name)
+
+
+def _integer(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    raise _invalid(name, f"an integer from {low} to {high}", value)
+
+
+def _number(name: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool) and value <= high and not value < low:
+        return float(value)
+    raise _invalid(name, f"a number from {low} to {high}", value)
+
+
+def _token_id(name: str, value: object) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0:
+        return int(value)
+    raise RequestError(f"{name} holds {reprlib.repr(value)}, which is not a token id.", name)
+
+
+def _items(name: str, values: object) -> list[object]:
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise _invalid(name, "a list", values)
+    return list(values)
+
+
+def _stop_strings(stop: object) -> tuple[object, ...]:
+    strings = [stop] if isinstance(stop, str) else _items("stop", stop)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise _invalid("stop", "a string or a list of strings, none of them empty", stop)
+    return tuple(strings)
+
+
+def _bias(bias: object) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise _invalid("logit_bias", "a mapping from token ids to numbers", bias)
+    return {_token_id("logit_bias", token): _number("logit_bias", n, -100, 100) for token, n in bias.items()}

@@ -1,0 +1,105 @@
+"""Picks a sequence's tokens, with the model's defaults for what its request leaves unset."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from longstride import _native
+from longstride.checkpoints import Config
+from longstride.errors import GenerationError, ModelError, RequestError
+from longstride.sampling.logprobs import not_finite
+from longstride.sampling.params import SamplingParams
+
+_CONFIG_KEYS = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+}
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    params: SamplingParams
+    eos_tokens: frozenset[int]
+    vocabulary: int
+
+    @classmethod
+    def read(cls, config: Config, eos_tokens: Iterable[int], vocabulary: int) -> "SamplingDefaults":
+        values: dict[str, Any] = {name: config.get(key) for name, key in _CONFIG_KEYS.items()}
+        if not config.flag("do_sample", True):
+            values["temperature"] = 0.0
+        try:
+            params = SamplingParams(**values)
+        except RequestError as error:
+            raise ModelError(f"{config.source}: {error}") from error
+        return cls(params, frozenset(token for token in eos_tokens if token < vocabulary), vocabulary)
+
+    def fill(self, params: SamplingParams) -> SamplingParams:
+        """`params` with these defaults, a seed, and every token that stops it in `stop_token_ids`."""
+        for name in ("logit_bias", "stop_token_ids"):
+            check_token_ids(getattr(params, name) or (), self.vocabulary, name)
+        values = {
+            name: getattr(self.params if getattr(params, name) is None else params, name)
+            for name in _CONFIG_KEYS
+        }
+        if values["max_tokens"] is not None and (values["min_tokens"] or 0) > values["max_tokens"]:
+            # A default yields to what the request itself says.
+            given = params.min_tokens if params.max_tokens is None else params.max_tokens
+            values["max_tokens"] = values["min_tokens"] = given
+        stops = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_tokens)}
+        # 53 bits, so that the seed survives a JSON reader that has only doubles.
+        seed = secrets.randbits(53) if params.seed is None else params.seed
+        return replace(params, **values, seed=seed, stop_token_ids=sorted(stops))
+
+
+def check_token_ids(tokens: Iterable[int], vocabulary: int, name: str) -> None:
+    for token in tokens:
+        if not 0 <= token < vocabulary:
+            raise RequestError(
+                f"Token id {token} in {name} is outside the vocabulary, 0 to {vocabulary - 1}.", name
+            )
+
+
+class Picker:
+    """One sample's picks. Each depends on the logits, the parameters and the tokens before it alone."""
+
+    def __init__(
+        self,
+        runtime: _native.Runtime,
+        vocabulary: int,
+        params: SamplingParams,
+        prompt: list[int],
+        sample: int,
+    ) -> None:
+        self._sampler = _native.Sampler(
+            runtime,
+            vocabulary,
+            prompt,
+            seed=(params.seed or 0) % 2**64,
+            sample=sample,
+            bias=list((params.logit_bias or {}).items()),
+            repetition_penalty=params.repetition_penalty or 1.0,
+            frequency_penalty=params.frequency_penalty or 0.0,
+            presence_penalty=params.presence_penalty or 0.0,
+            stop_tokens=params.stop_token_ids or (),
+            first_stop_position=min(len(prompt) + (params.min_tokens or 0), 2**31 - 1),
+            temperature=1.0 if params.temperature is None else params.temperature,
+            top_k=max(params.top_k or 0, 0),
+            top_p=1.0 if params.top_p is None else params.top_p,
+            min_p=params.min_p or 0.0,
+        )
+
+    def pick(self, logits: _native.Output, row: int, position: int) -> int:
+        """The token at `position`, which then counts towards the penalties."""
+        token = self._sampler.pick(logits, row, position)
+        if token == _native.NOT_FINITE:
+            raise not_finite()
+        if token == _native.NOTHING_ALLOWED:
+            raise GenerationError(f"The request's settings rule out every token at position {position}.")
+        self._sampler.accept(token)
+        return token
