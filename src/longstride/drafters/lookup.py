@@ -1,7 +1,7 @@
 """Guesses that the text will go on as it did the last times that it ended this way."""
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import pairwise, product
 
 from longstride import _native
 from longstride.drafters.protocol import Draft, DraftSubject
@@ -41,7 +41,7 @@ def _priors() -> list[float]:
     """Starting odds, in the native index's order of features: longer and less contested matches do better."""
     lengths = [1, *_native.LENGTH_STEPS]
     edges = [0, *_native.SHARE_STEPS, 1]
-    shares = [(low + high) / 2 for low, high in zip(edges, edges[1:], strict=False)]
+    shares = [(low + high) / 2 for low, high in pairwise(edges)]
     counts = [1, *_native.COUNT_STEPS]
     return [
         share * (length + 0.3 * (count - 1)) / (length + 0.3 * (count - 1) + 2.5)

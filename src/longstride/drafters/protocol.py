@@ -34,7 +34,7 @@ class Drafter(Protocol):
     name: str
 
     def propose(self, drafts: Sequence[Draft], floor: float) -> None:
-        """Adds guesses, of tokens in the vocabulary, to each tree. None less likely than `floor` gets checked.
+        """Adds guesses, of tokens in the vocabulary, to each tree. Those below `floor` are seldom checked.
 
         It may be skipped for any number of steps, so it catches up from each subject's tokens.
         """

@@ -70,7 +70,7 @@ class StepCosts:
         self._previous = rows, seconds
 
     def _reshape(self, rows: int, error: float) -> None:
-        """Moves the knots around `rows`, and their neighbours a little, so that rare counts are not left behind."""
+        """Moves the knots around `rows`, and their neighbours a little, so that rare counts keep up."""
         knot, along = self._places[rows]
         for index in range(max(knot - 2, 0), min(knot + 4, len(_KNOTS))):
             nearness = max(0.0, 1 - abs(index - knot - along) / 2.5)

@@ -42,10 +42,9 @@ class Scheduler:
     def schedule(self) -> list[tuple[Sequence, int]]:
         """Each sequence in the step, and how many of its tokens to feed. All have pages for those."""
         for sequence in self.running:  # preemption shortens the list from its end
-            while len(sequence.table.ids) * PAGE_SLOTS < len(sequence.tokens):
-                if self._pool.grow(sequence.table, len(sequence.tokens)) < len(sequence.tokens):
-                    if self._preempt_youngest() is sequence:
-                        break
+            while self._pool.grow(sequence.table, len(sequence.tokens)) < len(sequence.tokens):
+                if self._preempt_youngest() is sequence:
+                    break
         if self.waiting:
             self._admit()
         decoding = [(sequence, 1) for sequence in self.running if _gap(sequence) == 1]

@@ -20,7 +20,7 @@ _MOST_CREDIT_STEPS = 10
 
 @dataclass
 class _Account:
-    """A drafter pays for its calls from the time that it saves and a small allowance, and rests while in debt."""
+    """A drafter pays for its calls from the time it saves and a small allowance, and rests while in debt."""
 
     drafter: Drafter
     credit: float  # seconds

@@ -55,7 +55,7 @@ class Work:
         return self.walks
 
     def advance(self) -> bool:
-        """Emits the model's own pick at the node reached. If that was guessed, moves there and returns True."""
+        """Emits the model's pick at the node reached. If it was guessed, moves there and returns True."""
         place = self.path[-1] if self.path else ROOT
         token = self.sequence.emit(self._root_row + 1 + place)
         if token is None or (child := self._children.get((place, token))) is None:

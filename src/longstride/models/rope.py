@@ -1,4 +1,4 @@
-"""Rotary frequencies. They feed the answer, so `exp` and `log` are our own and the rest is IEEE arithmetic."""
+"""Rotary frequencies. They feed the answer, so use only IEEE arithmetic and our own `exp` and `log`."""
 
 import math
 from dataclasses import dataclass
