@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import random_model
+
+pytest.register_assert_rewrite("tests.support.engine")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A random Llama with a context of 512. Shared, so tests must not change it."""
+    return random_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def smol_id():
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def smol_model(smol_id) -> Path:
+    """The folder of a real model, downloaded into the Hugging Face cache on first use."""
+    from longstride.checkpoints import open_checkpoint
+
+    return open_checkpoint(smol_id, progress=False).folder
