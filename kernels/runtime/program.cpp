@@ -80,11 +80,10 @@ void Program::embed(std::shared_ptr<Matrix> table, View out_view) {
   const Rows out = rows_of(out_view);
   require(!out.narrowed && out.width == table->columns(), "embed: the output does not fit the table");
   vocabulary_ = std::min(vocabulary_, table->rows());
-  ops_.push_back({kOther, [=, this](const Batch& batch) {
-                    runtime_->pool.run(out.count(batch), [&](int row, int) {
-                      table->unpack_row(batch.rows[row].token, out[row]);
-                    });
-                  }});
+  append(kOther, [=, this](const Batch& batch) {
+    runtime_->pool.run(out.count(batch),
+                       [&](int row, int) { table->unpack_row(batch.rows[row].token, out[row]); });
+  });
 }
 
 void Program::rotations(std::vector<float> frequencies, float magnitude, View out_view) {
@@ -92,17 +91,16 @@ void Program::rotations(std::vector<float> frequencies, float magnitude, View ou
   require(!out.narrowed && size_t(out.width) == 2 * frequencies.size(), "rotations: the output does not fit");
   for (float frequency : frequencies)
     require(std::abs(frequency) <= 1024, "rotations: a frequency is too high");
-  ops_.push_back({kOther, [=, this](const Batch& batch) {
-                    runtime_->pool.run(out.count(batch), [&](int row, int) {
-                      for (size_t i = 0; i < frequencies.size(); ++i) {
-                        // The angle is rounded to float, as it was in training.
-                        const auto [cosine, sine] =
-                            exact::rotation(float(batch.rows[row].position) * frequencies[i]);
-                        out[row][i] = float(cosine) * magnitude;
-                        out[row][frequencies.size() + i] = float(sine) * magnitude;
-                      }
-                    });
-                  }});
+  append(kOther, [=, this](const Batch& batch) {
+    runtime_->pool.run(out.count(batch), [&](int row, int) {
+      for (size_t i = 0; i < frequencies.size(); ++i) {
+        // The angle is rounded to float, as it was in training.
+        const auto [cosine, sine] = exact::rotation(float(batch.rows[row].position) * frequencies[i]);
+        out[row][i] = float(cosine) * magnitude;
+        out[row][frequencies.size() + i] = float(sine) * magnitude;
+      }
+    });
+  });
 }
 
 void Program::rms_norm(View x_view, std::vector<float> weight, float epsilon, View out_view) {
@@ -110,35 +108,34 @@ void Program::rms_norm(View x_view, std::vector<float> weight, float epsilon, Vi
   require(x.width == out.width && !weight.empty() && x.width % weight.size() == 0,
           "rms_norm: widths disagree");
   const int size = int(weight.size());
-  ops_.push_back({kOther, [=, this](const Batch& batch) {
-                    for_rows(out.count(batch), out.width, [&](int row) {
-                      for (int at = 0; at < out.width; at += size) {
-                        kernels_.rms_norm(x[row] + at, weight.data(), size, epsilon, out[row] + at);
-                      }
-                    });
-                  }});
+  append(kOther, [=, this](const Batch& batch) {
+    for_rows(out.count(batch), out.width, [&](int row) {
+      for (int at = 0; at < out.width; at += size) {
+        kernels_.rms_norm(x[row] + at, weight.data(), size, epsilon, out[row] + at);
+      }
+    });
+  });
 }
 
 void Program::rotate(View x_view, View rotations_view, View out_view) {
   const Rows out = rows_of(out_view), x = rows_like(x_view, out), angles = rows_like(rotations_view, out);
   require(x.width == out.width && angles.width % 2 == 0 && x.width % angles.width == 0,
           "rotate: widths disagree");
-  ops_.push_back({kOther, [=, this](const Batch& batch) {
-                    for_rows(out.count(batch), out.width, [&](int row) {
-                      for (int at = 0; at < out.width; at += angles.width) {
-                        kernels_.rotate(x[row] + at, angles[row], angles.width, out[row] + at);
-                      }
-                    });
-                  }});
+  append(kOther, [=, this](const Batch& batch) {
+    for_rows(out.count(batch), out.width, [&](int row) {
+      for (int at = 0; at < out.width; at += angles.width) {
+        kernels_.rotate(x[row] + at, angles[row], angles.width, out[row] + at);
+      }
+    });
+  });
 }
 
 void Program::elementwise(Binary kernel, View a_view, View b_view, View out_view) {
   const Rows out = rows_of(out_view), a = rows_like(a_view, out), b = rows_like(b_view, out);
   require(a.width == out.width && b.width == out.width, "an elementwise op's widths disagree");
-  ops_.push_back({kOther, [=, this](const Batch& batch) {
-                    for_rows(out.count(batch), out.width,
-                             [&](int row) { kernel(a[row], b[row], out.width, out[row]); });
-                  }});
+  append(kOther, [=, this](const Batch& batch) {
+    for_rows(out.count(batch), out.width, [&](int row) { kernel(a[row], b[row], out.width, out[row]); });
+  });
 }
 
 void Program::add(View a, View b, View out) { elementwise(kernels_.add, a, b, out); }
@@ -147,10 +144,10 @@ void Program::swiglu(View gate, View up, View out) { elementwise(kernels_.swiglu
 void Program::narrow(View x_view, View out_view) {
   const Rows out = rows_of(out_view), x = rows_of(x_view);
   require(out.narrowed && !x.narrowed && x.width == out.width, "narrow: the output does not fit");
-  ops_.push_back({kOther, [=, this](const Batch& batch) {
-                    for_rows(out.count(batch), out.width,
-                             [&](int row) { std::copy_n(x[batch.wanted_rows[row]], out.width, out[row]); });
-                  }});
+  append(kOther, [=, this](const Batch& batch) {
+    for_rows(out.count(batch), out.width,
+             [&](int row) { std::copy_n(x[batch.wanted_rows[row]], out.width, out[row]); });
+  });
 }
 
 }  // namespace longstride

@@ -80,9 +80,11 @@ class Program {
   };
   using Binary = void (*)(const float*, const float*, int, float*);
 
+  void append(Phase phase, std::function<void(const Batch&)> run) { ops_.push_back({phase, std::move(run)}); }
   Rows rows_like(View view, const Rows& out) const;
   void elementwise(Binary kernel, View a, View b, View out);
   void quantize(const Rows& x, int rows, Format format);
+  const uint8_t* next_panel(size_t product, int blocks, int item, int thread) const;
   void plan_attention(const Batch& batch, int heads, int group);
   // Calls work(row) for each row, on several threads if the rows are wide enough to repay them.
   template <class Work>
@@ -96,6 +98,7 @@ class Program {
   int vocabulary_ = std::numeric_limits<int>::max();
   std::vector<Buffer> buffers_;
   std::vector<Op> ops_;
+  std::vector<std::shared_ptr<Matrix>> multiplied_;  // in the order that a pass reads them
   std::vector<Activations> activations_;
   std::vector<QueryBlock> query_blocks_;
   Memory attention_scratch_;

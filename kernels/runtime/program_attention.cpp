@@ -12,17 +12,16 @@ void Program::store_kv(View keys_view, View values_view, int layer) {
   require(
       !keys.narrowed && keys.width == int64_t{shape.heads} * shape.head_size && values.width == keys.width,
       "store_kv: the keys or values do not fit the layer");
-  ops_.push_back(
-      {kAttention, [=, this](const Batch& batch) {
-         runtime_->pool.run(int(batch.spans.size()) * shape.heads, [&](int item, int) {
-           const int span = item / shape.heads, head = item % shape.heads, column = head * shape.head_size;
-           const HeadCache cache = store_->head(layer, head, batch.spans[span].pages.data());
-           const int first = batch.first_rows[span], end = first + int(batch.spans[span].tokens.size());
-           for (int row = first; row < end; ++row) {
-             kernels_.store_key_value(cache, batch.rows[row].slot, keys[row] + column, values[row] + column);
-           }
-         });
-       }});
+  append(kAttention, [=, this](const Batch& batch) {
+    runtime_->pool.run(int(batch.spans.size()) * shape.heads, [&](int item, int) {
+      const int span = item / shape.heads, head = item % shape.heads, column = head * shape.head_size;
+      const HeadCache cache = store_->head(layer, head, batch.spans[span].pages.data());
+      const int first = batch.first_rows[span], end = first + int(batch.spans[span].tokens.size());
+      for (int row = first; row < end; ++row) {
+        kernels_.store_key_value(cache, batch.rows[row].slot, keys[row] + column, values[row] + column);
+      }
+    });
+  });
 }
 
 void Program::plan_attention(const Batch& batch, int heads, int group) {
@@ -49,29 +48,27 @@ void Program::attend(View queries_view, int layer, int window, float scale, View
           "attend: the queries do not fit the layer");
   require(window >= 1 && scale > 0, "attend: the window and the scale must be positive");
   const int group = out.width / shape.heads / shape.head_size;
-  ops_.push_back(
-      {kAttention, [=, this](const Batch& batch) {
-         if (const size_t needed = attention_scratch_floats(batch.longest, shape.head_size);
-             needed > scratch_floats_) {
-           attention_scratch_ = reserve_memory(2 * needed * runtime_->pool.threads() * sizeof(float));
-           scratch_floats_ = 2 * needed;
-         }
-         plan_attention(batch, shape.heads, group);
-         runtime_->pool.run(int(query_blocks_.size()), [&](int item, int thread) {
-           const QueryBlock block = query_blocks_[item];
-           const Span& span = batch.spans[block.span];
-           Query list[kQueryBlock];
-           for (int i = 0; i < block.count; ++i) {
-             const int row = batch.first_rows[block.span] + (block.first + i) / group;
-             const int column = (block.head * group + (block.first + i) % group) * shape.head_size;
-             list[i] = {queries[row] + column, out[row] + column, batch.rows[row].slot,
-                        batch.rows[row].position};
-           }
-           kernels_.attend({store_->head(layer, block.head, span.pages.data()), list, block.count, span.chain,
-                            span.parents.data(), window, scale},
-                           reinterpret_cast<float*>(attention_scratch_.get()) + thread * scratch_floats_);
-         });
-       }});
+  append(kAttention, [=, this](const Batch& batch) {
+    if (const size_t needed = attention_scratch_floats(batch.longest, shape.head_size);
+        needed > scratch_floats_) {
+      attention_scratch_ = reserve_memory(2 * needed * runtime_->pool.threads() * sizeof(float));
+      scratch_floats_ = 2 * needed;
+    }
+    plan_attention(batch, shape.heads, group);
+    runtime_->pool.run(int(query_blocks_.size()), [&](int item, int thread) {
+      const QueryBlock block = query_blocks_[item];
+      const Span& span = batch.spans[block.span];
+      Query list[kQueryBlock];
+      for (int i = 0; i < block.count; ++i) {
+        const int row = batch.first_rows[block.span] + (block.first + i) / group;
+        const int column = (block.head * group + (block.first + i) % group) * shape.head_size;
+        list[i] = {queries[row] + column, out[row] + column, batch.rows[row].slot, batch.rows[row].position};
+      }
+      kernels_.attend({store_->head(layer, block.head, span.pages.data()), list, block.count, span.chain,
+                       span.parents.data(), window, scale},
+                      reinterpret_cast<float*>(attention_scratch_.get()) + thread * scratch_floats_);
+    });
+  });
 }
 
 }  // namespace longstride

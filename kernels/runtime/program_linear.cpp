@@ -23,6 +23,19 @@ void Program::quantize(const Rows& x, int rows, Format format) {
   });
 }
 
+// What `thread` will most likely multiply after `item`: the rest of its own share, and then its share
+// of the next product.
+const uint8_t* Program::next_panel(size_t product, int blocks, int item, int thread) const {
+  const ThreadPool& pool = runtime_->pool;
+  const Matrix& matrix = *multiplied_[product];
+  const int items = blocks * matrix.panels();
+  if (item >= pool.share_start(items, thread) && item + 1 < pool.share_start(items, thread + 1)) {
+    return matrix.panel((item + 1) % matrix.panels());
+  }
+  const Matrix& next = *multiplied_[(product + 1) % multiplied_.size()];
+  return next.panel(pool.share_start(blocks * next.panels(), thread) % next.panels());
+}
+
 void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<float> bias, View out_view) {
   const Rows out = rows_of(out_view), x = rows_like(x_view, out);
   require(x.width == matrix->columns() && out.width == matrix->panels() * kPanel, "linear: widths disagree");
@@ -33,30 +46,32 @@ void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<fl
 
   if (format != Format::bf16) {
     activations_.resize(std::max(activations_.size(), groups * x.capacity));
-    ops_.push_back({kOther, [=, this](const Batch& batch) {
-                      if (x.count(batch) > 0) quantize(x, x.count(batch), format);
-                    }});
+    append(kOther, [=, this](const Batch& batch) {
+      if (x.count(batch) > 0) quantize(x, x.count(batch), format);
+    });
   }
-  ops_.push_back({kMatmul, [=, this](const Batch& batch) {
-                    const int rows = out.count(batch), panels = matrix->panels();
-                    // Blocks of rows are the outer loop: a block's activations stay in L2 while the weights
-                    // stream past.
-                    runtime_->pool.run(ceil_div(rows, kRowBlock) * panels, [&](int item, int) {
-                      const int first = item / panels * kRowBlock, count = std::min(kRowBlock, rows - first);
-                      const uint8_t* panel = matrix->panel(item % panels);
-                      const int channel = item % panels * kPanel;
-                      float* to = out[first] + channel;
-                      if (format == Format::bf16) {
-                        kernels_.multiply_bf16(panel, x.width, x[first], x.stride, count, to, out.stride);
-                      } else {
-                        kernels_.multiply_quantized(panel, format, x.width, &activations_[first * groups],
-                                                    count, to, out.stride);
-                      }
-                      for (int row = 0; row < count && !bias.empty(); ++row, to += out.stride) {
-                        kernels_.add(to, &bias[channel], kPanel, to);
-                      }
-                    });
-                  }});
+  const size_t product = multiplied_.size();
+  multiplied_.push_back(matrix);
+  append(kMatmul, [=, this](const Batch& batch) {
+    const int rows = out.count(batch), panels = matrix->panels();
+    // Blocks of rows are the outer loop: a block's activations stay in L2 while the weights
+    // stream past.
+    runtime_->pool.run(ceil_div(rows, kRowBlock) * panels, [&](int item, int thread) {
+      const int first = item / panels * kRowBlock, count = std::min(kRowBlock, rows - first);
+      const uint8_t* panel = matrix->panel(item % panels);
+      const int channel = item % panels * kPanel;
+      float* to = out[first] + channel;
+      if (format == Format::bf16) {
+        kernels_.multiply_bf16(panel, x.width, x[first], x.stride, count, to, out.stride);
+      } else {
+        kernels_.multiply_quantized(panel, format, x.width, &activations_[first * groups], count, to,
+                                    out.stride, next_panel(product, ceil_div(rows, kRowBlock), item, thread));
+      }
+      for (int row = 0; row < count && !bias.empty(); ++row, to += out.stride) {
+        kernels_.add(to, &bias[channel], kPanel, to);
+      }
+    });
+  });
 }
 
 }  // namespace longstride

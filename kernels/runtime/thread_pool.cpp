@@ -64,10 +64,8 @@ void ThreadPool::share_out(int items, const void* job, Call call) {
   job_ = job;
   call_ = call;
   unfinished_.store(items, std::memory_order_relaxed);
-  const uint64_t count = shares_.size();
-  for (uint64_t thread = 0; thread < count; ++thread) {
-    const uint64_t begin = (items * thread + count - 1) / count,
-                   end = (items * (thread + 1) + count - 1) / count;
+  for (int thread = 0; thread < threads(); ++thread) {
+    const uint64_t begin = share_start(items, thread), end = share_start(items, thread + 1);
     shares_[thread].range.store(end << 32 | begin, std::memory_order_release);
   }
   ++generation_;

@@ -21,6 +21,11 @@ class ThreadPool {
 
   int threads() const { return int(shares_.size()); }
 
+  // The first item of a thread's own share.
+  int share_start(int items, int thread) const {
+    return int((int64_t{items} * thread + threads() - 1) / threads());
+  }
+
   // Calls work(item, thread) for each item in [0, items). One caller at a time; `work` must not throw.
   template <class Work>
   void run(int items, const Work& work) {
