@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 
-from longstride import _native, machine
+from longstride import machine
 from longstride.checkpoints import open_checkpoint
 from longstride.engine import budget
 from longstride.engine.costs import StepCosts
@@ -83,11 +83,11 @@ def load_model(
         eos_tokens.append(tokenizer.eos_token_id)
     defaults = SamplingDefaults.read(checkpoint.generation_config, eos_tokens, logits.width)
 
-    weight_bytes = sum(weights.packed_bytes for weights in graph.weights.values())
+    weight_bytes = graph.weight_bytes
     fitted = budget.fit(
         options,
         weight_bytes=weight_bytes,
-        page_bytes=_native.KvStore.page_bytes(graph.kv_layers),
+        page_bytes=graph.page_bytes,
         max_positions=architecture.max_positions,
         available=machine.available_memory(),
     )

@@ -31,6 +31,7 @@ class Program:
         self.store = _native.KvStore(graph.kv_layers, pages)
         self.vocabulary = logits.width
         self.max_rows = max_rows
+        self.weight_bytes, self.page_bytes = graph.weight_bytes, graph.page_bytes
         self._native = _native.Program(runtime, self.store, max_rows, max_rows)
         matrices = {weights: weights.pack(runtime, advance) for weights in graph.weights.values()}
         buffers = self._share_buffers(graph, logits)

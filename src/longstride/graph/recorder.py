@@ -51,6 +51,14 @@ class Graph:
         # At 4 bits the vocabulary's matrices cost far more accuracy than they save time.
         self._vocabulary_format = _native.Format.q8 if weight_format is _native.Format.q4 else weight_format
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weights.packed_bytes for weights in self.weights.values())
+
+    @property
+    def page_bytes(self) -> int:
+        return _native.KvStore.page_bytes(self.kv_layers)
+
     def embed(self, name: str, vocabulary: int, width: int) -> Value:
         table = self._matrix({name: vocabulary}, width, self._vocabulary_format)
         return self._record(_native.Program.embed, Buffer(width, narrowed=False), table)
