@@ -1,5 +1,6 @@
 // Writing to the cache and attending over it: threads split sequences, heads and queries.
 #include <algorithm>
+#include <numeric>
 
 #include "runtime/program.h"
 #include "runtime/require.h"
@@ -25,13 +26,14 @@ void Program::store_kv(View keys_view, View values_view, int layer) {
 }
 
 void Program::plan_attention(const Batch& batch, int heads, int group) {
-  // Queries that share a head share its keys, unless that would leave threads with nothing to do.
-  const int spans = int(batch.spans.size());
-  const int fewest_blocks = std::max(1, runtime_->pool.threads() / std::max(1, spans * heads));
+  // Queries that share a head share its keys. With few heads, they are split so that threads get equal work.
+  constexpr int kFewestQueries = 3;  // a register tile: any fewer, and reading the keys again costs more
+  const int spans = int(batch.spans.size()), threads = runtime_->pool.threads();
+  const int even_blocks = spans * heads < 4 * threads ? threads / std::gcd(threads, spans * heads) : 1;
   query_blocks_.clear();
   for (int span = 0; span < spans; ++span) {
     const int queries = int(batch.spans[span].tokens.size()) * group;
-    const int each = std::min(kQueryBlock, ceil_div(queries, fewest_blocks));
+    const int each = std::clamp(ceil_div(queries, even_blocks), kFewestQueries, kQueryBlock);
     for (int head = 0; head < heads; ++head) {
       for (int first = 0; first < queries; first += each) {
         query_blocks_.push_back({span, head, first, std::min(each, queries - first)});
