@@ -12,9 +12,11 @@ from longstride.errors import GenerationError, LongstrideError
 
 
 class EngineThread:
-    def __init__(self, model: Model, engine: Engine) -> None:
+    def __init__(self, model: Model, engine: Engine, after_step: Callable[[], None] = lambda: None) -> None:
+        """`after_step` runs on the engine's thread, once listeners have heard all of a step's events."""
         self.model = model
         self.engine = engine
+        self._after_step = after_step
         # Work for between two steps; None stops the thread. A SimpleQueue may be fed from a finaliser.
         self._inbox: SimpleQueue[tuple[Callable[[Sequence], None], list[Sequence]] | None] = SimpleQueue()
         self._closing = threading.RLock()  # nothing may join the inbox behind the None
@@ -34,6 +36,7 @@ class EngineThread:
         ]
 
     def start(self, sequences: list[Sequence]) -> None:
+        """Queues new sequences, or paused ones."""
         if os.getpid() != self._process:
             raise LongstrideError("An LLM cannot be used after a fork. Create one in each process.")
         if threading.current_thread() is self._thread:
@@ -41,7 +44,11 @@ class EngineThread:
         with self._closing:
             if self._closed:
                 raise LongstrideError("This LLM is closed.")
-            self._inbox.put((self.engine.add, sequences))
+            self._inbox.put((self._queue, sequences))
+
+    def pause(self, sequences: list[Sequence]) -> None:
+        """Frees their places and pages before the next step, as preemption does, until they are started."""
+        self._inbox.put((self.engine.scheduler.remove, sequences))
 
     def cancel(self, sequences: list[Sequence]) -> None:
         """Frees them before the next step. Those that have ended are left alone."""
@@ -67,13 +74,19 @@ class EngineThread:
                     engine.step()
                 except BaseException as error:  # the step's sequences are lost, but not the engine
                     self._fail([*(scheduler.running or scheduler.waiting)], GenerationError.wrapping(error))
+                self._after_step()
             elif (message := self._inbox.get()) is not None:
                 action, sequences = message
                 for sequence in sequences:
                     action(sequence)
             else:
                 self._fail([*scheduler.running, *scheduler.waiting], GenerationError("The LLM was closed."))
+                self._after_step()
                 return
+
+    def _queue(self, sequence: Sequence) -> None:
+        if not sequence.ended:  # it may have finished before its pause took effect
+            self.engine.add(sequence)
 
     def _fail(self, sequences: list[Sequence], error: GenerationError) -> None:
         for sequence in sequences:
