@@ -73,8 +73,12 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
+        answer_start: str = "",
     ) -> list[int]:
-        """Encodes a conversation. Special tokens, BOS included, come from the template alone."""
+        """Encodes a conversation. Special tokens, BOS included, come from the template alone.
+
+        `answer_start` is text that opens the answer, for the model to continue.
+        """
         if self._template is None:
             raise RequestError(
                 "This model has no chat template. Give it a raw prompt, with `--raw` or `complete`.",
@@ -96,7 +100,7 @@ class Tokenizer:
             )
         except RequestError as error:  # a template's refusal may quote a message
             raise RequestError(str(error).replace(marker, ""), error.param) from error.__cause__
-        return self._guard.encode(check_text(prompt, "messages"), marker)
+        return self._guard.encode(check_text(prompt + mark(answer_start), "messages"), marker)
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         """The text that `ids` spell from the start of a text. Invalid UTF-8 becomes U+FFFD."""
