@@ -26,7 +26,7 @@ target_link_libraries(kernels PUBLIC Threads::Threads)
 
 # Compiles the ops into `target`, as namespace `name`, from simd/<header>.h with the remaining flags.
 function(add_instruction_set target name header)
-  add_library(ops_${name} OBJECT kernels/ops/table.cpp)
+  add_library(ops_${name} OBJECT ${PROJECT_SOURCE_DIR}/kernels/ops/table.cpp)
   target_compile_definitions(ops_${name} PRIVATE LONGSTRIDE_ISA=${name} LONGSTRIDE_ISA_NAME="${name}"
                                                  LONGSTRIDE_ISA_HEADER="simd/${header}.h")
   # GCC's own AVX-512 headers trip its uninitialised-value warning.
