@@ -7,6 +7,7 @@ import typer
 
 from longstride.cli.bench import bench
 from longstride.cli.run import run
+from longstride.cli.serve import serve
 from longstride.cli.terminal import printable
 from longstride.errors import LongstrideError, OptionError, RequestError
 
@@ -19,6 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run)
+app.command()(serve)
 app.command()(bench)
 
 

@@ -1,0 +1,54 @@
+"""`longstride serve`: the HTTP server."""
+
+from typing import Annotated
+
+from typer import Option
+
+from longstride.cli import options
+from longstride.defaults import DEFAULT_MODEL
+
+
+def serve(
+    model: options.Model = DEFAULT_MODEL,
+    host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", help="0 picks a free one.")] = 8000,
+    api_key: Annotated[
+        str | None,
+        Option(metavar="KEY", envvar="LONGSTRIDE_API_KEY", help="Required of every request but /health."),
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Lets this origin's pages call it. May be repeated.")
+    ] = None,
+    max_queue: Annotated[
+        int, Option(metavar="N", help="With this many answers running or waiting, requests get a 429.")
+    ] = 256,
+    send_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="Drops a stream whose client reads nothing for this long.")
+    ] = 60,
+    drain_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="How long answers in progress get after SIGTERM.")
+    ] = 25,
+    weights: options.Weights = "auto",
+    threads: options.Threads = None,
+    context: options.Context = None,
+    cache_memory: options.CacheMemory = None,
+    drafters: options.Drafters = "auto",
+) -> None:
+    """Serve a model to OpenAI and Anthropic clients."""
+    from longstride.engine.options import EngineOptions
+    from longstride.server import process
+    from longstride.server.settings import Settings
+
+    engine_options = EngineOptions(
+        weights=weights, threads=threads, context=context, cache_memory=cache_memory, drafters=drafters
+    )
+    settings = Settings(
+        host=host,
+        port=port,
+        api_key=api_key,
+        cors_origins=tuple(cors_origin or ()),
+        max_queue=max_queue,
+        send_timeout=send_timeout,
+        drain_timeout=drain_timeout,
+    )
+    process.serve(model, engine_options, settings)

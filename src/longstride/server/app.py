@@ -1,0 +1,125 @@
+"""The routes."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from longstride.server.auth import RequireKey
+from longstride.server.backend import Prompt
+from longstride.server.errors import ApiError
+from longstride.server.exchange import Endpoint, Exchange, error_response, generate, json_response
+from longstride.server.protocols.chat import ChatBody
+from longstride.server.protocols.completions import CompletionBody
+from longstride.server.protocols.fields import Json
+from longstride.server.protocols.messages import CountTokensBody, MessagesBody
+from longstride.server.protocols.responses import ResponsesBody
+from longstride.server.protocols.tokens import DetokenizeBody, TokenizeBody
+from longstride.server.service import Service
+
+
+def make_app(service: Service) -> ASGIApp:
+    posts: dict[str, ASGIApp] = {
+        "/v1/chat/completions": Endpoint(service, ChatBody, generate),
+        "/v1/completions": Endpoint(service, CompletionBody, generate),
+        "/v1/responses": Endpoint(service, ResponsesBody, generate),
+        "/v1/messages": Endpoint(service, MessagesBody, generate),
+        "/v1/messages/count_tokens": Endpoint(service, CountTokensBody, _count_tokens),
+        "/tokenize": Endpoint(service, TokenizeBody, _tokenize),
+        "/detokenize": Endpoint(service, DetokenizeBody, _detokenize),
+    }
+    gets = {"/v1/models": _models, "/v1/models/{name:path}": _model, "/health": _health, "/metrics": _metrics}
+    routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
+    routes += [Route(path, endpoint) for path, endpoint in gets.items()]
+    router = Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
+    router.state.service = service
+
+    app: ASGIApp = router
+    settings = service.settings
+    if settings.api_key is not None:
+        app = RequireKey(app, settings.api_key)
+    if settings.cors_origins:  # outermost, because a browser's preflight carries no key
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    return app
+
+
+async def _count_tokens(exchange: Exchange, body: CountTokensBody) -> Json:
+    return {"input_tokens": len(await _encode(exchange, body.chat))}
+
+
+async def _tokenize(exchange: Exchange, body: TokenizeBody) -> Json:
+    tokens = await _encode(exchange, body.subject)
+    return {"count": len(tokens), "max_model_len": exchange.service.ready().context, "tokens": tokens}
+
+
+async def _encode(exchange: Exchange, make_prompt: Callable[[], Prompt]) -> list[int]:
+    with exchange.service.places(1):
+        return await exchange.service.ready().tokenize(await exchange.off_loop(make_prompt))
+
+
+async def _detokenize(exchange: Exchange, body: DetokenizeBody) -> Json:
+    with exchange.service.places(1):
+        return {"prompt": await exchange.service.ready().detokenize(body.tokens)}
+
+
+async def _models(request: Request) -> Response:
+    card = _card(request.app.state.service)
+    paging = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+    return json_response({"object": "list", "data": [card], **paging})
+
+
+async def _model(request: Request) -> Response:
+    card = _card(request.app.state.service)
+    if request.path_params["name"] != card["id"]:
+        raise ApiError(f"This server has only the model '{card['id']}'.", 404, code="model_not_found")
+    return json_response(card)
+
+
+def _card(service: Service) -> Json:
+    """OpenAI and Anthropic share this route, so it has the fields of both."""
+    backend = service.ready()
+    return {
+        "id": backend.name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "longstride",
+        "max_model_len": backend.context,
+        "type": "model",
+        "display_name": backend.name,
+        "created_at": datetime.fromtimestamp(service.created, UTC).isoformat(),
+    }
+
+
+async def _health(request: Request) -> Response:
+    request.app.state.service.ready()
+    return json_response({"status": "ok"})
+
+
+async def _metrics(request: Request) -> Response:
+    service: Service = request.app.state.service
+    stats = None if service.backend is None else await service.backend.stats()
+    return Response(service.metrics.render(stats), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if not isinstance(error, HTTPException):
+        return error_response(path, ApiError.wrapping(error))
+    response = error_response(
+        path, ApiError(f"There is no route {request.method} {path}.", error.status_code)
+    )
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,159 @@
+"""One POST, from its body to the last byte of its reply, or to the client's hanging up."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import aclosing
+from typing import Any, Generic, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from longstride.server.backend import Event, Started
+from longstride.server.body import parse_json, read_body
+from longstride.server.errors import ApiError
+from longstride.server.protocols.errors import error_body
+from longstride.server.protocols.fields import Body, Json
+from longstride.server.protocols.generation import GenerationBody
+from longstride.server.protocols.reply import Reply
+from longstride.server.service import Service
+
+T = TypeVar("T")
+B = TypeVar("B", bound=Body)
+
+_HUNG_UP = 499  # nginx's status for it, and only ever a label in the metrics
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds chunks back
+]
+
+# ASCII only: some clients would split a line at U+2028 or U+0085.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def json_response(data: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(_encode(data), status, headers, "application/json")
+
+
+def error_response(path: str, error: ApiError) -> Response:
+    headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return json_response(error_body(path, error), error.status, headers)
+
+
+class Exchange:
+    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+        self.service = service
+        self.status = _HUNG_UP  # until the whole reply is out
+        self._request = Request(scope, receive)
+        self._send = send
+        self._body_bytes = 0
+
+    async def read(self, model: type[B]) -> B:
+        raw = await read_body(self._request)
+        self._body_bytes = len(raw)
+        return await self.off_loop(lambda: model.read(parse_json(raw)))
+
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        """For work that grows with the body."""
+        return await self.service.workers.run(work, self._body_bytes)
+
+    async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+        """The body has been read, so the next message can only be a disconnect, or the reply's end."""
+        task = asyncio.create_task(work)
+        watcher = asyncio.ensure_future(self._request.receive())
+        try:
+            await asyncio.wait((task, watcher), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watcher.cancel()
+            task.cancel()
+        await asyncio.wait((task,))
+        if not task.cancelled():
+            task.result()
+
+    async def respond(self, response: Response) -> None:
+        await response(self._request.scope, self._request.receive, self._send)
+        self.status = response.status_code
+
+    async def stream(self, reply: Reply, batches: AsyncIterator[list[Event]]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            await self._write(_frames(reply, reply.opening()))
+            async for events in batches:
+                if chunks := [chunk for event in events for chunk in reply.stream(event)]:
+                    await self._write(_frames(reply, chunks))
+            status, last = 200, reply.closing()
+        except _StalledError:
+            raise
+        except Exception as cause:
+            error = ApiError.wrapping(cause)
+            status, last = error.status, reply.failure(error)
+        await self._write(_frames(reply, last) + reply.terminator, more=False)
+        self.status = status
+
+    async def _write(self, text: str, *, more: bool = True) -> None:
+        try:
+            async with asyncio.timeout(self.service.settings.send_timeout):
+                await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        except TimeoutError:
+            raise _StalledError from None
+
+
+class Endpoint(Generic[B]):
+    """The ASGI application of a route that reads a `model` and passes it to `handle`."""
+
+    def __init__(
+        self, service: Service, model: type[B], handle: Callable[[Exchange, B], Awaitable[Json | None]]
+    ) -> None:
+        """`handle` returns the reply, or None if it has streamed one."""
+        self._service = service
+        self._model = model
+        self._handle = handle
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(self._service, scope, receive, send)
+        try:
+            self._service.ready()
+            self._service.check_room()
+            await exchange.while_connected(self._answer(exchange, await exchange.read(self._model)))
+        except (ClientDisconnect, _StalledError):
+            pass
+        except Exception as cause:
+            error = ApiError.wrapping(cause)
+            error.param = error.param and self._model.spelling.get(error.param, error.param)
+            await exchange.respond(error_response(scope["path"], error))
+        finally:
+            self._service.metrics.requests.labels(scope["path"], exchange.status).inc()
+
+    async def _answer(self, exchange: Exchange, body: B) -> None:
+        if (data := await self._handle(exchange, body)) is not None:
+            await exchange.respond(json_response(data))
+
+
+async def generate(exchange: Exchange, body: GenerationBody) -> Json | None:
+    """Serves every protocol, streamed or not. No header goes out until the query has been accepted."""
+    service = exchange.service
+    async with aclosing(service.generate(await exchange.off_loop(body.query))) as batches:
+        [started] = await anext(batches)
+        assert isinstance(started, Started)
+        reply = body.reply(service.ready().name, started)
+        if body.stream:
+            await exchange.stream(reply, batches)
+            return None
+        async for events in batches:
+            for event in events:
+                reply.record(event)
+        return reply.whole()
+
+
+class _StalledError(Exception):
+    """The client has stopped reading. Leaving the reply unfinished closes its connection."""
+
+
+def _frames(reply: Reply, chunks: Iterable[Json]) -> str:
+    if reply.names_events:
+        return "".join([f"event: {chunk['type']}\ndata: {_encode(chunk)}\n\n" for chunk in chunks])
+    return "".join([f"data: {_encode(chunk)}\n\n" for chunk in chunks])

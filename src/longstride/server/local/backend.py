@@ -1,0 +1,100 @@
+"""An engine on a thread of this process, behind the server's interface."""
+
+import pickle
+from collections.abc import AsyncGenerator
+from functools import partial
+
+from longstride.engine.loading import load_model, make_engine
+from longstride.engine.options import EngineOptions
+from longstride.engine.results import Piece
+from longstride.engine.sequence import Failure, Listener, Sequence
+from longstride.engine.thread import EngineThread
+from longstride.errors import LongstrideError
+from longstride.sampling.picker import check_token_ids
+from longstride.server.backend import Event, Prompt, Query, Started, Stats
+from longstride.server.errors import ApiError
+from longstride.server.local.events import EventMaker
+from longstride.server.local.mailbox import Courier, Mailbox
+from longstride.server.local.prompts import encode, make_requests
+from longstride.server.workers import Workers
+
+
+class LocalBackend:
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        self._model = load_model(model, options)
+        self.name = self._model.name
+        self.context = self._model.context
+        self.has_chat_template = self._model.tokenizer.has_chat_template
+        self._closed = False
+        self._workers = Workers()
+        self._courier = Courier()
+        self._thread = EngineThread(self._model, make_engine(self._model, options), self._courier.send)
+
+    async def generate(self, query: Query) -> AsyncGenerator[list[Event], None]:
+        sequences: list[Sequence] = []
+        mailbox = Mailbox(on_full=lambda: self._thread.pause(sequences))
+        listener = self._courier.listener(mailbox, streamed=query.streamed)
+        try:
+            sequences = await self._workers.run(partial(self._prepare, query, listener), _size(query.prompts))
+            self._thread.start(sequences)
+            requests = [sequence.request for sequence in sequences[:: query.params.n]]
+            yield [Started([len(request.prompt) for request in requests], requests[0].params)]
+            maker = EventMaker(self._model.tokenizer, query, sequences)
+            while maker.unfinished:
+                if mailbox.full:  # the reader is back
+                    self._thread.start(sequences)
+                yield maker.events([(_piece(event), time) for event, time in await mailbox.take()])
+        except LongstrideError:
+            if self._closed:
+                raise ApiError("The server is shutting down.", 503) from None
+            raise
+        finally:
+            self._thread.cancel(sequences)
+            sequences = []  # breaks the cycle through the mailbox, so that they are freed at once
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        return await self._workers.run(partial(encode, self._model.tokenizer, prompt), _size(prompt))
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        def decode() -> str:
+            check_token_ids(tokens, self._model.program.vocabulary, "tokens")
+            return self._model.tokenizer.decode(tokens)
+
+        return await self._workers.run(decode, _size(tokens))
+
+    async def stats(self) -> Stats:
+        """Read while the engine runs, so the figures may straddle a step."""
+        engine = self._thread.engine
+        pool, scheduler, speculator = engine.pool, engine.scheduler, engine.speculator
+        free, cached = pool.free, pool.cached
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages_used=pool.size - free - cached,
+            pages_cached=cached,
+            pages_free=free,
+            preemptions=scheduler.preemptions,
+            generated_tokens=self._courier.tokens,
+            decode_steps=self._courier.steps,
+            drafted=dict(speculator.drafted) if speculator else {},
+            accepted=dict(speculator.accepted) if speculator else {},
+        )
+
+    def close(self) -> None:
+        """From any thread. Queries in progress fail with a 503."""
+        self._closed = True
+        self._thread.close()
+
+    def _prepare(self, query: Query, listener: Listener) -> list[Sequence]:
+        return self._thread.prepare(make_requests(self._model, query), listener, streaming=True)
+
+
+def _piece(event: Piece | Failure) -> Piece:
+    if isinstance(event, Failure):
+        raise event.error
+    return event
+
+
+def _size(data: object) -> int:
+    """A measure of any plain data, taken at native speed."""
+    return len(pickle.dumps(data))

@@ -1,0 +1,81 @@
+"""From the engine's pieces to one query's events."""
+
+from dataclasses import replace
+
+from longstride.engine.results import Piece
+from longstride.engine.sequence import Sequence
+from longstride.sampling import TokenLogprob
+from longstride.server.backend import Event, Finished, Query, RawText, ScoredToken, Text
+from longstride.text import Tokenizer
+
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class EventMaker:
+    def __init__(self, tokenizer: Tokenizer, query: Query, sequences: list[Sequence]) -> None:
+        self.unfinished = len(sequences)
+        self._tokenizer = tokenizer
+        self._query = query
+        self._sequences = sequences
+        self._first_token_times: dict[int, float] = {}
+
+    def events(self, timed_pieces: list[tuple[Piece, float]]) -> list[Event]:
+        """A choice's pieces join into one event, so a reader that lags gets fewer and larger chunks."""
+        events: list[Event] = []
+        by_choice: dict[int, list[tuple[Piece, float]]] = {}
+        for timed in timed_pieces:
+            by_choice.setdefault(timed[0].index, []).append(timed)
+        for index, pieces in by_choice.items():
+            if index not in self._first_token_times:
+                self._first_token_times[index] = pieces[0][1]
+                if self._query.echo:
+                    events.append(self._echo(index))
+            text = "".join([piece.text for piece, _ in pieces])
+            logprobs = [self._scored(token) for piece, _ in pieces for token in piece.logprobs or ()]
+            if text or logprobs:
+                events.append(Text(index, text, logprobs))
+            last, last_time = pieces[-1]
+            if result := last.completion:
+                self.unfinished -= 1
+                events.append(
+                    Finished(
+                        index,
+                        result.finish_reason,
+                        result.stop_reason,
+                        len(result.token_ids),
+                        result.cached_tokens,
+                        result.speculation,
+                        last_time - self._first_token_times[index],
+                    )
+                )
+        return events
+
+    def _echo(self, index: int) -> Text:
+        # The engine has finished with a sequence's prompt logprobs by the time that it sends a piece.
+        sequence, prompt = self._sequences[index], self._query.prompts[index // self._query.params.n]
+        tokens = sequence.request.prompt
+        text = prompt.text if isinstance(prompt, RawText) else self._tokenizer.decode(tokens)
+        if sequence.prompt_logprobs is None:
+            return Text(index, text, [])
+        scored = [
+            self._scored(logprob or token, shows_special=True)
+            for token, logprob in zip(tokens, sequence.prompt_logprobs, strict=True)
+        ]
+        # A BOS or a space that the tokenizer put first is not in the text.
+        excess = sum(token.characters for token in scored) - len(text)
+        for place, token in enumerate(scored):
+            if excess <= 0:
+                break
+            scored[place] = replace(token, characters=max(0, token.characters - excess))
+            excess -= token.characters
+        return Text(index, text, scored)
+
+    def _scored(self, token: TokenLogprob | int, *, shows_special: bool = False) -> ScoredToken:
+        tokenizer = self._tokenizer
+        token_id = token if isinstance(token, int) else token.id
+        data = tokenizer.token_bytes(token_id)
+        shown = shows_special or not tokenizer.is_special(token_id)
+        characters = len(data.translate(None, _CONTINUATION_BYTES)) if shown else 0
+        if isinstance(token, int):
+            return ScoredToken(tokenizer.token_text(token), data, characters, None)
+        return ScoredToken(token.text, data, characters, token.logprob, tuple(map(self._scored, token.top)))

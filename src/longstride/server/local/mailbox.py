@@ -1,0 +1,85 @@
+"""Carries pieces from the engine's thread to the event loop, with at most one wake-up a step."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeAlias
+
+from longstride.engine.results import Piece
+from longstride.engine.sequence import Failure, Listener
+
+Letter: TypeAlias = tuple[Piece | Failure, float]  # with the time at which the engine made it
+
+_MOST_UNSENT = 1024
+_MOST_UNREAD = 8192  # tokens, and logprobs with their alternatives: about 2 MB
+
+
+class Mailbox:
+    """One query's unread pieces. Only the event loop touches it."""
+
+    def __init__(self, on_full: Callable[[], None]) -> None:
+        self.full = False
+        self._on_full = on_full
+        self._letters: list[Letter] = []
+        self._weight = 0
+        self._reader: asyncio.Future[None] | None = None
+
+    def put(self, letter: Letter) -> None:
+        self._letters.append(letter)
+        if self._reader is not None:
+            if not self._reader.done():
+                self._reader.set_result(None)
+        elif isinstance(piece := letter[0], Piece):
+            self._weight += len(piece.token_ids) + sum(1 + len(t.top) for t in piece.logprobs or ())
+            if self._weight > _MOST_UNREAD and not self.full:
+                self.full = True
+                self._on_full()
+
+    async def take(self) -> list[Letter]:
+        if not self._letters:
+            self._reader = asyncio.get_running_loop().create_future()
+            try:
+                await self._reader
+            finally:
+                self._reader = None
+        letters, self._letters, self._weight, self.full = self._letters, [], 0, False
+        return letters
+
+
+class Courier:
+    """Gathers every query's pieces on the engine's thread, and counts them."""
+
+    def __init__(self) -> None:
+        self.tokens = self.steps = 0
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._unsent: list[tuple[Mailbox, Letter]] = []
+        self._urgent = False
+
+    def listener(self, mailbox: Mailbox, *, streamed: bool) -> Listener:
+        """Called on the event loop. An unstreamed query wakes it only for a choice's first and last piece."""
+        self._loop = asyncio.get_running_loop()
+        begun: set[int] = set()
+
+        def listen(event: Piece | Failure) -> None:
+            self._unsent.append((mailbox, (event, time.perf_counter())))
+            if isinstance(event, Piece) and event.token_ids:
+                self.tokens += len(event.token_ids)
+                self.steps += 1
+            if streamed or isinstance(event, Failure) or event.completion or event.index not in begun:
+                begun.add(event.index)
+                self._urgent = True
+
+        return listen
+
+    def send(self) -> None:
+        """Called after each step."""
+        if self._loop is not None and (self._urgent or len(self._unsent) > _MOST_UNSENT):
+            unsent, self._unsent, self._urgent = self._unsent, [], False
+            with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+                self._loop.call_soon_threadsafe(_deliver, unsent)
+
+
+def _deliver(letters: list[tuple[Mailbox, Letter]]) -> None:
+    for mailbox, letter in letters:
+        mailbox.put(letter)

@@ -1,0 +1,136 @@
+"""The server's life: bind, load, serve, drain.
+
+HTTP runs on a thread of its own. It answers while the model loads, and leaves signals to the main thread.
+"""
+
+import gc
+import json
+import logging
+import os
+import shlex
+import signal
+import socket
+import sys
+import threading
+
+import uvicorn
+
+from longstride.engine.options import EngineOptions
+from longstride.errors import LongstrideError
+from longstride.server.app import make_app
+from longstride.server.local import LocalBackend
+from longstride.server.service import Service
+from longstride.server.settings import Settings
+
+_BACKLOG = 2048
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
+_LAST_WORDS_SECONDS = 2  # for the errors of answers that were cut off to reach their clients
+_SWITCH_SECONDS = 0.0005  # how long the engine may wait for the GIL while a long prompt is templated
+
+
+class _Terminated(BaseException):
+    """SIGTERM, as KeyboardInterrupt is SIGINT."""
+
+
+def serve(model: str, options: EngineOptions, settings: Settings) -> None:
+    """Returns after SIGTERM and the drain. Ctrl-C, or a second SIGTERM, does not wait for answers."""
+    listener = _bind(settings.host, settings.port)
+    address = _address(*listener.getsockname()[:2])
+    logging.basicConfig(format="longstride: %(message)s")
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    service = Service(model, settings)
+    http = _HttpThread(service, listener)
+    backend = None
+    try:
+        try:
+            signal.signal(signal.SIGTERM, _terminate)
+            _say(f"Listening on http://{address}. Loading {model}.")
+            service.backend = backend = LocalBackend(model, options)
+            gc.freeze()  # or each full collection would walk the libraries' objects, holding the GIL
+            _say(f"Ready. Try:\n\n{_example(listener, backend, settings)}\n")
+            while not http.stopped.wait(1):  # in spells, in case another thread was handed the signal
+                pass
+            raise LongstrideError("The HTTP server stopped unexpectedly.")
+        except _Terminated:
+            _say(f"Stopping. Answers in progress have {settings.drain_timeout:g} s to finish.")
+            http.stop(settings.drain_timeout)
+    except _Terminated:
+        pass
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if backend is not None:
+            backend.close()
+        http.stop(_LAST_WORDS_SECONDS)
+
+
+class _HttpThread:
+    def __init__(self, service: Service, listener: socket.socket) -> None:
+        self.stopped = threading.Event()
+        config = uvicorn.Config(
+            make_app(service),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        self._server = uvicorn.Server(config)
+        threading.Thread(target=self._run, args=(listener,), name="longstride-http", daemon=True).start()
+
+    def stop(self, seconds: float) -> None:
+        """Closes the port, and waits at most this long for replies in progress."""
+        self._server.should_exit = True
+        self.stopped.wait(seconds)
+
+    def _run(self, listener: socket.socket) -> None:
+        try:
+            self._server.run([listener])
+        finally:
+            self.stopped.set()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        # IPv4 first: most clients of "localhost" reach it, and some reach nothing else.
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
+        listener = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
+    except (socket.gaierror, UnicodeError) as error:
+        raise LongstrideError(f"Cannot listen on '{host}': no such host.") from error
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        raise LongstrideError(
+            f"Cannot listen on {_address(host, port)}: {cause}. Choose another --port or --host."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _example(listener: socket.socket, backend: LocalBackend, settings: Settings) -> str:
+    host, port = listener.getsockname()[:2]
+    address = _address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+    question = "Why is the sky blue?"
+    route, prompt = (
+        ("chat/completions", {"messages": [{"role": "user", "content": question}]})
+        if backend.has_chat_template
+        else ("completions", {"prompt": question})
+    )
+    lines = [f"  curl {shlex.quote(f'http://{address}/v1/{route}')}", "-H 'Content-Type: application/json'"]
+    if settings.api_key is not None:
+        lines.append('-H "Authorization: Bearer $LONGSTRIDE_API_KEY"')
+    lines.append(f"-d {shlex.quote(json.dumps({**prompt, 'max_tokens': 100}))}")
+    return " \\\n    ".join(lines)
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,81 @@
+"""What OpenAI's chat and text completions share: a list of choices, usage, and the stream around them."""
+
+from abc import abstractmethod
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from longstride.server import limits
+from longstride.server.backend import Event, Finished, Started, Text
+from longstride.server.errors import ApiError
+from longstride.server.protocols.errors import openai_error
+from longstride.server.protocols.fields import Fields, Json
+from longstride.server.protocols.generation import GenerationBody, StopStrings
+from longstride.server.protocols.reply import Choice, Reply
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class ChoicesBody(GenerationBody):
+    n: Annotated[int, Field(ge=1, le=limits.CHOICES)] = 1
+    stop: StopStrings | None = None
+    stream_options: StreamOptions = StreamOptions()
+
+
+class ChoicesReply(Reply):
+    names_events = False
+    terminator = "data: [DONE]\n\n"
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: str, started: Started, options: StreamOptions) -> None:
+        super().__init__(model, started)
+        self.has_logprobs = started.params.logprobs is not None
+        self._include_usage = options.include_usage
+        self._unfinished = len(self.choices)
+        self._head = {"id": self.id, "object": self.chunk_object, "created": self.created, "model": model}
+
+    @abstractmethod
+    def delta(self, event: Text | None) -> Json:
+        """A streamed choice's own fields: for some text, or with None for its end."""
+
+    @abstractmethod
+    def content(self, choice: Choice) -> Json:
+        """An unstreamed choice's own fields."""
+
+    def chunk(self, index: int, fields: Json, finish_reason: str | None = None) -> Json:
+        return {**self._head, "choices": [{"index": index, **fields, "finish_reason": finish_reason}]}
+
+    def chunks(self, event: Event) -> list[Json]:
+        if not isinstance(event, Finished):
+            return [self.chunk(event.index, self.delta(event))] if isinstance(event, Text) else []
+        self._unfinished -= 1
+        is_last = not (self._unfinished or self._include_usage)
+        return [
+            self.chunk(event.index, self.delta(None), event.reason) | (self.extensions() if is_last else {})
+        ]
+
+    def closing(self) -> list[Json]:
+        return [{**self._head, "choices": [], **self._totals()}] if self._include_usage else []
+
+    def failure(self, error: ApiError) -> list[Json]:
+        return [openai_error(error)]
+
+    def whole(self) -> Json:
+        choices = [
+            {"index": index, **self.content(choice), "finish_reason": choice.end.reason}
+            for index, choice in enumerate(self.choices)
+        ]
+        return {**self._head, "object": self.whole_object, "choices": choices, **self._totals()}
+
+    def _totals(self) -> Json:
+        usage = self.usage()
+        counts = {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.generated,
+            "total_tokens": usage.prompt + usage.generated,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+        }
+        return {"usage": counts, **self.extensions()}

@@ -1,0 +1,84 @@
+"""Checks a body's fields, and words what is wrong with them in one sentence that names the field."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from longstride.server.errors import ApiError
+
+Json: TypeAlias = dict[str, Any]
+Unsupported: TypeAlias = Mapping[str, tuple[object, ...]]
+T = TypeVar("T")
+
+# Without fail_fast, a million wrong items would make a million errors.
+Several = Annotated[list[T], Field(fail_fast=True)]
+
+
+def string_as(wrap: Callable[[str], object]) -> BeforeValidator:
+    """For a list that may be given as one string instead. A union would report an error for each arm."""
+
+    def convert(value: object) -> object:
+        if not isinstance(value, str | list):
+            raise ValueError("should be a string or a list")
+        return [wrap(value)] if isinstance(value, str) else value
+
+    return BeforeValidator(convert)
+
+
+class Fields(BaseModel):
+    """A JSON object. Types are strict, null means absent, and unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    unsupported: ClassVar[Unsupported] = {}
+    """Fields that would change the answer and that we lack, each with the values that ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            raise ValueError("should be an object")
+        for name, harmless in cls.unsupported.items():
+            if data.get(name) is not None and data[name] not in harmless:
+                raise PydanticCustomError("unsupported", "", {"name": name})
+        return {name: value for name, value in data.items() if value is not None}
+
+
+class Body(Fields):
+    spelling: ClassVar[Mapping[str, str]] = {}
+    """This protocol's names for the fields that the backend's errors name."""
+
+    @classmethod
+    def read(cls, data: Json) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise _worded(error.errors(include_url=False)[0]) from None
+
+
+def _worded(details: ErrorDetails) -> ApiError:
+    kind, context = details["type"], details.get("ctx", {})
+    steps = (*details["loc"], context["name"]) if kind == "unsupported" else details["loc"]
+    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
+    given = reprlib.repr(details["input"])
+    match kind:
+        case "unsupported":
+            return ApiError(f"{field} is not supported.", param=field, code="unsupported_parameter")
+        case "literal_error":
+            problem = f"is {given}, but this server supports only {context['expected']}"
+        case "missing":
+            problem = "is required"
+        case "too_short":
+            problem = "is empty"
+        case "too_long":
+            problem = f"has {context['actual_length']} items, but the limit is {context['max_length']}"
+        case "string_too_long":
+            problem = f"has {len(details['input'])} characters, but the limit is {context['max_length']}"
+        case "value_error":
+            problem = f"{context['error']}, not {given}"
+        case _:
+            problem = f"{details['msg'].removeprefix('Input ').removeprefix('String ')}, not {given}"
+    return ApiError(f"{field} {problem}.", param=field)

@@ -1,0 +1,26 @@
+"""Runs parsing, templating and tokenising off the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_LARGE_BYTES = 64 << 10
+
+
+class Workers:
+    """One thread for large inputs and one for the rest, so that a short request never waits for a huge one.
+
+    More threads would only take cores from the kernels.
+    """
+
+    def __init__(self) -> None:
+        self._small = ThreadPoolExecutor(1, "longstride-small")
+        self._large = ThreadPoolExecutor(1, "longstride-large")
+
+    async def run(self, work: Callable[[], T], input_bytes: int) -> T:
+        """If this is cancelled, work that has not begun never does."""
+        lane = self._large if input_bytes > _LARGE_BYTES else self._small
+        return await asyncio.wrap_future(lane.submit(work))
