@@ -126,6 +126,8 @@ class Sequence:
         self._listener(Piece(self._index, "".join(self._texts[start:]), tokens, logprobs, completion))
 
     def fail(self, error: GenerationError) -> None:
+        if len(self._texts) > self._reported:  # plain decoding would have sent these in earlier steps
+            self.report()
         if not self.ended:
             self.ended = True
             self._listener(Failure(self._index, error))
