@@ -88,7 +88,7 @@ class Speculator:
             drafts = [draft for draft in drafts if draft.subject not in account.dropped_for]
         try:
             account.drafter.propose(drafts, floor)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if len(drafts) == 1:
                 account.dropped_for.add(drafts[0].subject)
                 _log.warning(
