@@ -66,6 +66,8 @@ class PagePool:
         for page in shared:
             self._append(table, page)
         table.sealed = len(shared)
+        if closest is not None and closest in self._cached:  # being copied is a use too
+            self._cached.move_to_end(closest)
         self.grow(table, len(tokens))
         if closest is not None:  # even if `grow` evicted it, nothing has been written over it yet
             self._store.copy_page(closest.id, table.ids[len(shared)])
