@@ -36,7 +36,9 @@ class SamplingDefaults:
         try:
             params = SamplingParams(**values)
         except RequestError as error:
-            raise ModelError(f"{config.source}: {error}") from error
+            name = error.param or ""
+            message = str(error).replace(name, _CONFIG_KEYS.get(name, name), 1)
+            raise ModelError(f"{config.source}: {message}") from error
         return cls(params, frozenset(token for token in eos_tokens if token < vocabulary), vocabulary)
 
     def fill(self, params: SamplingParams) -> SamplingParams:
