@@ -16,6 +16,8 @@ _CALIBRATION_SECONDS = 0.15
 
 _LEVEL_RATE = 0.2
 _SHAPE_RATE = 0.04
+_FIRST_SHAPE_RATE = 0.25  # the calibration is a few passes, any of which may have been disturbed
+_SHAPE_SETTLING = 0.98
 _OUTLIER = 0.25  # in log space: a step that was interrupted counts as only this much slower
 
 # Fetching a sequence's keys and values costs about as much as attending over them with this many rows.
@@ -36,6 +38,7 @@ class StepCosts:
         self._shape: list[float] = np.interp(_KNOTS, [*rows, _KNOTS[-1]], [*seconds, beyond]).tolist()
         self._places = [_place(count) for count in range(_KNOTS[-1] + 1)]
         self._level = 1.0
+        self._shape_rate = _FIRST_SHAPE_RATE
         self._previous: tuple[int, float] | None = None
         self.per_key = 0.0
 
@@ -66,6 +69,7 @@ class StepCosts:
             error = _clip(surprise - math.log(earlier_seconds / self.of_rows(earlier_rows)))
             self._reshape(rows, error)
             self._reshape(earlier_rows, -error)
+            self._shape_rate = max(self._shape_rate * _SHAPE_SETTLING, _SHAPE_RATE)
         self._level *= math.exp(_clip(surprise) * _LEVEL_RATE)
         self._previous = rows, seconds
 
@@ -74,7 +78,7 @@ class StepCosts:
         knot, along = self._places[rows]
         for index in range(max(knot - 2, 0), min(knot + 4, len(_KNOTS))):
             nearness = max(0.0, 1 - abs(index - knot - along) / 2.5)
-            self._shape[index] *= math.exp(error * _SHAPE_RATE * nearness)
+            self._shape[index] *= math.exp(error * self._shape_rate * nearness)
         self._shape = list(accumulate(self._shape, max))
 
 

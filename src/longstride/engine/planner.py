@@ -7,9 +7,10 @@ from longstride.drafters import Draft
 from longstride.engine.costs import FETCH_ROWS, StepCosts
 
 _LOWEST_FLOOR = 0.02
-# Now and then a step takes a few more rows than seem best, or a cost once overestimated would stay so.
-_PROBE_EVERY = 24
+# Now and then a step takes a few more or fewer rows than seem best, or a cost once misjudged would stay so.
+_PROBE_EVERY = 12
 _PROBE_ROWS = 3
+_PROBE_SHARE = 0.01  # of the time: the most that probes are expected to lose
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class Planner:
     def __init__(self, costs: StepCosts) -> None:
         self.costs = costs
         self._since_probe = 0
+        self._probe_rows = _PROBE_ROWS
 
     def plain_seconds(self, load: Load) -> float:
         """The decoding sequences' step, with no guesses and no prefill."""
@@ -60,12 +62,14 @@ class Planner:
         fixed = plain - costs.of_rows(load.rows)
         tokens = float(load.decoding)
         best_rate, best_count, best_seconds, worthwhile = tokens / plain, 0, plain, 0
+        outcomes = [(tokens, plain)]  # by count
         for count, (minus_chance, _, index) in enumerate(ranked, 1):
             if -minus_chance < _LOWEST_FLOOR:
                 break
             tokens -= minus_chance
             fixed += costs.per_key * len(drafts[index].subject.tokens)
             seconds = fixed + costs.of_rows(load.rows + count)
+            outcomes.append((tokens, seconds))
             worthwhile += -minus_chance > 0.1
             if tokens / seconds > best_rate:
                 best_rate, best_count, best_seconds = tokens / seconds, count, seconds
@@ -75,10 +79,22 @@ class Planner:
             drafter = drafts[index].tree.drafters[node]
             saved = -minus_chance * plain / load.decoding - (best_seconds - plain) / best_count
             plan.savings[drafter] = plan.savings.get(drafter, 0.0) + saved
-        self._since_probe += 1
-        if self._since_probe >= _PROBE_EVERY and worthwhile > best_count:
-            self._since_probe = 0
-            best_count = min(worthwhile, best_count + _PROBE_ROWS)
-        for _, node, index in ranked[:best_count]:
+        count = self._probe(outcomes[: max(best_count, worthwhile) + 1], best_count)
+        for _, node, index in ranked[:count]:
             plan.nodes[index].append(node)
         return plan
+
+    def _probe(self, outcomes: list[tuple[float, float]], best: int) -> int:
+        """The best count or, when a probe is due, one above or below it by turns. Dear probes come rarely."""
+        self._since_probe += 1
+        if self._since_probe < _PROBE_EVERY:
+            return best
+        count = max(0, min(best + self._probe_rows, len(outcomes) - 1))
+        (tokens, seconds), (best_tokens, best_seconds) = outcomes[count], outcomes[best]
+        lost_steps = seconds / best_seconds - tokens / best_tokens
+        if lost_steps > _PROBE_SHARE * self._since_probe:
+            return best
+        self._probe_rows = -self._probe_rows
+        if count != best:
+            self._since_probe = 0
+        return count
