@@ -29,11 +29,12 @@ _CONFIG = {
 _RULED_OUT = -60  # a scripted logit that is never picked at temperatures up to 2
 
 
-def random_model(folder, *, seed=0, generation=None, bos=False, template=CHATML, **config):
+def random_model(folder, *, seed=0, poison=(), generation=None, bos=False, template=CHATML, **config):
     """Writes a model whose every logit depends on the whole context, and returns `folder`.
 
     `config` overrides config.json, and `generation` generation_config.json. The weights are the same on
     every platform: they come from Python's generator, by exact arithmetic.
+    The token ids in `poison` overflow in the first layer, so that they leave NaN in the cache.
     """
     config = _CONFIG | config
     rng = random.Random(seed)
@@ -47,6 +48,10 @@ def random_model(folder, *, seed=0, generation=None, bos=False, template=CHATML,
         elif "embed_tokens" not in name:
             values = values * (3 / math.sqrt(shape[1]))
         tensors[name] = values.astype(np.float32)
+    if poison:
+        tensors["model.embed_tokens.weight"][:, 0] = 0
+        tensors["model.embed_tokens.weight"][list(poison), 0] = 8
+        tensors["model.layers.0.input_layernorm.weight"][0] = np.finfo(np.float32).max
     return _write(folder, config, tensors, generation, bos=bos, template=template)
 
 

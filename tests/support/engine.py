@@ -1,0 +1,213 @@
+"""Drives the engine a step at a time, with nothing left to timing, and watches which paths it takes."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+from longstride import SamplingParams
+from longstride.cache import PAGE_SLOTS, PagePool, pages_for
+from longstride.drafters import ROOT
+from longstride.engine.costs import StepCosts
+from longstride.engine.loading import load_model
+from longstride.engine.options import EngineOptions
+from longstride.engine.planner import Plan, Planner
+from longstride.engine.scheduler import Limits, Scheduler
+from longstride.engine.sequence import Failure, Sequence
+from longstride.engine.speculator import Speculator
+from longstride.engine.step import Engine
+
+_MOST_STEPS = 20_000  # an engine that stops advancing fails the test instead of hanging it
+
+
+def load(folder, *, isa="", threads=1, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        if isa:
+            patch.setenv("LONGSTRIDE_ISA", isa)
+        return load_model(folder, EngineOptions(threads=threads, **options), progress=False)
+
+
+def all_logits(model, tokens, chunk=64):
+    """The logits at every position, from passes of `chunk` rows that write over the first pages."""
+    pages, rows = range(pages_for(len(tokens))), []
+    for start in range(0, len(tokens), chunk):
+        part = tokens[start : start + chunk]
+        assert model.program.run([(part, start + len(part), (), pages, len(part))])
+        rows.append(model.program.logits.array()[: len(part)].copy())
+    return np.concatenate(rows)
+
+
+class CheckEverything(Planner):
+    """Gives every guess a row, and makes steps look so slow that no drafter ever rests."""
+
+    def plain_seconds(self, load):
+        return 1e6
+
+    def floor(self, load):
+        return 0.0
+
+    def plan(self, drafts, load, max_nodes):
+        spare, nodes = load.spare_rows, []
+        for draft in drafts:
+            nodes.append(list(range(min(len(draft.tree.tokens), max_nodes, spare))))
+            spare -= len(nodes[-1])
+        return Plan(nodes)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """All that the guarantee covers."""
+
+    token_ids: list
+    text: str
+    finish_reason: str
+    stop_reason: object
+    logprobs: list
+    prompt_logprobs: list
+    logits: list  # the bytes of each row that was read
+
+
+class Recorded(Sequence):
+    """A sequence that keeps its events and its logits. `truth` is its answer, for drafters that cheat."""
+
+    def __init__(self, model, request, sample, truth):
+        self.truth, self.events, self.logits = truth, [], []
+        self._rows = model.program.logits.array()
+        super().__init__(
+            request,
+            model.program,
+            model.tokenizer,
+            self.events.append,
+            sample=sample,
+            index=0,
+            streaming=True,
+        )
+
+    def score_prompt(self, row):
+        self.logits.append(self._rows[row].tobytes())
+        super().score_prompt(row)
+
+    def emit(self, row):
+        self.logits.append(self._rows[row].tobytes())
+        return super().emit(row)
+
+    @property
+    def future(self):
+        return self.truth[len(self.tokens) - self.prompt_length :]
+
+    @property
+    def completion(self):
+        if isinstance(self.events[-1], Failure):
+            raise self.events[-1].error
+        return self.events[-1].completion
+
+    @property
+    def answer(self):
+        done = self.completion
+        assert "".join(piece.text for piece in self.events) == done.text
+        assert [token for piece in self.events for token in piece.token_ids] == done.token_ids
+        assert [entry for piece in self.events for entry in piece.logprobs or ()] == (done.logprobs or [])
+        reasons = done.finish_reason, done.stop_reason
+        return Answer(done.token_ids, done.text, *reasons, done.logprobs, done.prompt_logprobs, self.logits)
+
+
+class Rig:
+    """An engine with an empty prefix cache. `seen` counts the hard paths that it has taken.
+
+    It writes over the model's cache, so only the latest rig of a model may run.
+    """
+
+    def __init__(self, model, *drafters, pages=None, **limits):
+        self.model, self.seen = model, Counter()
+        _scribble(model.program)
+        self.limits = replace(Limits(), **limits)
+        planner = CheckEverything(StepCosts({1: 1.0}))
+        self.speculator = _WatchedSpeculator(drafters, planner, self.limits.draft_nodes, self.seen)
+        self.engine = Engine(model.program, self.speculator if drafters else None, self.limits)
+        self.pool = self.engine.pool = _WatchedPool(model.program.store, pages, self.seen)
+        self.scheduler = self.engine.scheduler = Scheduler(self.pool, self.limits)
+
+    def add(self, prompt, params=None, *, sample=0, salt=None, truth=(), **settings):
+        tokens = self.model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        params = params or SamplingParams(**{"seed": 0} | settings)
+        request = self.model.request(tokens, params, cache_salt=salt)
+        sequence = Recorded(self.model, request, sample, list(truth))
+        self.engine.add(sequence)
+        return sequence
+
+    def step(self, count=1):
+        for _ in range(count):
+            if self.engine.busy:
+                self.engine.step()
+
+    def finish(self):
+        """Runs until idle, when nothing may be held any longer."""
+        for _ in range(_MOST_STEPS):
+            if not self.engine.busy:
+                break
+            self.engine.step()
+        assert not self.engine.busy
+        assert self.pool.free + self.pool.cached == self.pool.size
+        assert not self.speculator._open_guesses
+        for account in self.speculator._accounts:
+            assert not account.dropped_for
+            assert not any(held for held in vars(account.drafter).values() if isinstance(held, dict | set))
+        self.seen["request preempted"] = self.scheduler.preemptions
+
+    def run(self, prompt, params=None, **arguments):
+        sequence = self.add(prompt, params, **arguments)
+        self.finish()
+        return sequence
+
+
+def plain(model, prompt, params=None, **arguments):
+    """The answer of a request run alone, with no drafter and nothing cached."""
+    return Rig(model).run(prompt, params, **arguments).answer
+
+
+def _scribble(program):
+    """Or the pages that an earlier run left would hold the right values by luck."""
+    program.run([([0] * PAGE_SLOTS, PAGE_SLOTS, (), (0,), 1)])
+    for page in range(1, min(program.store.pages, 32)):
+        program.store.copy_page(0, page)
+
+
+class _WatchedSpeculator(Speculator):
+    def __init__(self, drafters, planner, max_nodes, seen):
+        super().__init__(drafters, planner, max_nodes)
+        self._seen = seen
+
+    def learn(self, work):
+        if work.path:
+            parent = ROOT
+            for node in (work.nodes[place] for place in work.path):
+                self._seen["non-first branch accepted"] += node != min(work.tree.children[parent].values())
+                parent = node
+            first, last = work.end, work.end + len(work.path) - 1
+            self._seen["page crossed by a path"] += first // PAGE_SLOTS != last // PAGE_SLOTS
+            self._seen["node moved between pages"] += any(
+                (first + depth) // PAGE_SLOTS != (first + place) // PAGE_SLOTS
+                for depth, place in enumerate(work.path)
+            )
+        self._seen["guess rejected"] += len(work.nodes) > len(work.path)
+        super().learn(work)
+
+
+class _WatchedPool(PagePool):
+    def __init__(self, store, pages, seen):
+        super().__init__(store)
+        self.size = min(self.size, pages or self.size)
+        self._seen = seen
+
+    def open(self, table, tokens, reusable, spare=0):
+        hit = super().open(table, tokens, reusable, spare)
+        self._seen["full page shared"] += (hit or 0) >= PAGE_SLOTS
+        self._seen["partial page copied"] += (hit or 0) % PAGE_SLOTS > 0
+        return hit
+
+    def grow(self, table, slots):
+        cached = self.cached
+        room = super().grow(table, slots)
+        self._seen["page evicted"] += cached - self.cached
+        return room
