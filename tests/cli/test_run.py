@@ -1,0 +1,126 @@
+"""`longstride run`, as a real process."""
+
+import re
+import signal
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from longstride import LLM, SamplingParams
+from tests.support.models import chain, scripted_model
+
+SUMMARY = re.compile(
+    r"(\d+) tokens, [\d.]+ tokens/s, [\d.]+ tokens per step, [\d.]+ s to first token, seed (\d+)\n"
+)
+GREETING = "Hello é漢🦊"
+
+
+def write_model(folder):
+    table = chain("\n", "Hello", " ", *"é漢🦊".encode()) | chain(*"1234") | chain(*"aba") | chain(*"xy!")
+    return scripted_model(folder, table, poison=["!"], max_position_embeddings=1 << 17)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+def test_the_answer_goes_to_stdout_as_utf8_and_one_line_to_stderr(longstride, folder):
+    code, out, err = longstride("run", folder, "-p", "1", env={"PYTHONIOENCODING": "ascii"})
+    assert (code, out) == (0, GREETING)
+    assert SUMMARY.fullmatch(err)[1] == "12"
+
+
+@pytest.mark.parametrize(
+    ("stdin", "expected"), [(b"1", "234"), (b"1\n", GREETING), ("1".encode("utf-16"), "234")], ids=repr
+)
+def test_raw_continues_standard_input_as_it_is(longstride, folder, stdin, expected):
+    assert longstride("run", folder, "--raw", stdin=stdin)[:2] == (0, expected)
+
+
+def test_flags_mean_what_they_do_in_python_and_the_reported_seed_replays(longstride, tiny_folder):
+    flags = "--max-tokens 30 --temperature 0.8 --weights q4 --threads 2 --context 64 --cache-memory 1MB"
+    code, out, err = longstride("run", tiny_folder, *flags.split(), "--drafters", "none", stdin=b"hi\r\n")
+    params = SamplingParams(max_tokens=30, temperature=0.8, seed=int(SUMMARY.fullmatch(err)[2]))
+    with LLM(tiny_folder, weights="q4") as llm:
+        assert (code, out) == (0, llm.chat([{"role": "user", "content": "hi"}], params)[0].text)
+    assert longstride("run", tiny_folder, *flags.split(), "-p", "hi", "--seed", params.seed)[1] == out
+
+
+@pytest.mark.parametrize("limit", [0, 1])
+def test_the_shortest_answers_still_get_their_line(longstride, folder, limit):
+    code, out, err = longstride("run", folder, "-p", "hi", "--max-tokens", limit)
+    assert (code, out, SUMMARY.fullmatch(err)[1]) == (0, "Hello" * limit, str(limit))
+
+
+@pytest.mark.parametrize(
+    ("flags", "stdin", "message"),
+    [
+        ([], b"\n", "The prompt is empty"),
+        ([], b"caf\xe9", "not valid UTF-8 at byte 3"),
+        (["--temperature", "nan"], b"hi", "temperature must be"),
+        (["--weights", "q5"], b"hi", "weights must be"),
+        (["--context", "128", "--raw"], b"a" * 129, "129 tokens, but the context holds 128"),
+    ],
+    ids=["empty", "encoding", "parameter", "option", "too long"],
+)
+def test_bad_usage_is_one_line_and_exit_code_2(longstride, folder, flags, stdin, message):
+    code, out, err = longstride("run", folder, *flags, stdin=stdin)
+    assert (code, out) == (2, "")
+    assert re.fullmatch(f"longstride: .*{message}.*\n", err)
+
+
+@pytest.mark.parametrize("model", ["./absent", "owner/absent"])
+def test_an_unknown_model_is_one_line_and_exit_code_1(longstride, model):
+    code, out, err = longstride("run", model, "-p", "hi")
+    assert (code, out) == (1, "")
+    assert re.fullmatch(f"longstride: .*{model}.*\n", err)
+
+
+def test_a_failure_midway_keeps_the_text_so_far(longstride, folder):
+    code, out, err = longstride("run", folder, "--raw", "-p", "x")
+    assert (code, out) == (1, "y!")
+    assert re.fullmatch("longstride: .*NaN.*\n", err)
+
+
+def test_a_closed_pipe_ends_it_quietly(start, folder):
+    process = start("run", folder, "--raw", "-p", "a")
+    assert process.stdout.read(4) == b"baba"
+    process.stdout.close()
+    assert process.wait(60) != 0
+    assert process.stderr.read() == b""
+
+
+def test_ctrl_c_ends_it_with_130_and_no_traceback(start, folder):
+    # A process inherits an ignored SIGINT, as from a shell's background job, but not a handler.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        process = start("run", folder, "--raw", "-p", "a")
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert process.stdout.read(4) == b"baba"
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate(timeout=60)
+    assert (process.returncode, err.strip()) == (130, b"")
+
+
+def test_a_cached_model_runs_with_no_request_to_the_hub_and_without_torch(longstride, tmp_path):
+    repository, commit, requests = tmp_path / "cache" / "models--owner--tiny", "c0ffee00" * 5, []
+    write_model(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+
+    class Hub(BaseHTTPRequestHandler):
+        def handle(self):
+            requests.append(self.rfile.readline())
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        env = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        code, out, err = longstride("run", "owner/tiny", "-p", "hi", env=env, python=["-X", "importtime"])
+        hub.shutdown()
+    assert (code, out, requests) == (0, GREETING, [])
+    imported = set(re.findall(r"\| +(\w+)", err))
+    assert "tokenizers" in imported
+    assert not imported & {"torch", "transformers"}
