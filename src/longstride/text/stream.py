@@ -1,7 +1,7 @@
 """Turns generated tokens into text, one token at a time."""
 
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from longstride.text.stops import StopMatcher
 from longstride.text.tokenizer import Tokenizer
@@ -12,9 +12,18 @@ class TextStream:
 
     `starts_text` says that the tokens open a text, as a chat answer does, so a SentencePiece-style
     tokenizer's dummy space is dropped. After a raw prompt that space is real, and is kept.
+    Special tokens give no text, except those in `keep`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), *, starts_text: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        *,
+        starts_text: bool = False,
+        keep: Container[int] = (),
+    ) -> None:
+        self._keep = keep
         self.stopped_by: str | None = None
         self._tokenizer = tokenizer
         self._stops = StopMatcher([stop] if isinstance(stop, str) else stop) if stop else None
@@ -23,7 +32,7 @@ class TextStream:
 
     def push(self, token: int, *, may_stop: bool = True) -> str:
         """The text that is now safe to show. A stop completed while `may_stop` is false is ordinary text."""
-        if self.stopped_by is not None or self._tokenizer.is_special(token):
+        if self.stopped_by is not None or (self._tokenizer.is_special(token) and token not in self._keep):
             return ""
         data = self._unfinished + self._tokenizer.token_bytes(token)
         text, used = utf_8_decode(data, "replace", False)

@@ -128,6 +128,16 @@ class Tokenizer:
         r"""A label for logprobs. Part of a character shows as `\xe6`, so that alternatives stay distinct."""
         return self.token_bytes(token).decode(errors="backslashreplace")
 
+    def token_id(self, text: str) -> int | None:
+        """The one token that is written `text` in the vocabulary, if there is one."""
+        token: int | None = self._backend.token_to_id(text)
+        return token
+
+    def to_json(self) -> str:
+        """As tokenizer.json would hold it."""
+        text: str = self._backend.to_str()
+        return text
+
     def is_special(self, token: int) -> bool:
         return token in self._special_texts
 
