@@ -34,9 +34,7 @@ def main(model, weights="auto"):
         engine = llm._engine.engine
         packed = engine.program.weight_bytes
         cache = (engine.pool.size - engine.pool.free) * engine.program.page_bytes
-        print(
-            f"loaded in {seconds:.1f} s; packed weights {packed / 1e6:.0f} MB; cache in use {cache / 1e6:.0f} MB"
-        )
+        print(f"loaded in {seconds:.1f} s; weights {packed / 1e6:.0f} MB; cache in use {cache / 1e6:.0f} MB")
         print(f"peak while loading:   weights + {(loading - packed) / 1e6:.0f} MB")
         print(f"peak while answering: weights + cache + {(max(samples) - packed - cache) / 1e6:.0f} MB")
 
