@@ -11,7 +11,8 @@ from statistics import median
 
 from longstride import machine
 from longstride.cache import PAGE_SLOTS
-from longstride.engine.loading import Model, load_model, make_engine
+from longstride.engine.loading import load_model, make_engine
+from longstride.engine.model import Model
 from longstride.engine.options import EngineOptions
 from longstride.engine.results import Piece
 from longstride.engine.sequence import Failure, Sequence

@@ -12,8 +12,9 @@ from longstride.defaults import DEFAULT_MODEL
 from longstride.drafters import DraftFunction
 from longstride.engine.loading import load_model, make_engine
 from longstride.engine.options import EngineOptions
+from longstride.engine.request import Request
 from longstride.engine.results import Completion, Piece
-from longstride.engine.sequence import Failure, Request
+from longstride.engine.sequence import Failure
 from longstride.engine.thread import EngineThread
 from longstride.errors import GenerationError, LongstrideError, RequestError
 from longstride.sampling import SamplingParams

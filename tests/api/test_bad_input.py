@@ -105,7 +105,7 @@ def test_bad_params(llm, params, message):
         ({"cache_memory": 100}, "of cache, but the cache memory is 100 B"),
         ({"cache_memory": "32KB", "context": 512}, "context of 512 tokens needs"),
         ({"cache_memory": "900TB"}, "Not enough memory for a cache of"),
-        ({"drafters": "medusa"}, "lookup. 'medusa' does not fit"),
+        ({"drafters": "medusa"}, "lookup, .*'medusa' does not fit"),
         ({"drafters": "none,lookup"}, "'none' does not fit"),
         ({"drafters": [3]}, "3 does not fit"),
         ({"drafters": None}, "None does not fit"),

@@ -88,9 +88,9 @@ class Recorded(Sequence):
         self.logits.append(self._rows[row].tobytes())
         super().score_prompt(row)
 
-    def emit(self, row):
+    def emit(self, row, mask):
         self.logits.append(self._rows[row].tobytes())
-        return super().emit(row)
+        return super().emit(row, mask)
 
     @property
     def future(self):

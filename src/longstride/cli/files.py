@@ -1,6 +1,7 @@
 """Reads text as people save it."""
 
 import codecs
+from pathlib import Path
 
 from longstride.errors import RequestError
 
@@ -11,6 +12,13 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def decode_text(data: bytes, source: str) -> str:

@@ -18,4 +18,6 @@ CacheMemory = Annotated[
         metavar="SIZE", help="The most that the KV cache may grow to, as in 2GB. [default: from free memory]"
     ),
 ]
-Drafters = Annotated[str, Option(metavar="auto|none|NAME,...", help="The sources of guesses: lookup.")]
+Drafters = Annotated[
+    str, Option(metavar="auto|none|NAME,...", help="The sources of guesses: lookup, grammar.")
+]

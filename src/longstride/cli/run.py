@@ -4,12 +4,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from longstride.cli import options
-from longstride.cli.files import decode_text
+from longstride.cli.files import decode_text, read_text
 from longstride.cli.terminal import printable
 from longstride.defaults import DEFAULT_MODEL
 from longstride.errors import RequestError
@@ -27,6 +28,13 @@ def run(
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
+    json_schema: Annotated[
+        Path | None, Option(metavar="FILE", help="Answer in JSON under this schema.")
+    ] = None,
+    regex: Annotated[str | None, Option(help="Answer with a match of this regular expression.")] = None,
+    grammar: Annotated[
+        Path | None, Option(metavar="FILE", help="Answer in this Lark or GBNF grammar.")
+    ] = None,
     weights: options.Weights = "auto",
     threads: options.Threads = None,
     context: options.Context = None,
@@ -36,7 +44,14 @@ def run(
     """Stream the answer to one prompt."""
     from longstride import LLM, SamplingParams
 
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        seed=seed,
+        json_schema=read_text(json_schema) if json_schema else None,
+        regex=regex,
+        grammar=read_text(grammar) if grammar else None,
+    )
     text = _read_prompt(raw) if prompt is None else prompt
     if not text:
         raise RequestError("The prompt is empty. Give one with -p, or on standard input.")
@@ -66,10 +81,16 @@ def _read_prompt(raw: bool) -> str:
 def _show(pieces: Iterator["Piece"]) -> str:
     """Writes the answer, exactly as it is unless to a terminal. Returns a line about its speed."""
     on_terminal = sys.stdout.isatty()
-    times, line_open = [time.perf_counter()], False
+    times, line_open, thinking = [time.perf_counter()], False, False
     try:
         for piece in pieces:
             times[2:] = [time.perf_counter()]
+            if piece.reasoning and sys.stderr.isatty():  # a pipe gets the answer alone
+                print(printable(piece.reasoning), end="", file=sys.stderr, flush=True)
+                thinking = True
+            if thinking and (piece.text or piece.completion):
+                print("\n", file=sys.stderr)
+                thinking = False
             if piece.text:
                 shown = printable(piece.text) if on_terminal else piece.text
                 sys.stdout.buffer.write(

@@ -1,8 +1,10 @@
 """The sources of guesses: one protocol, one tree, and one file per source."""
 
 from longstride.drafters.callable import CallableDrafter, DraftFunction
+from longstride.drafters.draft import Draft, DraftSubject
+from longstride.drafters.grammar import GrammarDrafter
 from longstride.drafters.lookup import LookupDrafter
-from longstride.drafters.protocol import Draft, Drafter, DraftSubject
+from longstride.drafters.protocol import Drafter
 from longstride.drafters.tree import ROOT, DraftTree, Odds
 
 __all__ = [
@@ -13,6 +15,7 @@ __all__ = [
     "DraftSubject",
     "DraftTree",
     "Drafter",
+    "GrammarDrafter",
     "LookupDrafter",
     "Odds",
 ]

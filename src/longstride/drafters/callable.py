@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from longstride.drafters.protocol import Draft, DraftSubject
+from longstride.drafters.draft import Draft, DraftSubject
 from longstride.drafters.tree import ROOT, Odds
 
 DraftFunction: TypeAlias = Callable[[NDArray[np.intc]], ArrayLike]

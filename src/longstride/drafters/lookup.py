@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise, product
 
 from longstride import _native
-from longstride.drafters.protocol import Draft, DraftSubject
+from longstride.drafters.draft import Draft, DraftSubject
 from longstride.drafters.tree import Odds
 
 

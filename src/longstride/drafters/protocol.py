@@ -1,31 +1,9 @@
 """What the engine asks of a drafter. Drafters only guess: nothing that they do can change an answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Protocol
 
-from longstride.drafters.tree import DraftTree
-
-
-class DraftSubject(Protocol):
-    """A sequence, as drafters see it. It is hashable, and read-only to them."""
-
-    @property
-    def tokens(self) -> list[int]:
-        """The prompt and the output so far. It only grows."""
-
-    @property
-    def prompt_length(self) -> int: ...
-
-
-@dataclass(slots=True)
-class Draft:
-    """One sequence's guesses for one step."""
-
-    subject: DraftSubject
-    max_nodes: int  # for each drafter
-    max_depth: int  # deeper guesses would pass the request's token limit
-    tree: DraftTree = field(default_factory=DraftTree)
+from longstride.drafters.draft import Draft, DraftSubject
 
 
 class Drafter(Protocol):

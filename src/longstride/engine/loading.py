@@ -1,67 +1,27 @@
 """From a model's name to a program, a tokenizer and an engine."""
 
 import os
-import reprlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from numbers import Integral
 
 from longstride import machine
 from longstride.checkpoints import open_checkpoint
 from longstride.engine import budget
 from longstride.engine.costs import StepCosts
+from longstride.engine.model import Model
 from longstride.engine.options import EngineOptions
 from longstride.engine.planner import Planner
 from longstride.engine.scheduler import Limits
-from longstride.engine.sequence import Request
 from longstride.engine.speculator import Speculator
 from longstride.engine.step import Engine
-from longstride.errors import OptionError, RequestError
+from longstride.errors import OptionError
 from longstride.graph import Graph, Program
 from longstride.models import read_architecture, record
-from longstride.sampling import SamplingDefaults, SamplingParams
-from longstride.sampling.picker import check_token_ids
+from longstride.sampling import SamplingDefaults
+from longstride.sampling.grammar import GrammarCompiler
 from longstride.text import Tokenizer
-
-
-@dataclass(frozen=True)
-class Model:
-    name: str
-    program: Program
-    tokenizer: Tokenizer
-    defaults: SamplingDefaults
-    context: int
-
-    def request(
-        self,
-        prompt: Iterable[object],
-        params: SamplingParams,
-        *,
-        starts_text: bool = False,
-        cache_salt: str | None = None,
-    ) -> Request:
-        """Checks a prompt of token ids and its parameters, so that the engine meets no bad input."""
-        tokens = [token if type(token) is int else _as_token(token) for token in prompt]
-        if not tokens:
-            raise RequestError("The prompt is empty.", "prompt")
-        params = self.defaults.fill(params)
-        room = self.context - len(tokens)
-        if room < 0:
-            raise RequestError(
-                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}.", "prompt"
-            )
-        if room == 0 and params.max_tokens != 0:
-            raise RequestError(
-                f"The prompt has {len(tokens)} tokens, which leaves no room for an answer "
-                f"in a context of {self.context}.",
-                "prompt",
-            )
-        check_token_ids(tokens, self.program.vocabulary, "prompt")
-        assert params.seed is not None
-        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        return Request(tokens, params, params.seed, max_tokens, starts_text, cache_salt)
+from longstride.text.reasoning import ReasoningStyle
 
 
 def load_model(
@@ -100,7 +60,9 @@ def load_model(
             f"Not enough memory: the system refused room for {machine.format_size(weight_bytes)} of weights "
             "and the cache. Try weights q4, or less cache memory."
         ) from error
-    return Model(checkpoint.name, program, tokenizer, defaults, fitted.context)
+    grammars = GrammarCompiler(tokenizer, program.vocabulary, defaults.eos_tokens)
+    style = ReasoningStyle.find(tokenizer)
+    return Model(checkpoint.name, program, tokenizer, defaults, fitted.context, grammars, style)
 
 
 def make_engine(model: Model, options: EngineOptions) -> Engine:
@@ -110,12 +72,6 @@ def make_engine(model: Model, options: EngineOptions) -> Engine:
         Speculator(drafters, Planner(StepCosts.measure(program)), limits.draft_nodes) if drafters else None
     )
     return Engine(program, speculator, limits)
-
-
-def _as_token(token: object) -> int:
-    if isinstance(token, Integral) and not isinstance(token, bool):
-        return int(token)
-    raise RequestError(f"The prompt holds {reprlib.repr(token)}, which is not a token id.", "prompt")
 
 
 @contextmanager

@@ -1,15 +1,15 @@
 """The engine's options: named alike on every command and in Python."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
 from longstride import _native, machine
-from longstride.drafters import CallableDrafter, Drafter, DraftFunction, LookupDrafter
+from longstride.drafters import CallableDrafter, Drafter, DraftFunction, GrammarDrafter, LookupDrafter
 from longstride.errors import OptionError
 
-_BUILT_IN_DRAFTERS = {"lookup": LookupDrafter}
+_BUILT_IN_DRAFTERS: dict[str, Callable[[], Drafter]] = {"lookup": LookupDrafter, "grammar": GrammarDrafter}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,8 @@ class EngineOptions:
             while name in drafters or name in _BUILT_IN_DRAFTERS:
                 name += "'"
             drafters[name] = CallableDrafter(choice, vocabulary, name)
-        return list(drafters.values())
+        # The grammar goes last, because it builds on the guesses of the others.
+        return sorted(drafters.values(), key=lambda drafter: isinstance(drafter, GrammarDrafter))
 
     def _drafter_choices(self) -> list[str | DraftFunction]:
         given = self.drafters

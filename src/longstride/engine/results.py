@@ -23,6 +23,10 @@ class Completion:
 
     text: str
     """Without special tokens, the stop token or the stop string."""
+    reasoning: str | None
+    """What a chat model thought before `text`, if it has markers for that."""
+    reasoning_tokens: int
+    """How many of `token_ids` that took, its markers included."""
     token_ids: list[int]
     """Every generated token, the one that stopped it included."""
     logprobs: list[TokenLogprob] | None
@@ -45,6 +49,7 @@ class Piece:
     index: int
     """The sample's place in the flat list of results."""
     text: str
+    reasoning: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
     completion: Completion | None

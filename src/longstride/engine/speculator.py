@@ -16,6 +16,9 @@ _log = logging.getLogger("longstride")
 _ALLOWANCE = 0.02  # of a plain step: the most that a useless drafter can cost in the long run
 _FIRST_CREDIT_STEPS = 3
 _MOST_CREDIT_STEPS = 10
+# A huge grammar is slow to copy. Pruning stops after this share of a plain step, or this long if more.
+_PRUNING_SHARE = 0.05
+_PRUNING_SECONDS = 0.002
 
 
 @dataclass
@@ -55,6 +58,11 @@ class Speculator:
                 start = time.perf_counter()
                 self._propose(account, drafts, floor)
                 account.credit -= time.perf_counter() - start
+
+        deadline = time.perf_counter() + max(_PRUNING_SHARE * plain, _PRUNING_SECONDS)
+        for draft in drafts:
+            if draft.subject.guide and draft.subject.guide.needs_mask:
+                draft.prune(floor, deadline)
 
         plan = self.planner.plan(drafts, load, self._max_nodes)
         for account in self._accounts:

@@ -11,6 +11,7 @@ from longstride.engine.speculator import Speculator
 from longstride.engine.work import Work
 from longstride.errors import GenerationError
 from longstride.graph import Program
+from longstride.sampling.grammar import MaskFiller
 
 
 class Engine:
@@ -21,6 +22,7 @@ class Engine:
         self.pool = PagePool(program.store)
         self.scheduler = Scheduler(self.pool, limits)
         self.speculator = speculator
+        self._masks = MaskFiller(program.vocabulary, limits.sequences, program.runtime.threads)
 
     @property
     def busy(self) -> bool:
@@ -63,8 +65,12 @@ class Engine:
             if _guarded(work, work.read_prompt, row):
                 walking.append(work)
             row += work.wanted + len(work.nodes)
-        while walking:  # a level of every tree at a time
-            walking = [work for work in walking if _guarded(work, work.advance)]
+        while walking:  # a level of every tree at a time, so that its masks are filled together
+            self._masks.fill([work.sequence.guide for work in walking])
+            walking = [work for row, work in enumerate(walking) if _guarded(work, self._advance, work, row)]
+
+    def _advance(self, work: Work, row: int) -> bool:
+        return work.advance(self._masks.take(work.sequence.guide, row))
 
     def _commit(self, work: Work) -> None:
         sequence, table = work.sequence, work.sequence.table
@@ -88,7 +94,7 @@ class Engine:
             speculator.planner.costs.record(rows, keys, seconds, self.program.seconds[1])
 
 
-def _guarded(work: Work, action: Callable[..., bool], *arguments: int) -> bool:
+def _guarded(work: Work, action: Callable[..., bool], *arguments: object) -> bool:
     """Whatever goes wrong in one sequence's walk fails that sequence alone."""
     try:
         return action(*arguments)

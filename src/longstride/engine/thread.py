@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
-from longstride.engine.loading import Model
-from longstride.engine.sequence import Listener, Request, Sequence
+from longstride.engine.model import Model
+from longstride.engine.request import Request
+from longstride.engine.sequence import Listener, Sequence
 from longstride.engine.step import Engine
 from longstride.errors import GenerationError, LongstrideError
 

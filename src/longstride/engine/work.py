@@ -1,5 +1,8 @@
 """One sequence's part of one step: the rows that it feeds, and the walk over their logits."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from longstride.drafters import ROOT, DraftTree
 from longstride.engine.sequence import Sequence
 from longstride.graph import Span
@@ -54,10 +57,10 @@ class Work:
         self.sequence.drafted += len(self.nodes)
         return self.walks
 
-    def advance(self) -> bool:
+    def advance(self, mask: NDArray[np.int32] | None) -> bool:
         """Emits the model's pick at the node reached. If it was guessed, moves there and returns True."""
         place = self.path[-1] if self.path else ROOT
-        token = self.sequence.emit(self._root_row + 1 + place)
+        token = self.sequence.emit(self._root_row + 1 + place, mask)
         if token is None or (child := self._children.get((place, token))) is None:
             return False
         self.path.append(child)

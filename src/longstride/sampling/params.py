@@ -1,5 +1,6 @@
 """A request's sampling parameters, checked as they are made."""
 
+import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ _INTEGER_RANGES = {
     "n": (1, MAX_SAMPLES),
     "logprobs": (0, _LARGEST_COUNT),
     "prompt_logprobs": (0, _LARGEST_COUNT),
+    "reasoning_budget": (0, _LARGEST_COUNT),
 }
+_CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 _NUMBER_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -59,6 +62,14 @@ class SamplingParams:
     logprobs: int | None = None
     """How many top alternatives to report with each token; 0 reports the token's own logprob only."""
     prompt_logprobs: int | None = None
+    json_schema: Mapping[str, Any] | type | str | None = None
+    """A JSON Schema, its JSON text, or a pydantic class. {"type": "object"} is any JSON object."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """Lark or GBNF."""
+    reasoning_budget: int | None = None
+    """The most tokens that a chat model may think for. Its reasoning is then closed, and it answers."""
     speculate: bool = True
     """False turns drafting off for this request. The answer is the same."""
 
@@ -74,16 +85,32 @@ class SamplingParams:
             if not isinstance(getattr(self, name), bool):
                 raise _invalid(name, "True or False", getattr(self, name))
         if self.stop is not None:
-            values["stop"] = _stop_strings(self.stop)
+            values["stop"] = _strings("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
         if self.stop_token_ids is not None:
             ids = _items("stop_token_ids", self.stop_token_ids)
             values["stop_token_ids"] = tuple(_token_id("stop_token_ids", token) for token in ids)
         if self.logit_bias is not None:
             values["logit_bias"] = _bias(self.logit_bias)
+        if len(given := [name for name in _CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise RequestError(f"Give one constraint, not {' and '.join(given)}.", given[1])
+        if self.json_schema is not None:
+            values["json_schema"] = _schema(self.json_schema)
+        if self.choice is not None:
+            values["choice"] = _strings("choice", self.choice)
+            if not values["choice"]:
+                raise _invalid("choice", "one string or more", self.choice)
+        for name in ("regex", "grammar"):
+            if not isinstance(getattr(self, name), str | None):
+                raise _invalid(name, "a string", getattr(self, name))
         for name, value in values.items():  # plain types, and copies that the caller cannot change
             object.__setattr__(self, name, value)
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise _invalid("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+
+    @property
+    def constrained(self) -> bool:
+        """Whether a schema, regex, choice or grammar holds the answer."""
+        return any(getattr(self, name) is not None for name in _CONSTRAINTS)
 
 
 def _invalid(name: str, expected: str, value: object) -> RequestError:
@@ -114,11 +141,23 @@ def _items(name: str, values: object) -> list[object]:
     return list(values)
 
 
-def _stop_strings(stop: object) -> tuple[object, ...]:
-    strings = [stop] if isinstance(stop, str) else _items("stop", stop)
+def _strings(name: str, values: object) -> tuple[object, ...]:
+    strings = _items(name, values)
     if not all(isinstance(string, str) and string for string in strings):
-        raise _invalid("stop", "a string or a list of strings, none of them empty", stop)
+        raise _invalid(name, "a list of strings, none of them empty", values)
     return tuple(strings)
+
+
+def _schema(given: Any) -> dict[str, Any]:
+    source = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+    try:
+        text = source if isinstance(source, str) else json.dumps(source, allow_nan=False, default=dict)
+        schema = json.loads(text)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"json_schema is not JSON or a pydantic class: {error}.", "json_schema") from error
+    if not isinstance(schema, dict):
+        raise _invalid("json_schema", "a JSON object or a pydantic class", given)
+    return schema
 
 
 def _bias(bias: object) -> dict[int, float]:

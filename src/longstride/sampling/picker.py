@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from longstride import _native
 from longstride.checkpoints import Config
 from longstride.errors import GenerationError, ModelError, RequestError
@@ -67,6 +70,10 @@ def check_token_ids(tokens: Iterable[int], vocabulary: int, name: str) -> None:
             )
 
 
+class NothingAllowedError(GenerationError):
+    """The mask and the ban on stop tokens leave nothing to pick."""
+
+
 class Picker:
     """One sample's picks. Each depends on the logits, the parameters and the tokens before it alone."""
 
@@ -96,12 +103,14 @@ class Picker:
             min_p=params.min_p or 0.0,
         )
 
-    def pick(self, logits: _native.Output, row: int, position: int) -> int:
+    def pick(
+        self, logits: _native.Output, row: int, position: int, mask: NDArray[np.int32] | None = None
+    ) -> int:
         """The token at `position`, which then counts towards the penalties."""
-        token = self._sampler.pick(logits, row, position)
+        token = self._sampler.pick(logits, row, position, mask)
         if token == _native.NOT_FINITE:
             raise not_finite()
         if token == _native.NOTHING_ALLOWED:
-            raise GenerationError(f"The request's settings rule out every token at position {position}.")
+            raise NothingAllowedError(f"The request's settings rule out every token at position {position}.")
         self._sampler.accept(token)
         return token

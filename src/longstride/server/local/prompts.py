@@ -1,7 +1,7 @@
 """From a query to the engine's requests. Slow for long prompts, so it runs on a worker thread."""
 
-from longstride.engine.loading import Model
-from longstride.engine.sequence import Request
+from longstride.engine.model import Model
+from longstride.engine.request import Request
 from longstride.errors import RequestError
 from longstride.server.backend import Chat, Prompt, Query, RawText
 from longstride.server.errors import ApiError

@@ -1,0 +1,82 @@
+"""One sequence's guesses for one step, and what its grammar makes of them."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from longstride.drafters.tree import ROOT, DraftTree
+from longstride.errors import GenerationError
+from longstride.sampling.grammar import Guide
+
+
+class DraftSubject(Protocol):
+    """A sequence, as drafters see it. It is hashable, and read-only to them."""
+
+    @property
+    def tokens(self) -> list[int]:
+        """The prompt and the output so far. It only grows."""
+
+    @property
+    def prompt_length(self) -> int: ...
+
+    @property
+    def guide(self) -> Guide | None:
+        """The live one: use `Draft.guide_at`, which works on copies."""
+
+
+@dataclass(slots=True)
+class Draft:
+    """One sequence's guesses for one step."""
+
+    subject: DraftSubject
+    max_nodes: int  # for each drafter
+    max_depth: int  # deeper guesses would pass the request's token limit
+    tree: DraftTree = field(default_factory=DraftTree)
+    _guides: dict[int, Guide | None] = field(default_factory=dict)
+    _forced: dict[int, list[int]] = field(default_factory=dict)
+
+    def guide_at(self, node: int) -> Guide | None:
+        """The subject's guide as it would be after `node`. None if it rules the node out."""
+        if node not in self._guides:
+            self._guides[node] = self._follow(node)
+        return self._guides[node]
+
+    def forced_at(self, node: int) -> list[int]:
+        """The tokens that must follow `node`."""
+        if node not in self._forced:
+            guide = self.guide_at(node)
+            rest = [] if node == ROOT else self.forced_at(self.tree.parents[node])[1:]
+            self._forced[node] = (rest or guide.forced_tokens()) if guide else []
+        return self._forced[node]
+
+    def prune(self, floor: float, deadline: float) -> None:
+        """Takes all chance from the guesses that the guide rules out, or that there is no time to put to it.
+
+        Guesses that it decides either way say nothing about their drafter, so they are not learned from.
+        """
+        tree = self.tree
+        chances = {ROOT: 1.0}
+        for node, parent in enumerate(tree.parents):
+            if chances[parent] * tree.likelihoods[node] < floor or (
+                node not in self._guides and time.perf_counter() > deadline
+            ):
+                tree.likelihoods[node] = 0.0
+            elif self.guide_at(node) is None:
+                tree.likelihoods[node], tree.evidence[node] = 0.0, []
+            elif self.forced_at(parent):
+                tree.likelihoods[node], tree.evidence[node] = 1.0, []
+            chances[node] = chances[parent] * tree.likelihoods[node]
+
+    def _follow(self, node: int) -> Guide | None:
+        if node == ROOT:
+            return self.subject.guide and self.subject.guide.copy()
+        parent, token = self.tree.parents[node], self.tree.tokens[node]
+        before, forced = self.guide_at(parent), self.forced_at(parent)
+        if before is None or not (token == forced[0] if forced else before.allows(token)):
+            return None
+        guide = before.copy()
+        try:
+            guide.accept(token)
+        except GenerationError:
+            return None
+        return guide

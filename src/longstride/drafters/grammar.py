@@ -1,0 +1,68 @@
+"""Guesses what a grammar dictates or suggests, after the last token and after every other drafter's guess."""
+
+from collections.abc import Sequence
+from heapq import heappop, heappush
+
+from longstride.drafters.draft import Draft, DraftSubject
+from longstride.drafters.tree import ROOT, Odds
+from longstride.sampling.grammar import Guide
+
+# What usually closes a JSON value. The grammar says which are legal, and what they lead on to.
+_CLOSERS = ('",', '"},', '"}', '"],', '"]', ",", "},", "}", "],", "]")
+# Features. A tail is forced text that the model may still join to what follows it.
+_FORCED, _TAIL, _FIRST_CLOSER = 0, 1, 2
+_SURE = 0.5  # closers are offered only where no other guess is this likely
+
+
+class GrammarDrafter:
+    name = "grammar"
+
+    def __init__(self) -> None:
+        self._odds = Odds([1.0, 0.8, *[0.1] * len(_CLOSERS)])
+        self._closers: list[tuple[int, int]] | None = None  # token and feature
+
+    def propose(self, drafts: Sequence[Draft], floor: float) -> None:
+        for draft in drafts:
+            if draft.subject.guide and draft.subject.guide.needs_mask:
+                self._grow(draft, floor)
+
+    def release(self, subject: DraftSubject) -> None:
+        pass
+
+    def _grow(self, draft: Draft, floor: float) -> None:
+        """Visits the likeliest nodes first, its own included."""
+        tree = draft.tree
+        frontier = [(-1.0, ROOT, 0)]  # minus the chance, the node, its depth
+        for _ in range(draft.max_nodes):
+            if not frontier or -frontier[0][0] < floor:
+                return
+            minus_chance, node, depth = heappop(frontier)
+            guide = draft.guide_at(node)
+            if guide is None or guide.must_end or depth >= draft.max_depth:
+                continue
+            for token, feature in self._guesses(draft, node, guide):
+                tree.add(node, token, self.name, self._odds, feature)
+            for child in tree.children.get(node, {}).values():
+                heappush(frontier, (minus_chance * tree.likelihoods[child], child, depth + 1))
+
+    def _guesses(self, draft: Draft, node: int, guide: Guide) -> list[tuple[int, int]]:
+        if forced := draft.forced_at(node):
+            return [(forced[0], _FORCED)]
+        matcher, tree = guide.matcher, draft.tree
+        if matcher is None or guide.grammar is None:
+            return []
+        tokenizer = guide.grammar.tokenizer
+        if tail := matcher.compute_ff_bytes():
+            return [(token, _TAIL) for token in tokenizer.tokenize_bytes(tail)[:1]]
+        if matcher.is_accepting() or any(
+            tree.likelihoods[child] > _SURE and draft.guide_at(child)
+            for child in tree.children.get(node, {}).values()
+        ):
+            return []
+        if self._closers is None:
+            spellings = enumerate(map(tokenizer.tokenize_str, _CLOSERS), _FIRST_CLOSER)
+            self._closers = [(tokens[0], feature) for feature, tokens in spellings if len(tokens) == 1]
+        # Inside a string a comma is legal too, but closes nothing: take the first kind that fits.
+        legal = [(token, feature) for token, feature in self._closers if guide.allows(token)]
+        quoted = [guess for guess in legal if _CLOSERS[guess[1] - _FIRST_CLOSER][0] == '"']
+        return quoted or legal

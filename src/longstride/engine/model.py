@@ -1,0 +1,80 @@
+"""A loaded model, and the checks that a request passes before the engine sees it."""
+
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+
+from longstride.engine.request import Request
+from longstride.errors import RequestError
+from longstride.graph import Program
+from longstride.sampling import SamplingDefaults, SamplingParams
+from longstride.sampling.grammar import Constraint, GrammarCompiler, constraint_of
+from longstride.sampling.picker import check_token_ids
+from longstride.text import Tokenizer
+from longstride.text.reasoning import Phase, ReasoningStyle
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    program: Program
+    tokenizer: Tokenizer
+    defaults: SamplingDefaults
+    context: int
+    grammars: GrammarCompiler
+    reasoning_style: ReasoningStyle | None
+
+    def request(
+        self,
+        prompt: Iterable[object],
+        params: SamplingParams,
+        *,
+        starts_text: bool = False,
+        cache_salt: str | None = None,
+        tool_grammar: Constraint | None = None,
+        tool_markers: Iterable[str] = (),
+    ) -> Request:
+        """Checks a prompt of token ids and its parameters, so that the engine meets no bad input.
+
+        Compiling a new grammar can take seconds. `tool_grammar` stands in for the parameters' constraint,
+        and `tool_markers` stay in the text even where they are special tokens.
+        """
+        tokens = [token if type(token) is int else _as_token(token) for token in prompt]
+        if not tokens:
+            raise RequestError("The prompt is empty.", "prompt")
+        params = self.defaults.fill(params)
+        room = self.context - len(tokens)
+        if room < 0:
+            raise RequestError(
+                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}.", "prompt"
+            )
+        if room == 0 and params.max_tokens != 0:
+            raise RequestError(
+                f"The prompt has {len(tokens)} tokens, which leaves no room for an answer "
+                f"in a context of {self.context}.",
+                "prompt",
+            )
+        check_token_ids(tokens, self.program.vocabulary, "prompt")
+        assert params.seed is not None
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        constraint = tool_grammar or constraint_of(params)
+        style = self.reasoning_style if starts_text else None
+        return Request(
+            tokens,
+            params,
+            params.seed,
+            max_tokens,
+            starts_text,
+            cache_salt,
+            grammar=self.grammars.compile(constraint) if constraint else None,
+            kept_tokens=frozenset(t for t in map(self.tokenizer.token_id, tool_markers) if t is not None),
+            style=style,
+            phase=style.phase_after(tokens, self.tokenizer) if style else Phase.CONTENT,
+        )
+
+
+def _as_token(token: object) -> int:
+    if isinstance(token, Integral) and not isinstance(token, bool):
+        return int(token)
+    raise RequestError(f"The prompt holds {reprlib.repr(token)}, which is not a token id.", "prompt")

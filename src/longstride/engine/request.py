@@ -1,0 +1,28 @@
+"""A request that has been checked."""
+
+from dataclasses import dataclass
+
+from longstride.sampling import SamplingParams
+from longstride.sampling.grammar import Grammar, Guide
+from longstride.text.reasoning import Phase, ReasoningStyle
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt, and its parameters with every default filled in."""
+
+    prompt: list[int]
+    params: SamplingParams
+    seed: int
+    max_tokens: int  # cut to the room in the context
+    starts_text: bool = False  # the answer opens a text, as in a chat, rather than continuing the prompt
+    cache_salt: str | None = None
+    grammar: Grammar | None = None
+    kept_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for a tool-call parser
+    style: ReasoningStyle | None = None
+    phase: Phase = Phase.CONTENT  # where the prompt leaves off
+
+    def new_guide(self) -> Guide | None:
+        if self.grammar is None and self.style is None:
+            return None
+        return Guide(self.grammar, self.style, self.phase, self.params.reasoning_budget)

@@ -1,0 +1,118 @@
+"""Compiles and caches grammars, on the caller's thread and never the engine's."""
+
+import re
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from longstride.errors import GenerationError, RequestError
+from longstride.sampling.grammar.constraint import Constraint
+from longstride.sampling.grammar.endless import is_endless
+from longstride.text import Tokenizer
+
+_TRIAL_SECONDS = 2  # of processor time
+_TRIAL_BYTES = 1 << 30
+_CACHED_GRAMMARS = 64
+_CACHED_BYTES = 4 << 20  # of their source
+
+
+@dataclass(frozen=True)
+class Grammar:
+    matcher: LLMatcher  # at the start, and never advanced: sequences take copies
+    tokenizer: LLTokenizer
+
+
+class GrammarCompiler:
+    """Thread-safe. Callers that ask for the same grammar at once wait for one compilation."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_tokens: frozenset[int]) -> None:
+        self._source = tokenizer
+        self._vocabulary = vocabulary
+        self._eos_tokens = sorted(eos_tokens)
+        self._tokenizer: LLTokenizer | None = None
+        self._building = threading.Lock()
+        self._cache: OrderedDict[Constraint, Future[Grammar]] = OrderedDict()  # least recently used first
+        self._lock = threading.Lock()
+
+    def marker_token(self, marker: str) -> int | None:
+        """The token that a grammar must name by id to allow `marker`; None if it is ordinary text."""
+        token = self._source.token_id(marker)
+        return token if token is not None and self._grammar_tokenizer().is_special_token(token) else None
+
+    def compile(self, constraint: Constraint) -> Grammar:
+        ours: Future[Grammar] = Future()
+        with self._lock:
+            future = self._cache.setdefault(constraint, ours)
+            self._cache.move_to_end(constraint)
+            while (
+                len(self._cache) > _CACHED_GRAMMARS or sum(len(c.text) for c in self._cache) > _CACHED_BYTES
+            ):
+                self._cache.popitem(last=False)
+        if future is ours:
+            try:
+                ours.set_result(self._compile(constraint))
+            except BaseException as error:
+                with self._lock:
+                    self._cache.pop(constraint, None)
+                ours.set_exception(error)
+        return future.result()
+
+    def _compile(self, constraint: Constraint) -> Grammar:
+        text = _survives_trial(constraint)
+        if constraint.format == "grammar" and is_endless(text):
+            raise _refusal(constraint, "it recurses without end, so no text matches it")
+        tokenizer = self._grammar_tokenizer()
+        matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        first = matcher.deep_copy()
+        first.compute_bitmask()
+        if first.is_error():
+            raise _refusal(constraint, first.get_error())
+        return Grammar(matcher, tokenizer)
+
+    def _grammar_tokenizer(self) -> LLTokenizer:
+        """Built on first use, since it takes up to a second."""
+        with self._building:
+            if self._tokenizer is None:
+                if not self._eos_tokens:
+                    raise RequestError(
+                        "Constrained output needs an end-of-text token, and this model names none."
+                    )
+                try:
+                    self._tokenizer = LLTokenizer(self._source.to_json(), self._vocabulary, self._eos_tokens)
+                except ValueError as error:
+                    raise RequestError(
+                        f"This model's tokenizer cannot be used with a grammar: {error}"
+                    ) from error
+            return self._tokenizer
+
+
+def _survives_trial(constraint: Constraint) -> str:
+    script = Path(__file__).with_name("trial.py")
+    command = [sys.executable, "-P", str(script), constraint.format, str(_TRIAL_SECONDS), str(_TRIAL_BYTES)]
+    try:
+        trial = subprocess.run(command, input=constraint.text.encode(), capture_output=True, check=False)
+    except OSError as error:
+        raise GenerationError(f"Cannot start the process that checks grammars: {error}.") from error
+    if trial.returncode < 0:
+        raise _refusal(constraint, f"it is too deep or too complex to compile in {_TRIAL_SECONDS} seconds")
+    if trial.returncode:
+        raise _refusal(constraint, (trial.stdout or trial.stderr[-300:]).decode(errors="replace"))
+    return trial.stdout.decode()
+
+
+def _refusal(constraint: Constraint, reason: str) -> RequestError:
+    return RequestError(f"Cannot enforce {constraint.param}: {brief(reason)}.", constraint.param)
+
+
+def brief(reason: str) -> str:
+    """One line from one of llguidance's errors, without the source that it quotes."""
+    if reason.startswith("NoExtensionBias"):
+        return "no text can match it from here"
+    reason = re.split(r"\n\s*\d+ \| |\n<non-verbose/>", reason)[0]
+    return " ".join(reason.split())[:400].rstrip(".")
