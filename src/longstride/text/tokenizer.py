@@ -49,6 +49,7 @@ class Tokenizer:
             backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1
         )
         self.has_chat_template = self._template is not None
+        self.tool_template_source = self._template.tool_source if self._template else ""
         self.strips_leading_space = self._spelling.strips_leading_space
 
     @classmethod

@@ -1,0 +1,164 @@
+"""What every tool format shares."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from longstride.errors import RequestError
+from longstride.text.tokenizer import Tokenizer
+from longstride.text.tools.history import Message, Turn, read_turns
+from longstride.text.tools.lark import ANY, Lark, Spell, either, without
+from longstride.text.tools.parser import CallEnd, CallStart, Reader, Reading, ToolParser
+from longstride.text.tools.schema import blaming
+from longstride.text.tools.tool import Tool, check_names
+
+ReadArguments = Callable[[Reader], Reading[bool]]
+
+
+class ToolFormat:
+    """Holds no state, so one serves all of a model's requests. A reply with two calls is laid out as
+
+        content opener lead  head arguments tail  separator  head arguments tail  end
+
+    The grammar and the parser are both built from these parts. Arguments are JSON unless a format says not.
+    """
+
+    signs: ClassVar[tuple[str, ...]]  # a template is in this format if its source has all of these
+    markers: tuple[str, ...]  # special tokens that must be kept in the text for the parser
+    opener: str
+    lead = ""
+    tail = ""
+    separator: str | None = None  # None where a reply holds one call at most
+    end = ""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Tool],
+        *,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Encodes a conversation in OpenAI's chat shape, with the calls and results in it."""
+        check_names(tools)
+        return self._tokenizer.encode_chat(
+            self._messages(read_turns(messages)),
+            tools=[self._declaration(tool) for tool in tools] or None,
+            template_kwargs=template_kwargs,
+        )
+
+    def grammar(
+        self,
+        tools: Sequence[Tool],
+        *,
+        required: bool,
+        parallel: bool,
+        spell: Spell,
+        content_schema: Mapping[str, Any] | None = None,
+    ) -> str:
+        """llguidance Lark for the reply after any reasoning. `spell` gives a marker's special token, if any.
+
+        A `required` reply is calls alone. Otherwise it is text and then any calls or, with
+        `content_schema`, either that JSON or calls.
+        """
+        check_names(tools)
+        if not tools:
+            raise RequestError("A tool call needs at least one tool.", "tools")
+        lark = Lark(self.markers, spell)
+        options = []
+        for tool in tools:
+            with blaming(tool.name):
+                options.append(f"{self._head_rule(lark, tool)} {self._arguments_rule(lark, tool)}")
+        call = lark.rule(f"{either(options)} {self._tail_rule(lark)}")
+        more = f"({lark.text(self.separator)} {call})*" if parallel and self.separator is not None else ""
+        calls = lark.rule(f"{lark.text(self.lead)} {call} {more} {lark.text(self.end)}")
+        if required:
+            return lark.source(f"{self._opener_rule(lark)} {calls}")
+        if content_schema is not None:
+            content = self._json_content_rule(lark, content_schema)
+            return lark.source(f"{content} | {self._opener_rule(lark)} {calls}")
+        return lark.source(self._free_rule(lark, calls))
+
+    def parser(self, tools: Sequence[Tool]) -> ToolParser:
+        """A parser for one reply. Whitespace just before a call is layout, and is dropped."""
+        calls = {}
+        for tool in tools:
+            with blaming(tool.name):
+                calls[self._head(tool.name)] = tool.name, self._arguments_reader(tool)
+        return ToolParser(partial(self._read, calls))
+
+    def _messages(self, turns: list[Turn]) -> list[Message]:
+        return [message for turn in turns for message in (turn.message, *turn.results)]
+
+    def _declaration(self, tool: Tool) -> dict[str, Any]:
+        return tool.declaration()
+
+    def _head(self, name: str) -> str:
+        """No tool's head may be a prefix of another's."""
+        return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
+
+    def _opener_rule(self, lark: Lark) -> str:
+        return lark.text(self.opener)
+
+    def _head_rule(self, lark: Lark, tool: Tool) -> str:
+        return lark.text(self._head(tool.name))
+
+    def _arguments_rule(self, lark: Lark, tool: Tool) -> str:
+        return lark.json(tool.schema())
+
+    def _tail_rule(self, lark: Lark) -> str:
+        return lark.text(self.tail)
+
+    def _free_rule(self, lark: Lark, calls: str) -> str:
+        # Even where the opener is a special token, the parser could not tell it from its spelling.
+        return f"{lark.terminal(without(ANY, self.opener))} | {lark.until(ANY, self.opener)} {calls}"
+
+    def _json_content_rule(self, lark: Lark, schema: Mapping[str, Any]) -> str:
+        """JSON may hold the opener in a string. It must never be able to hold a head after it too."""
+        return lark.json(schema)
+
+    def _read(self, calls: dict[str, tuple[str, ReadArguments]], reader: Reader) -> Reading[None]:
+        first = {self.opener + self.lead + head: call for head, call in calls.items()}
+        later = {} if self.separator is None else {self.separator + h: call for h, call in calls.items()}
+        found = yield from self._read_start(reader, first)
+        while found is not None:
+            name, read_arguments = first.get(found) or later[found]
+            reader.events.append(CallStart(name))
+            if not (yield from read_arguments(reader)):
+                break
+            reader.events.append(CallEnd())
+            yield from self._read_tail(reader)
+            if (found := (yield from reader.choose(later))) is None:
+                yield from reader.skip(self.end)
+                found = yield from self._read_content(reader, first)
+        yield from reader.rest_as_content()
+
+    def _read_start(self, reader: Reader, openings: Mapping[str, object]) -> Reading[str | None]:
+        """Reads as far as the first call's arguments, and gives its opening. None makes the rest content."""
+        return self._read_content(reader, openings)
+
+    def _read_content(self, reader: Reader, openings: Mapping[str, object]) -> Reading[str | None]:
+        spaces: list[str] = []
+
+        def show(text: str) -> None:
+            if shown := text.rstrip():
+                reader.content("".join(spaces) + shown)
+                spaces.clear()
+            spaces.append(text[len(shown) :])
+
+        while (yield from reader.before(self.opener, show)):
+            if found := (yield from reader.choose(openings)):
+                return found
+            show((yield from reader.take()))
+        reader.content("".join(spaces))
+        return None
+
+    def _arguments_reader(self, tool: Tool) -> ReadArguments:
+        """What it gives must say whether the arguments were complete."""
+        return Reader.json
+
+    def _read_tail(self, reader: Reader) -> Reading[None]:
+        yield from reader.skip(self.tail)

@@ -1,0 +1,72 @@
+"""Checks the calls and results in a conversation, and puts them in one shape for the formats."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from longstride.errors import RequestError
+from longstride.text.messages import map_strings, normalise_messages
+
+Message = dict[str, Any]
+
+
+class Turn(NamedTuple):
+    """A message, with the results of its calls in the calls' order: most templates show no ids."""
+
+    message: Message
+    results: list[Message]
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        return list(self.message.get("tool_calls", ()))
+
+
+def read_turns(messages: object) -> list[Turn]:
+    """Arguments become objects, and each result gets its tool's name."""
+    turns: list[Turn] = []
+    waiting: dict[str, str] = {}
+    for index, message in enumerate(normalise_messages(messages)):
+        where = f"messages[{index}]"
+        if message["role"] == "tool":
+            call_id = message.get("tool_call_id")
+            if not (isinstance(call_id, str) and call_id in waiting):
+                raise RequestError(
+                    f"{where} has tool_call_id {call_id!r}, but the assistant message before it "
+                    "has no unanswered call with that id.",
+                    "messages",
+                )
+            turns[-1].results.append(message | {"name": waiting.pop(call_id)})
+            continue
+        waiting = {}
+        if calls := message.pop("tool_calls", None):
+            if message["role"] != "assistant" or not isinstance(calls, list | tuple):
+                raise RequestError(f"{where}.tool_calls must be a list, from the assistant.", "messages")
+            calls = [_read_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
+            waiting = {call["id"]: call["function"]["name"] for call in calls}
+            if len(waiting) < len(calls):
+                raise RequestError(f"Two calls in {where} have the same id.", "messages")
+            message["tool_calls"] = calls
+        turns.append(Turn(message, []))
+    return [_in_call_order(turn) for turn in turns]
+
+
+def _in_call_order(turn: Turn) -> Turn:
+    results = {result["tool_call_id"]: result for result in turn.results}
+    return Turn(turn.message, [results[call["id"]] for call in turn.calls if call["id"] in results])
+
+
+def _read_call(call: object, where: str) -> dict[str, Any]:
+    match call:
+        case {"id": str(call_id), "function": {"name": str(name), **others}}:
+            arguments = others.get("arguments") or {}
+        case _:
+            raise RequestError(f"{where} needs an id, and a function with a name.", "messages")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"The arguments of {where} are not valid JSON: {error}.", "messages") from None
+    if not isinstance(arguments, Mapping):
+        raise RequestError(f"The arguments of {where} must be a JSON object.", "messages")
+    checked = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return dict(map_strings(checked, str, "messages"))

@@ -1,0 +1,71 @@
+"""Llama 3: the whole reply is one call, with or without <|python_tag|> before it.
+
+{"name": "weather", "parameters": {"city": "Oslo"}}
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from longstride.errors import RequestError
+from longstride.text.tools.format import ToolFormat
+from longstride.text.tools.history import Message, Turn
+from longstride.text.tools.lark import ANY, Lark, literal
+from longstride.text.tools.parser import Reader, Reading
+from longstride.text.tools.tool import Tool
+
+_TAG = "<|python_tag|>"
+
+
+class Llama(ToolFormat):
+    signs = ("<|start_header_id|>ipython", '"parameters": ')
+    markers = (_TAG,)
+    opener = _TAG
+    tail = "}"
+
+    def _messages(self, turns: list[Turn]) -> list[Message]:
+        """The template takes one call a turn."""
+        messages = []
+        for turn in turns:
+            results = {result["tool_call_id"]: [result] for result in turn.results}
+            for call in turn.calls:
+                messages += [turn.message | {"tool_calls": [call]}, *results.get(call["id"], ())]
+            if not turn.calls:
+                messages.append(turn.message)
+        return messages
+
+    def _head(self, name: str) -> str:
+        return "".join(_head_pieces(name))
+
+    def _head_rule(self, lark: Lark, tool: Tool) -> str:
+        # Cut as llguidance cuts JSON, or the lexer would run past the start of a JSON answer.
+        return " ".join(map(literal, _head_pieces(tool.name)))
+
+    def _opener_rule(self, lark: Lark) -> str:
+        return f"{lark.text(_TAG)}?"
+
+    def _free_rule(self, lark: Lark, calls: str) -> str:
+        text = lark.terminal(f'{ANY} & ~(("{{" | {literal(_TAG)}) {ANY})')
+        return f"{text} | {self._opener_rule(lark)} {calls}"
+
+    def _json_content_rule(self, lark: Lark, schema: Mapping[str, Any]) -> str:
+        """An answer with both of a call's keys could not be told from a call, so one is ruled out."""
+        listed = schema.get("properties", {})
+        if not isinstance(listed, Mapping):
+            return lark.json(schema)  # for llguidance to refuse
+        for key in ("parameters", "name"):
+            if key not in listed:
+                return lark.json({**schema, "properties": {**listed, key: False}})
+        raise RequestError(
+            "This model cannot have both tools and a JSON answer with the properties 'name' and "
+            "'parameters': its tool calls look the same.",
+            "tools",
+        )
+
+    def _read_start(self, reader: Reader, openings: Mapping[str, object]) -> Reading[str | None]:
+        found = yield from reader.choose([*openings, *(text.removeprefix(_TAG) for text in openings)])
+        return found and _TAG + found.removeprefix(_TAG)
+
+
+def _head_pieces(name: str) -> list[str]:
+    return ["{", '"name"', ": ", json.dumps(name, ensure_ascii=False), ", ", '"parameters"', ": "]

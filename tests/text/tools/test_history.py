@@ -1,0 +1,107 @@
+import copy
+
+import pytest
+
+from longstride.errors import RequestError
+from longstride.text.tools import Tool, find_tool_format
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"anyOf": [{"$ref": "#/$defs/City"}, {"type": "null"}]}},
+    "$defs": {"City": {"type": "string", "description": "A capital."}},
+}
+TOOLS = [Tool("weather", "Tells the weather.", PARAMETERS), Tool("now")]
+USER = {"role": "user", "content": "Compare."}
+
+
+def call(call_id="a", arguments="{}"):
+    return {"id": call_id, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+def calling(*calls):
+    return {"role": "assistant", "content": None, "tool_calls": list(calls)}
+
+
+def result(call_id="a", content="ok"):
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+HISTORY = [
+    {"role": "system", "content": "Be brief."},
+    USER,
+    calling(call("call_1", '{"city": "Oslo"}'), call("call_2", '{"city": "Lima"}')) | {"content": "Wait."},
+    result("call_2", "sunny"),
+    result("call_1", [{"type": "text", "text": "rainy"}]),
+]
+
+
+def test_detection(model):
+    expected = {"qwen2.5": "Hermes", "qwen3": "Hermes", "qwen3.5": "QwenXml"}
+    assert type(model.format).__name__ == expected.get(model.name, model.name.title())
+
+
+def test_an_unknown_way_with_tools_gets_the_generic_format(wrap):
+    template = "{{ tools }}{% for m in messages %}[TOOL_CALLS]{{ m.tool_calls }}[ARGS]{% endfor %}"
+    assert type(find_tool_format(wrap(template=template))).__name__ == "Generic"
+
+
+@pytest.mark.parametrize("tools", [TOOLS, []])
+@pytest.mark.parametrize(
+    "more", [[], [USER], [{"role": "assistant", "content": "Done.", "tool_calls": []}, USER]]
+)
+def test_a_history_renders(model, tools, more):
+    messages = copy.deepcopy(HISTORY + more)
+    prompt = model.prompt(messages, tools)
+    assert messages == HISTORY + more
+    assert prompt.count("Be brief.") == 1
+    assert ("Tells the weather." in prompt) == ("A capital." in prompt) == bool(tools)
+    assert prompt.index("Oslo") < prompt.index("rainy") < prompt.index("sunny")
+    assert prompt.index("Lima") < prompt.index("sunny")
+    assert '\\"city' not in prompt
+
+
+def test_a_plain_conversation_is_unchanged(model):
+    messages = [HISTORY[0], USER, {"role": "assistant", "content": "Yes."}, USER]
+    assert model.format.encode_chat(messages, []) == model.tokenizer.encode_chat(messages)
+
+
+def test_gemma_goes_on_after_results(named):
+    assert named("gemma").prompt(HISTORY, TOOLS).endswith('weather{value:<|"|>sunny<|"|>}<tool_response|>')
+
+
+def test_reasoning_and_template_options_reach_the_template(named):
+    qwen = named("qwen3")
+    messages = [USER, calling(call()) | {"reasoning_content": "Hmm."}, result()]
+    ids = qwen.format.encode_chat(messages, TOOLS, template_kwargs={"enable_thinking": False})
+    assert "<think>\nHmm.\n</think>" in qwen.tokenizer.decode(ids)
+    assert qwen.tokenizer.decode(ids).endswith("<think>\n\n</think>\n\n")
+
+
+def test_the_generic_format_suits_a_strict_template(wrap):
+    tokenizer = wrap(
+        template="{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+        "{{ raise_exception('Roles must alternate') }}{% endif %}{{ m.content }}|{% endfor %}"
+    )
+    turns = tokenizer.decode(find_tool_format(tokenizer).encode_chat([*HISTORY, USER], TOOLS)).split("|")
+    assert turns[0].startswith("Be brief.\n\nYou can call these tools:")
+    assert turns[1].startswith('Wait.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}')
+    assert turns[2].endswith("sunny\n</tool_response>\n\nCompare.")
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([result()], "no unanswered call"),
+        ([calling(call()), result("b")], "tool_call_id 'b'"),
+        ([calling(call()), result(), result()], "no unanswered call"),
+        ([calling(call(), call())], "same id"),
+        ([calling(call(arguments='{"a'))], "not valid JSON"),
+        ([calling(call(arguments="[1]"))], "must be a JSON object"),
+        ([calling(call(arguments='{"a": "\\ud800"}'))], "surrogate"),
+        ([calling({"id": "a"})], "function with a name"),
+        ([USER | {"tool_calls": [call()]}], "from the assistant"),
+    ],
+)
+def test_bad_histories(named, messages, cause):
+    with pytest.raises(RequestError, match=cause):
+        named("generic").format.encode_chat([USER, *messages], TOOLS)

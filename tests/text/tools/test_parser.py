@@ -1,0 +1,77 @@
+import json
+import random
+import time
+
+import pytest
+
+from longstride.text.tools import CallArguments, CallEnd, CallStart, Content, Tool
+
+PROPERTIES = {"a": {"type": "string"}, "b": {"type": "array"}, "c": {"type": ["string", "null"]}}
+TOOLS = [Tool("write", None, {"properties": PROPERTIES}), Tool("now")]
+CALLS = [("write", {"a": ' x "}\\\n<|"\n</param', "b": [{"k": True}, -1.5], "c": None}), ("now", {})]
+
+
+def reply(model):
+    return model.written(CALLS[0]) if model.name == "llama" else "So <\n" + model.written(*CALLS)
+
+
+def test_every_cut_gives_the_same_events(model):
+    text = reply(model)
+    assert model.parse(TOOLS, text) == (("", CALLS[:1]) if model.name == "llama" else ("So <", CALLS))
+    whole = model.events(TOOLS, text)
+    assert model.events(TOOLS, *text) == whole
+    for cut in range(len(text)):
+        assert model.events(TOOLS, text[:cut], text[cut:]) == whole
+
+
+def test_any_chunks_of_any_text_give_the_same_events(model):
+    rng, source = random.Random(0), reply(model)
+    for _ in range(200):
+        start, stop = (rng.randrange(len(source)) for _ in range(2))
+        text = source[:start] + rng.choice(["", " ", "\n", "}", source]) + source[stop:]
+        cuts = sorted(rng.choices(range(len(text)), k=rng.randrange(20)))
+        chunks = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+        assert model.events(TOOLS, *chunks) == model.events(TOOLS, text)
+
+
+@pytest.mark.parametrize("value", ["    indented\n", "007", "true", "null", "", "\n\n", "[1]", "</function>"])
+def test_strings_round_trip_exactly(model, value):
+    call = ("write", {"a": value})
+    assert model.accepts(model.matcher(TOOLS), model.written(call))
+    assert model.parse(TOOLS, model.written(call)) == ("", [call])
+
+
+def test_arguments_stream(model):
+    text = model.written(("write", {"a": "one two"}))
+    events = model.format.parser(TOOLS).push(text[: text.index("two")])
+    assert events == [CallStart("write"), CallArguments('{"a": "one ')]
+
+
+def test_a_reply_that_is_cut_off_loses_nothing(model):
+    value = "0123456789"
+    text = model.written(("write", {"a": value}))
+    for cut in range(1, len(text)):
+        events, shown = model.events(TOOLS, text[:cut]), cut - text.index(value)
+        if CallStart("write") not in events:
+            assert events == [Content(text[:cut])]
+        elif CallEnd() in events:
+            assert json.loads(events[1].json_fragment) == {"a": value}
+            assert len(events) == 3
+        elif shown > 0:
+            assert events[1].json_fragment.startswith('{"a": "' + value[:shown])
+
+
+def test_an_unknown_tool_is_content(model):
+    text = model.written(("other", {}))
+    assert model.events(TOOLS, text) == [Content(text)]
+
+
+def test_time_is_linear(named, raw):
+    def seconds(model, size):
+        text = " " * size + model.written(("write", {"a": "<" * size, "c": "1" * size}))
+        start = time.process_time()
+        assert model.events(TOOLS, *text)[-1] == CallEnd()
+        return time.process_time() - start
+
+    for model in raw, named("generic"):
+        assert seconds(model, 16_000) < 48 * seconds(model, 1_000)
