@@ -56,13 +56,15 @@ def make_app(service: Service) -> ASGIApp:
     return app
 
 
-async def _count_tokens(exchange: Exchange, body: CountTokensBody) -> Json:
-    return {"input_tokens": len(await _encode(exchange, body.chat))}
+async def _count_tokens(exchange: Exchange, body: CountTokensBody) -> None:
+    tokens = await _encode(exchange, body.chat)
+    await exchange.respond(json_response({"input_tokens": len(tokens)}))
 
 
-async def _tokenize(exchange: Exchange, body: TokenizeBody) -> Json:
+async def _tokenize(exchange: Exchange, body: TokenizeBody) -> None:
     tokens = await _encode(exchange, body.subject)
-    return {"count": len(tokens), "max_model_len": exchange.service.ready().context, "tokens": tokens}
+    context = exchange.service.ready().context
+    await exchange.respond(json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens}))
 
 
 async def _encode(exchange: Exchange, make_prompt: Callable[[], Prompt]) -> list[int]:
@@ -70,9 +72,10 @@ async def _encode(exchange: Exchange, make_prompt: Callable[[], Prompt]) -> list
         return await exchange.service.ready().tokenize(await exchange.off_loop(make_prompt))
 
 
-async def _detokenize(exchange: Exchange, body: DetokenizeBody) -> Json:
+async def _detokenize(exchange: Exchange, body: DetokenizeBody) -> None:
     with exchange.service.places(1):
-        return {"prompt": await exchange.service.ready().detokenize(body.tokens)}
+        text = await exchange.service.ready().detokenize(body.tokens)
+    await exchange.respond(json_response({"prompt": text}))
 
 
 async def _models(request: Request) -> Response:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import aclosing
 from typing import Any, Generic, TypeVar
 
@@ -23,6 +23,7 @@ T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 
 _HUNG_UP = 499  # nginx's status for it, and only ever a label in the metrics
+_LOGPROB_BYTES = 64  # as JSON; only logprobs make a reply slow to build
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -106,9 +107,8 @@ class Endpoint(Generic[B]):
     """The ASGI application of a route that reads a `model` and passes it to `handle`."""
 
     def __init__(
-        self, service: Service, model: type[B], handle: Callable[[Exchange, B], Awaitable[Json | None]]
+        self, service: Service, model: type[B], handle: Callable[[Exchange, B], Coroutine[Any, Any, None]]
     ) -> None:
-        """`handle` returns the reply, or None if it has streamed one."""
         self._service = service
         self._model = model
         self._handle = handle
@@ -118,7 +118,7 @@ class Endpoint(Generic[B]):
         try:
             self._service.ready()
             self._service.check_room()
-            await exchange.while_connected(self._answer(exchange, await exchange.read(self._model)))
+            await exchange.while_connected(self._handle(exchange, await exchange.read(self._model)))
         except (ClientDisconnect, _StalledError):
             pass
         except Exception as cause:
@@ -128,12 +128,8 @@ class Endpoint(Generic[B]):
         finally:
             self._service.metrics.requests.labels(scope["path"], exchange.status).inc()
 
-    async def _answer(self, exchange: Exchange, body: B) -> None:
-        if (data := await self._handle(exchange, body)) is not None:
-            await exchange.respond(json_response(data))
 
-
-async def generate(exchange: Exchange, body: GenerationBody) -> Json | None:
+async def generate(exchange: Exchange, body: GenerationBody) -> None:
     """Serves every protocol, streamed or not. No header goes out until the query has been accepted."""
     service = exchange.service
     async with aclosing(service.generate(await exchange.off_loop(body.query))) as batches:
@@ -142,11 +138,13 @@ async def generate(exchange: Exchange, body: GenerationBody) -> Json | None:
         reply = body.reply(service.ready().name, started)
         if body.stream:
             await exchange.stream(reply, batches)
-            return None
+            return
         async for events in batches:
             for event in events:
                 reply.record(event)
-        return reply.whole()
+    logprobs = sum(1 + len(token.top) for choice in reply.choices for token in choice.logprobs)
+    response = await service.workers.run(lambda: json_response(reply.whole()), logprobs * _LOGPROB_BYTES)
+    await exchange.respond(response)
 
 
 class _StalledError(Exception):

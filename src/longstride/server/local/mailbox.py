@@ -1,6 +1,7 @@
 """Carries pieces from the engine's thread to the event loop, with at most one wake-up a step."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +12,8 @@ from longstride.engine.sequence import Failure, Listener
 
 Letter: TypeAlias = tuple[Piece | Failure, float]  # with the time at which the engine made it
 
+# A wake-up takes about half a millisecond from the kernels, and no reader sees more than 50 updates a second.
+_LEAST_INTERVAL = 0.02
 _MOST_UNSENT = 1024
 _MOST_UNREAD = 8192  # tokens, and logprobs with their alternatives: about 2 MB
 
@@ -54,10 +57,11 @@ class Courier:
         self.tokens = self.steps = 0
         self._loop: asyncio.AbstractEventLoop | None = None
         self._unsent: list[tuple[Mailbox, Letter]] = []
-        self._urgent = False
+        self._due = math.inf  # when the unsent pieces are wanted
+        self._last_sent = 0.0
 
     def listener(self, mailbox: Mailbox, *, streamed: bool) -> Listener:
-        """Called on the event loop. An unstreamed query wakes it only for a choice's first and last piece."""
+        """Called on the event loop. A choice's first and last piece go at once; unstreamed ones can wait."""
         self._loop = asyncio.get_running_loop()
         begun: set[int] = set()
 
@@ -66,16 +70,19 @@ class Courier:
             if isinstance(event, Piece) and event.token_ids:
                 self.tokens += len(event.token_ids)
                 self.steps += 1
-            if streamed or isinstance(event, Failure) or event.completion or event.index not in begun:
+            if isinstance(event, Failure) or event.completion or event.index not in begun:
                 begun.add(event.index)
-                self._urgent = True
+                self._due = 0.0
+            elif streamed:
+                self._due = min(self._due, self._last_sent + _LEAST_INTERVAL)
 
         return listen
 
     def send(self) -> None:
         """Called after each step."""
-        if self._loop is not None and (self._urgent or len(self._unsent) > _MOST_UNSENT):
-            unsent, self._unsent, self._urgent = self._unsent, [], False
+        now = time.perf_counter()
+        if self._loop is not None and (now >= self._due or len(self._unsent) > _MOST_UNSENT):
+            unsent, self._unsent, self._due, self._last_sent = self._unsent, [], math.inf, now
             with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
                 self._loop.call_soon_threadsafe(_deliver, unsent)
 
