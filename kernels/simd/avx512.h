@@ -25,7 +25,11 @@ LS_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m
 
 LS_INLINE Ints broadcast(const void* from) { return Ints(_mm512_set1_epi32(load<int32_t>(from))); }
 LS_INLINE Ints add_dots(Ints sums, Words weights, Ints inputs) {
-  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+  sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+#ifndef LONGSTRIDE_EMULATE_AVX512
+  asm("" : "+v"(sums));  // or GCC moves the sums between registers in mid-tile
+#endif
+  return sums;
 }
 
 template <Format kFormat>

@@ -3,9 +3,18 @@
 
 #include <arm_neon.h>
 
+#include "layout.h"
+
 namespace longstride {
 constexpr int kLanes = 4;
 constexpr int kFloatTileRows = 3;  // 24 sums of the 32 registers
+
+// GCC turns a 16-byte memcpy into moves through general registers, or the stack.
+namespace {
+LS_INLINE void store(void* to, float __attribute__((vector_size(16))) x) {
+  vst1q_u8(static_cast<uint8_t*>(to), uint8x16_t(x));
+}
+}  // namespace
 }  // namespace longstride
 
 #include "simd/vector.h"
@@ -13,9 +22,16 @@ constexpr int kFloatTileRows = 3;  // 24 sums of the 32 registers
 namespace longstride {
 namespace {
 
+// Holds a value in a register here. Compilers otherwise load a whole tile's operands early, and spill.
+template <class Vector>
+LS_INLINE Vector pinned(Vector x) {
+  asm volatile("" : "+w"(x));
+  return x;
+}
+
 LS_INLINE Floats splat(float x) { return Floats(vdupq_n_f32(x)); }
 LS_INLINE Floats fma(Floats a, Floats b, Floats c) {
-  return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+  return pinned(Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))));
 }
 LS_INLINE Floats load_halves(const void* from) {
   return Floats(vcvt_f32_f16(vreinterpret_f16_u16(load<uint16x4_t>(from))));
@@ -41,7 +57,7 @@ LS_INLINE void add_step(const uint8_t* step, const int8x16_t* inputs, int32x4_t 
       weights = v < 2 ? vandq_u8(bytes, vdupq_n_u8(15)) : vshrq_n_u8(bytes, 4);
     }
     LS_UNROLL for (int r = 0; r < kRows; ++r) {
-      sums[r][v] = vdotq_laneq_s32(sums[r][v], vreinterpretq_s8_u8(weights), inputs[r], kLane);
+      sums[r][v] = pinned(vdotq_laneq_s32(sums[r][v], vreinterpretq_s8_u8(weights), inputs[r], kLane));
     }
   }
 }
@@ -69,6 +85,7 @@ LS_INLINE void multiply_tile(const uint8_t* group, const float* scales, const Ac
         add_scaled(totals + r * kPanel + channel, Ints(sums[r][v]), scales + channel, scale);
       }
     }
+    asm volatile("" ::: "memory");  // reloading the inputs is cheaper than spilling them
   }
 }
 
