@@ -165,6 +165,8 @@ void bind_sampling(nb::module_& m) {
             return self.pick(logits[row], position, mask ? span_of(*mask) : std::span<const int32_t>{});
           },
           "logits"_a, "row"_a, "position"_a, "mask"_a.noconvert() = nb::none())
+      .def("contenders", [](const Sampler& self, const Output& logits, int row, int position,
+                            int count) { return self.contenders(logits[row], position, count); })
       .def("accept", &Sampler::accept);
 
   m.def("logprobs", [](const Runtime& runtime, const Output& logits, int row, int32_t token, int top) {
@@ -177,17 +179,17 @@ void bind_lookup(nb::module_& m) {
   m.attr("LENGTH_STEPS") = nb::cast(kLengthSteps);
   m.attr("SHARE_STEPS") = nb::cast(kShareSteps);
   m.attr("COUNT_STEPS") = nb::cast(kCountSteps);
-  m.attr("SOURCES") = kSources;
+  m.attr("END_OF_TEXT") = SuffixIndex::kEndOfText;
 
   nb::class_<SuffixIndex>(m, "SuffixIndex")
       .def(nb::init<>())
       .def("__len__", [](const SuffixIndex& self) { return self.tokens().size(); })
       .def("extend", [](SuffixIndex& self, const Tokens& tokens) { self.extend(tokens); })
       .def("guess", [](const SuffixIndex& self, int prompt_length, const Array<float>& odds, int max_nodes,
-                       int max_depth, float floor) {
+                       int max_depth, float floor, const std::vector<const SuffixIndex*>& history) {
         std::vector<std::tuple<int32_t, int, int>> guesses;
         for (Guess guess :
-             guess_continuations(self, prompt_length, span_of(odds), max_nodes, max_depth, floor)) {
+             guess_continuations(self, prompt_length, span_of(odds), max_nodes, max_depth, floor, history)) {
           guesses.emplace_back(guess.token, guess.parent, guess.feature);
         }
         return guesses;

@@ -163,6 +163,19 @@ int32_t Sampler::draw(const float* logits, float top, int position) const {
   }
 }
 
+std::vector<std::pair<int32_t, float>> Sampler::contenders(std::span<const float> logits, int position,
+                                                           int count) const {
+  require(count >= 0, "a count is negative");
+  const NoiseKey key = noise_key(settings_.seed, settings_.sample, position);
+  const float temperature = settings_.top_k == 1 ? 0 : settings_.temperature;
+  std::vector<std::pair<int32_t, float>> found;
+  for (Rank rank : best_tokens(kernels_, logits.data(), std::min(int(logits.size()), vocabulary_), count)) {
+    const float gumbel = temperature > 0 ? -float(exact::log(exponential_noise(key, rank.token))) : 0;
+    if (std::isfinite(rank.logit)) found.emplace_back(rank.token, rank.logit + temperature * gumbel);
+  }
+  return found;
+}
+
 Logprobs logprobs(const Kernels& kernels, std::span<const float> logits, int32_t token, int top) {
   const int n = int(logits.size());
   require(token >= 0 && token < n && top >= 0, "a token id is outside the vocabulary");

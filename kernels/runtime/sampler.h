@@ -41,6 +41,11 @@ class Sampler {
   // allowed token, from the low bit of its first word.
   int32_t pick(std::span<const float> logits, int position, std::span<const int32_t> mask = {}) const;
 
+  // For a drafter with logits of its own: the `count` best tokens, each with its logit plus the noise that
+  // `pick` will give it at `position`. Penalties and filters are left out.
+  std::vector<std::pair<int32_t, float>> contenders(std::span<const float> logits, int position,
+                                                    int count) const;
+
   // Counts an emitted token towards the penalties.
   void accept(int32_t token);
 

@@ -16,7 +16,8 @@ int digit(int higher_digits, const Steps& steps, T value) {
   return higher_digits * int(steps.size() + 1) + step;
 }
 
-float vote(const Match& match) { return float(match.length * match.length); }
+// At equal length, what this request has said counts for more than what others did.
+float vote(const Match& match) { return float(match.length * match.length) * (match.remembered ? 0.25f : 1); }
 
 struct Branch {
   Guess guess;
@@ -31,7 +32,7 @@ void add_branches(const Branch& from, int parent, int prompt_length, std::span<c
   const size_t first = open.size();
   float all_votes = 0;
   for (const Match& match : from.matches) {
-    if (match.next == match.end) continue;
+    if (match.next == match.end || *match.next == SuffixIndex::kEndOfText) continue;
     auto branch = std::find_if(open.begin() + first, open.end(),
                                [&](const Branch& other) { return other.guess.token == *match.next; });
     if (branch == open.end())
@@ -45,13 +46,14 @@ void add_branches(const Branch& from, int parent, int prompt_length, std::span<c
     for (Match& match : branch.matches) {
       if (match.length > longest.length) longest = match;
       votes += vote(match);
-      match = {match.next + 1, match.end, std::min(match.length + 1, SuffixIndex::kLongestMatch),
-               match.position + 1};
+      ++match.next;
+      ++match.position;
+      match.length = std::min(match.length + 1, SuffixIndex::kLongestMatch);
     }
     int feature = digit(0, kLengthSteps, longest.length);
     feature = digit(feature, kShareSteps, votes / all_votes);
     feature = digit(feature, kCountSteps, int(branch.matches.size()));
-    branch.guess.feature = feature * kSources + (longest.position >= prompt_length);
+    branch.guess.feature = feature * kSources + (longest.remembered ? 2 : longest.position >= prompt_length);
     branch.chance = from.chance * odds[branch.guess.feature];
   }
 }
@@ -106,12 +108,20 @@ std::vector<Match> SuffixIndex::matches(std::span<const int32_t> text) const {
 }
 
 std::vector<Guess> guess_continuations(const SuffixIndex& index, int prompt_length,
-                                       std::span<const float> odds, int max_nodes, int max_depth,
-                                       float floor) {
+                                       std::span<const float> odds, int max_nodes, int max_depth, float floor,
+                                       std::span<const SuffixIndex* const> history) {
   require(odds.size() == kFeatures, "the odds do not match the features");
+  std::vector<Match> matches = index.matches(index.tokens());
+  for (const SuffixIndex* earlier : history) {
+    require(earlier != nullptr, "an index is missing");
+    for (Match match : earlier->matches(index.tokens())) {
+      match.remembered = true;
+      matches.push_back(match);
+    }
+  }
   std::vector<Guess> guesses;
   std::vector<Branch> open;
-  for (Branch taken{{}, 0, 1, index.matches(index.tokens())}; int(guesses.size()) < max_nodes;) {
+  for (Branch taken{{}, 0, 1, std::move(matches)}; int(guesses.size()) < max_nodes;) {
     if (taken.depth < max_depth) add_branches(taken, int(guesses.size()) - 1, prompt_length, odds, open);
     const auto best = std::max_element(open.begin(), open.end(),
                                        [](const Branch& a, const Branch& b) { return a.chance < b.chance; });

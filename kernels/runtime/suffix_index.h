@@ -13,12 +13,14 @@ namespace longstride {
 class SuffixIndex {
  public:
   static constexpr int kLongestMatch = 64;
+  static constexpr int32_t kEndOfText = -1;  // parts the texts in an index of several
 
   struct Match {
     const int32_t* next;  // what followed, up to `end`
     const int32_t* end;
     int length;
-    int position;  // of `next`
+    int position;             // of `next`
+    bool remembered = false;  // from another request
   };
 
   void extend(std::span<const int32_t> tokens);
@@ -49,14 +51,14 @@ struct Guess {
 constexpr std::array<int, 9> kLengthSteps = {2, 3, 4, 5, 7, 10, 16, 32, 64};  // the longest match
 constexpr std::array<float, 4> kShareSteps = {0.15f, 0.35f, 0.6f, 0.95f};     // its part of the vote
 constexpr std::array<int, 2> kCountSteps = {2, 4};                            // matches that agree
-constexpr int kSources = 2;                                                   // in the prompt, or the output
+constexpr int kSources = 3;  // prompt, output, another request
 constexpr int kFeatures =
     (kLengthSteps.size() + 1) * (kShareSteps.size() + 1) * (kCountSteps.size() + 1) * kSources;
 
-// The likeliest guesses after the index's own text, in order. A guess is right with odds[feature] if its
-// parent is; those less likely than `floor` overall are left out.
+// The likeliest guesses after the index's own text, from it and from `history`, in order. A guess is right
+// with odds[feature] if its parent is; those less likely than `floor` overall are left out.
 std::vector<Guess> guess_continuations(const SuffixIndex& index, int prompt_length,
-                                       std::span<const float> odds, int max_nodes, int max_depth,
-                                       float floor);
+                                       std::span<const float> odds, int max_nodes, int max_depth, float floor,
+                                       std::span<const SuffixIndex* const> history = {});
 
 }  // namespace longstride

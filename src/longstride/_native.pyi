@@ -15,7 +15,7 @@ NOTHING_ALLOWED: int
 LENGTH_STEPS: list[int]
 SHARE_STEPS: list[float]
 COUNT_STEPS: list[int]
-SOURCES: int
+END_OF_TEXT: int
 
 _Span: TypeAlias = tuple[Sequence[int], int, Sequence[int], Sequence[int], int]
 
@@ -105,11 +105,21 @@ class Sampler:
         min_p: float,
     ) -> None: ...
     def pick(self, logits: Output, row: int, position: int, mask: NDArray[np.int32] | None = None) -> int: ...
+    def contenders(
+        self, logits: Output, row: int, position: int, count: int, /
+    ) -> list[tuple[int, float]]: ...
     def accept(self, token: int, /) -> None: ...
 
 class SuffixIndex:
     def __len__(self) -> int: ...
     def extend(self, tokens: Sequence[int], /) -> None: ...
     def guess(
-        self, prompt_length: int, odds: array[float], max_nodes: int, max_depth: int, floor: float, /
+        self,
+        prompt_length: int,
+        odds: array[float],
+        max_nodes: int,
+        max_depth: int,
+        floor: float,
+        history: Sequence[SuffixIndex],
+        /,
     ) -> list[tuple[int, int, int]]: ...

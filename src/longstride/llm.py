@@ -34,6 +34,8 @@ class LLM:
         context: The most tokens in a prompt and its answer. By default the model's, if the cache holds it.
         cache_memory: The most that the KV cache may grow to, in bytes or as in "2GB".
         drafters: auto, none, or a list of names and of callables from a token array to a token array.
+        draft: A smaller model with the same vocabulary, to guess for this one.
+        max_draft: The most guesses to check for a sequence in a step. By default 32.
         progress: Whether downloads and loading report on standard error.
     """
 
@@ -46,10 +48,18 @@ class LLM:
         context: int | None = None,
         cache_memory: int | str | None = None,
         drafters: str | Sequence[str | DraftFunction] = "auto",
+        draft: str | os.PathLike[str] | None = None,
+        max_draft: int | None = None,
         progress: bool = True,
     ) -> None:
         options = EngineOptions(
-            weights=weights, threads=threads, context=context, cache_memory=cache_memory, drafters=drafters
+            weights=weights,
+            threads=threads,
+            context=context,
+            cache_memory=cache_memory,
+            drafters=drafters,
+            draft=draft,
+            max_draft=max_draft,
         )
         loaded = load_model(model, options, progress=progress)
         self._open: EngineThread | None = EngineThread(loaded, make_engine(loaded, options))

@@ -5,20 +5,22 @@ from dataclasses import dataclass
 
 import pytest
 
-from longstride.drafters import ROOT, Draft, LookupDrafter
+from longstride.drafters import ROOT, Draft, LookupDrafter, Market
 
 
 @dataclass(eq=False)
 class Subject:
     tokens: list
     prompt_length: int = 0
+    cached_tokens: int = 0
+    cache_salt: str | None = None
 
 
 def propose(subject, drafter=None, max_nodes=8, max_depth=8, floor=0.0):
     draft = Draft(
         Subject(list(subject.encode())) if isinstance(subject, str) else subject, max_nodes, max_depth
     )
-    (drafter or LookupDrafter()).propose([draft], floor)
+    (drafter or LookupDrafter()).propose([draft], Market(floor, 1, max_nodes, lambda _: 1.0))
     return draft.tree
 
 

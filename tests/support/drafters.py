@@ -1,15 +1,15 @@
 """Drafters that read a recorded sequence's true answer, and so are exactly as right as a test wants."""
 
-from longstride.drafters import ROOT, Odds
+from longstride.drafters import ROOT, Drafter, Odds
 
 
-class _Cheat:
+class _Cheat(Drafter):
     def __init__(self, name):
         self.name = name
         self.odds = Odds([0.5])
         self.subjects = set()
 
-    def propose(self, drafts, floor):
+    def propose(self, drafts, market):
         for draft in drafts:
             self.subjects.add(draft.subject)
             self.guess(draft)

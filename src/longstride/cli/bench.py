@@ -14,23 +14,18 @@ if TYPE_CHECKING:
     from longstride.benchmark import Report
 
 
+@options.with_engine_options
 def bench(
+    engine: options.EngineArguments,
     model: options.Model = DEFAULT_MODEL,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
     rounds: Annotated[int, Option(min=1, metavar="N", help="Each figure is a median over this many.")] = 5,
-    weights: options.Weights = "auto",
-    threads: options.Threads = None,
-    context: options.Context = None,
-    cache_memory: options.CacheMemory = None,
-    drafters: options.Drafters = "auto",
 ) -> None:
     """Measure prefill, decode, the cost of checking guesses, and the memory-read limit."""
     from longstride.benchmark import measure
     from longstride.engine.options import EngineOptions
 
-    engine_options = EngineOptions(
-        weights=weights, threads=threads, context=context, cache_memory=cache_memory, drafters=drafters
-    )
+    engine_options = EngineOptions(**engine)
     report = measure(model, engine_options, rounds)
     print(json.dumps(asdict(report), indent=2) if as_json else printable(_table(report)))
 

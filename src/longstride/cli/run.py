@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from longstride import Piece
 
 
+@options.with_engine_options
 def run(
+    engine: options.EngineArguments,
     model: options.Model = DEFAULT_MODEL,
     prompt: Annotated[str | None, Option("--prompt", "-p", help="[default: standard input]")] = None,
     max_tokens: Annotated[int | None, Option(metavar="N", help="[default: until the answer ends]")] = None,
@@ -35,11 +37,10 @@ def run(
     grammar: Annotated[
         Path | None, Option(metavar="FILE", help="Answer in this Lark or GBNF grammar.")
     ] = None,
-    weights: options.Weights = "auto",
-    threads: options.Threads = None,
-    context: options.Context = None,
-    cache_memory: options.CacheMemory = None,
-    drafters: options.Drafters = "auto",
+    prediction: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Text that the answer should mostly repeat. It only adds speed."),
+    ] = None,
 ) -> None:
     """Stream the answer to one prompt."""
     from longstride import LLM, SamplingParams
@@ -50,23 +51,17 @@ def run(
         seed=seed,
         json_schema=read_text(json_schema) if json_schema else None,
         regex=regex,
+        prediction=read_text(prediction) if prediction else None,
         grammar=read_text(grammar) if grammar else None,
     )
     text = _read_prompt(raw) if prompt is None else prompt
     if not text:
         raise RequestError("The prompt is empty. Give one with -p, or on standard input.")
     with (
-        LLM(
-            model,
-            weights=weights,
-            threads=threads,
-            context=context,
-            cache_memory=cache_memory,
-            drafters=drafters,
-        ) as llm,
+        LLM(model, **engine) as llm,
         closing(llm.stream(text if raw else [{"role": "user", "content": text}], params)) as pieces,
     ):
-        print(_show(pieces), file=sys.stderr)
+        print(_show(pieces, params.constrained), file=sys.stderr)
 
 
 def _read_prompt(raw: bool) -> str:
@@ -78,7 +73,7 @@ def _read_prompt(raw: bool) -> str:
     return text if raw else text.removesuffix("\n")  # as `echo` adds; a raw prompt may mean it
 
 
-def _show(pieces: Iterator["Piece"]) -> str:
+def _show(pieces: Iterator["Piece"], constrained: bool) -> str:
     """Writes the answer, exactly as it is unless to a terminal. Returns a line about its speed."""
     on_terminal = sys.stdout.isatty()
     times, line_open, thinking = [time.perf_counter()], False, False
@@ -103,6 +98,8 @@ def _show(pieces: Iterator["Piece"]) -> str:
             print(flush=True)
     result = piece.completion
     assert result is not None
+    if constrained and result.finish_reason == "length":
+        print("The answer was cut short by the token limit, so it may not be valid.", file=sys.stderr)
     tokens = len(result.token_ids)
     rate = (tokens - 1) / (times[-1] - times[1]) if len(times) > 2 else tokens / (times[1] - times[0])
     return (

@@ -8,7 +8,9 @@ from longstride.cli import options
 from longstride.defaults import DEFAULT_MODEL
 
 
+@options.with_engine_options
 def serve(
+    engine: options.EngineArguments,
     model: options.Model = DEFAULT_MODEL,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", help="0 picks a free one.")] = 8000,
@@ -28,20 +30,13 @@ def serve(
     drain_timeout: Annotated[
         float, Option(metavar="SECONDS", help="How long answers in progress get after SIGTERM.")
     ] = 25,
-    weights: options.Weights = "auto",
-    threads: options.Threads = None,
-    context: options.Context = None,
-    cache_memory: options.CacheMemory = None,
-    drafters: options.Drafters = "auto",
 ) -> None:
     """Serve a model to OpenAI and Anthropic clients."""
     from longstride.engine.options import EngineOptions
     from longstride.server import process
     from longstride.server.settings import Settings
 
-    engine_options = EngineOptions(
-        weights=weights, threads=threads, context=context, cache_memory=cache_memory, drafters=drafters
-    )
+    engine_options = EngineOptions(**engine)
     settings = Settings(
         host=host,
         port=port,

@@ -4,7 +4,10 @@ from longstride.drafters.callable import CallableDrafter, DraftFunction
 from longstride.drafters.draft import Draft, DraftSubject
 from longstride.drafters.grammar import GrammarDrafter
 from longstride.drafters.lookup import LookupDrafter
-from longstride.drafters.protocol import Drafter
+from longstride.drafters.model import ModelDrafter
+from longstride.drafters.prediction import PredictionDrafter
+from longstride.drafters.protocol import Drafter, Market
+from longstride.drafters.recycle import RecycleDrafter
 from longstride.drafters.tree import ROOT, DraftTree, Odds
 
 __all__ = [
@@ -17,5 +20,9 @@ __all__ = [
     "Drafter",
     "GrammarDrafter",
     "LookupDrafter",
+    "Market",
+    "ModelDrafter",
     "Odds",
+    "PredictionDrafter",
+    "RecycleDrafter",
 ]

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from longstride.drafters.draft import Draft, DraftSubject
+from longstride.drafters.protocol import Drafter, Market
 from longstride.drafters.tree import ROOT, Odds
 
 DraftFunction: TypeAlias = Callable[[NDArray[np.intc]], ArrayLike]
@@ -16,7 +17,7 @@ DraftFunction: TypeAlias = Callable[[NDArray[np.intc]], ArrayLike]
 _PRIORS = (0.6, 0.75, 0.8, 0.85)
 
 
-class CallableDrafter:
+class CallableDrafter(Drafter):
     def __init__(self, function: DraftFunction, vocabulary: int, name: str) -> None:
         self.name = name
         self._function = function
@@ -24,7 +25,7 @@ class CallableDrafter:
         self._odds = Odds(_PRIORS)
         self._histories: dict[DraftSubject, array[int]] = {}
 
-    def propose(self, drafts: Sequence[Draft], floor: float) -> None:
+    def propose(self, drafts: Sequence[Draft], market: Market) -> None:
         for draft in drafts:
             node = ROOT
             for depth, token in enumerate(self._call(draft.subject, min(draft.max_nodes, draft.max_depth))):

@@ -1,11 +1,13 @@
 """One sequence's guesses for one step, and what its grammar makes of them."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from longstride.drafters.tree import ROOT, DraftTree
 from longstride.errors import GenerationError
+from longstride.sampling import Picker
 from longstride.sampling.grammar import Guide
 
 
@@ -18,6 +20,24 @@ class DraftSubject(Protocol):
 
     @property
     def prompt_length(self) -> int: ...
+
+    @property
+    def tokens_left(self) -> int: ...
+
+    @property
+    def cached_tokens(self) -> int | None:
+        """How much of the prompt an earlier request had too."""
+
+    @property
+    def cache_salt(self) -> str | None: ...
+
+    @property
+    def prediction(self) -> Sequence[int]:
+        """What the caller expects the answer to be."""
+
+    @property
+    def picker(self) -> Picker:
+        """For its noise."""
 
     @property
     def guide(self) -> Guide | None:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from heapq import heappop, heappush
 
-from longstride.drafters.draft import Draft, DraftSubject
+from longstride.drafters.draft import Draft
+from longstride.drafters.protocol import Drafter, Market
 from longstride.drafters.tree import ROOT, Odds
 from longstride.sampling.grammar import Guide
 
@@ -14,20 +15,17 @@ _FORCED, _TAIL, _FIRST_CLOSER = 0, 1, 2
 _SURE = 0.5  # closers are offered only where no other guess is this likely
 
 
-class GrammarDrafter:
+class GrammarDrafter(Drafter):
     name = "grammar"
 
     def __init__(self) -> None:
         self._odds = Odds([1.0, 0.8, *[0.1] * len(_CLOSERS)])
         self._closers: list[tuple[int, int]] | None = None  # token and feature
 
-    def propose(self, drafts: Sequence[Draft], floor: float) -> None:
+    def propose(self, drafts: Sequence[Draft], market: Market) -> None:
         for draft in drafts:
             if draft.subject.guide and draft.subject.guide.needs_mask:
-                self._grow(draft, floor)
-
-    def release(self, subject: DraftSubject) -> None:
-        pass
+                self._grow(draft, market.floor)
 
     def _grow(self, draft: Draft, floor: float) -> None:
         """Visits the likeliest nodes first, its own included."""

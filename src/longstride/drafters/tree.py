@@ -49,6 +49,11 @@ class DraftTree:
         self.evidence[node].append((odds, feature))
         return node
 
+    def revise(self, node: int, odds: Odds, feature: int) -> None:
+        """Replaces a node's likelihood, for a drafter whose feature takes the present one into account."""
+        self.likelihoods[node] = odds.values[feature]
+        self.evidence[node].append((odds, feature))
+
     def chances(self) -> list[float]:
         """Each node's probability of being reached. Never above its parent's."""
         chances: list[float] = []

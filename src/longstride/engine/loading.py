@@ -4,24 +4,56 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
-from longstride import machine
-from longstride.checkpoints import open_checkpoint
+from longstride import _native, machine
+from longstride.checkpoints import Checkpoint, open_checkpoint
+from longstride.drafters import (
+    CallableDrafter,
+    Drafter,
+    GrammarDrafter,
+    LookupDrafter,
+    ModelDrafter,
+    PredictionDrafter,
+    RecycleDrafter,
+)
 from longstride.engine import budget
 from longstride.engine.costs import StepCosts
-from longstride.engine.model import Model
+from longstride.engine.model import DraftModel, Model
 from longstride.engine.options import EngineOptions
 from longstride.engine.planner import Planner
 from longstride.engine.scheduler import Limits
 from longstride.engine.speculator import Speculator
 from longstride.engine.step import Engine
-from longstride.errors import OptionError
-from longstride.graph import Graph, Program
+from longstride.errors import ModelError, OptionError
+from longstride.graph import Graph, Program, Value
 from longstride.models import read_architecture, record
 from longstride.sampling import SamplingDefaults
 from longstride.sampling.grammar import GrammarCompiler
 from longstride.text import Tokenizer
 from longstride.text.reasoning import ReasoningStyle
+
+# A small model loses much at 4 bits: 15% of its tokens a step, to save 6% of the step.
+_DRAFT_FORMAT = _native.Format.q8
+
+
+@dataclass(frozen=True)
+class _Recorded:
+    """A checkpoint that has been checked and sized, but not yet packed."""
+
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    graph: Graph
+    logits: Value
+    max_positions: int
+
+    def sampling_defaults(self) -> SamplingDefaults:
+        generation, config = self.checkpoint.generation_config, self.checkpoint.config
+        eos_tokens = generation.integers("eos_token_id") or config.integers("eos_token_id")
+        if self.tokenizer.eos_token_id is not None:
+            eos_tokens.append(self.tokenizer.eos_token_id)
+        return SamplingDefaults.read(generation, eos_tokens, self.logits.width)
 
 
 def load_model(
@@ -31,47 +63,95 @@ def load_model(
     max_rows: int = Limits().rows,
     progress: bool = True,
 ) -> Model:
-    checkpoint = open_checkpoint(name, progress=progress, check_config=read_architecture)
-    architecture = read_architecture(checkpoint.config)
-    graph = Graph(checkpoint, options.weight_format())
-    logits = record(architecture, checkpoint, graph)
-    tokenizer = Tokenizer.from_folder(checkpoint.folder)
-    eos_tokens = checkpoint.generation_config.integers("eos_token_id") or checkpoint.config.integers(
-        "eos_token_id"
-    )
-    if tokenizer.eos_token_id is not None:
-        eos_tokens.append(tokenizer.eos_token_id)
-    defaults = SamplingDefaults.read(checkpoint.generation_config, eos_tokens, logits.width)
+    target = _record(name, options.weight_format(), progress)
+    defaults, parts = target.sampling_defaults(), [target]
+    if options.draft is not None and "model" in options.drafter_choices():
+        parts.append(_record(options.draft, _DRAFT_FORMAT, progress))
+        _check_vocabularies(*parts)
 
-    weight_bytes = graph.weight_bytes
+    weight_bytes = sum(part.graph.weight_bytes for part in parts)
     fitted = budget.fit(
         options,
         weight_bytes=weight_bytes,
-        page_bytes=graph.page_bytes,
-        max_positions=architecture.max_positions,
+        page_bytes=sum(part.graph.page_bytes for part in parts),
+        max_positions=target.max_positions,
         available=machine.available_memory(),
     )
     try:
         with _progress_bar(weight_bytes, shown=progress and sys.stderr.isatty()) as advance:
             runtime = options.make_runtime()
-            program = Program(graph, logits, runtime, pages=fitted.pages, max_rows=max_rows, advance=advance)
+            program, *drafts = [
+                Program(
+                    part.graph, part.logits, runtime, pages=fitted.pages, max_rows=max_rows, advance=advance
+                )
+                for part in parts
+            ]
     except MemoryError as error:
         raise OptionError(
             f"Not enough memory: the system refused room for {machine.format_size(weight_bytes)} of weights "
             "and the cache. Try weights q4, or less cache memory."
         ) from error
-    grammars = GrammarCompiler(tokenizer, program.vocabulary, defaults.eos_tokens)
-    style = ReasoningStyle.find(tokenizer)
-    return Model(checkpoint.name, program, tokenizer, defaults, fitted.context, grammars, style)
+    return Model(
+        target.checkpoint.name,
+        program,
+        target.tokenizer,
+        defaults,
+        fitted.context,
+        GrammarCompiler(target.tokenizer, program.vocabulary, defaults.eos_tokens),
+        ReasoningStyle.find(target.tokenizer),
+        DraftModel(drafts[0], parts[1].max_positions) if drafts else None,
+    )
 
 
 def make_engine(model: Model, options: EngineOptions) -> Engine:
     limits, program = Limits(), model.program
-    drafters = options.make_drafters(program.vocabulary)
-    speculator = (
-        Speculator(drafters, Planner(StepCosts.measure(program)), limits.draft_nodes) if drafters else None
-    )
+    max_nodes = limits.draft_nodes if options.max_draft is None else int(options.max_draft)
+    drafters = _make_drafters(model, options) if max_nodes else []
+    speculator = Speculator(drafters, Planner(StepCosts.measure(program)), max_nodes) if drafters else None
     return Engine(program, speculator, limits)
+
+
+def _record(name: str | os.PathLike[str], weight_format: _native.Format, progress: bool) -> _Recorded:
+    checkpoint = open_checkpoint(name, progress=progress, check_config=read_architecture)
+    architecture = read_architecture(checkpoint.config)
+    graph = Graph(checkpoint, weight_format)
+    logits = record(architecture, checkpoint, graph)
+    return _Recorded(
+        checkpoint, Tokenizer.from_folder(checkpoint.folder), graph, logits, architecture.max_positions
+    )
+
+
+def _check_vocabularies(target: _Recorded, draft: _Recorded) -> None:
+    """Padding and added tokens may differ, as they do within one family."""
+    ours, theirs = target.tokenizer.base_vocabulary(), draft.tokenizer.base_vocabulary()
+    if ours != theirs:
+        differing = sum(theirs.get(text) != token for text, token in ours.items())
+        raise ModelError(
+            f"{draft.checkpoint.name} cannot draft for {target.checkpoint.name}: its vocabulary has "
+            f"{len(theirs)} tokens and the model's has {len(ours)}, of which {differing} differ. "
+            "Use a smaller model of the same family."
+        )
+
+
+def _make_drafters(model: Model, options: EngineOptions) -> list[Drafter]:
+    makers: dict[str, Callable[[], Drafter]] = {
+        "lookup": LookupDrafter,
+        "prediction": PredictionDrafter,
+        "recycle": partial(RecycleDrafter, model.program.runtime),
+        "grammar": GrammarDrafter,
+    }
+    if model.draft:
+        makers["model"] = partial(ModelDrafter, model.draft.program, model.draft.context)
+    drafters: dict[str, Drafter] = {}
+    for choice in options.drafter_choices():
+        if isinstance(choice, str):
+            drafters[choice] = makers[choice]()
+            continue
+        name = getattr(choice, "__name__", type(choice).__name__)
+        while name in drafters or name in makers:
+            name += "'"
+        drafters[name] = CallableDrafter(choice, model.program.vocabulary, name)
+    return list(drafters.values())
 
 
 @contextmanager

@@ -16,6 +16,12 @@ from longstride.text.reasoning import Phase, ReasoningStyle
 
 
 @dataclass(frozen=True)
+class DraftModel:
+    program: Program
+    context: int
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     program: Program
@@ -24,6 +30,7 @@ class Model:
     context: int
     grammars: GrammarCompiler
     reasoning_style: ReasoningStyle | None
+    draft: DraftModel | None
 
     def request(
         self,
@@ -69,9 +76,23 @@ class Model:
             cache_salt,
             grammar=self.grammars.compile(constraint) if constraint else None,
             kept_tokens=frozenset(t for t in map(self.tokenizer.token_id, tool_markers) if t is not None),
+            prediction=self._encode_prediction(params.prediction or ""),
             style=style,
             phase=style.phase_after(tokens, self.tokenizer) if style else Phase.CONTENT,
         )
+
+    def _encode_prediction(self, text: str) -> list[int]:
+        try:
+            tokens = self.tokenizer.encode(text, add_special_tokens=False) if text else []
+        except RequestError as error:
+            raise RequestError(str(error).replace("prompt", "prediction"), "prediction") from None
+        if len(tokens) > self.context:
+            raise RequestError(
+                f"The prediction has {len(tokens)} tokens, but the context holds {self.context}.",
+                "prediction",
+            )
+        check_token_ids(tokens, self.program.vocabulary, "prediction")
+        return tokens
 
 
 def _as_token(token: object) -> int:

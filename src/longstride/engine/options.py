@@ -1,15 +1,16 @@
 """The engine's options: named alike on every command and in Python."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
 from longstride import _native, machine
-from longstride.drafters import CallableDrafter, Drafter, DraftFunction, GrammarDrafter, LookupDrafter
+from longstride.drafters import DraftFunction
 from longstride.errors import OptionError
 
-_BUILT_IN_DRAFTERS: dict[str, Callable[[], Drafter]] = {"lookup": LookupDrafter, "grammar": GrammarDrafter}
+# In the order that they run, after users' own. The last three build on the guesses of those before them.
+_BUILT_IN_DRAFTERS = ("lookup", "prediction", "recycle", "grammar", "model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,18 +20,21 @@ class EngineOptions:
     context: int | None = None
     cache_memory: int | str | None = None
     drafters: str | DraftFunction | Sequence[str | DraftFunction] = "auto"
+    draft: str | os.PathLike[str] | None = None
+    max_draft: int | None = None
 
     def __post_init__(self) -> None:
         """Refuses bad options before anything is downloaded."""
         if self.weights not in ("auto", *_native.Format.__members__):
             raise OptionError(f"weights must be auto, q8, q4 or bf16, not {self.weights!r}.")
-        for name, low, high in (("threads", 1, 1024), ("context", 2, 1 << 30)):
+        for name, low, high in (("threads", 1, 1024), ("context", 2, 1 << 30), ("max_draft", 0, 128)):
             value = getattr(self, name)
             is_integer = isinstance(value, Integral) and not isinstance(value, bool)
             if value is not None and not (is_integer and low <= value <= high):
                 raise OptionError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
         self.cache_bytes()
-        self._drafter_choices()
+        if self.draft is None and "model" in self.drafter_choices():
+            raise OptionError("The drafter 'model' needs a draft model: name one with --draft, or draft=.")
         instruction_set()
 
     def weight_format(self) -> _native.Format:
@@ -46,20 +50,7 @@ class EngineOptions:
         except RuntimeError as error:
             raise OptionError(f"Cannot start {threads} threads: {error}.") from error
 
-    def make_drafters(self, vocabulary: int) -> list[Drafter]:
-        drafters: dict[str, Drafter] = {}
-        for choice in self._drafter_choices():
-            if isinstance(choice, str):
-                drafters[choice] = _BUILT_IN_DRAFTERS[choice]()
-                continue
-            name = getattr(choice, "__name__", type(choice).__name__)
-            while name in drafters or name in _BUILT_IN_DRAFTERS:
-                name += "'"
-            drafters[name] = CallableDrafter(choice, vocabulary, name)
-        # The grammar goes last, because it builds on the guesses of the others.
-        return sorted(drafters.values(), key=lambda drafter: isinstance(drafter, GrammarDrafter))
-
-    def _drafter_choices(self) -> list[str | DraftFunction]:
+    def drafter_choices(self) -> list[str | DraftFunction]:
         given = self.drafters
         items = (
             given.split(",") if isinstance(given, str) else given if isinstance(given, Sequence) else [given]
@@ -68,7 +59,7 @@ class EngineOptions:
         for item in items:
             name = item.strip() if isinstance(item, str) else None
             if name == "auto":
-                choices += _BUILT_IN_DRAFTERS
+                choices += [name for name in _BUILT_IN_DRAFTERS if name != "model" or self.draft is not None]
             elif name in _BUILT_IN_DRAFTERS:
                 choices.append(name)
             elif callable(item):
@@ -76,7 +67,9 @@ class EngineOptions:
             elif name != "none" or len(items) > 1:
                 names = ", ".join(_BUILT_IN_DRAFTERS)
                 raise OptionError(f"drafters must be auto, none, or some of: {names}. {item!r} does not fit.")
-        return choices
+        return sorted(
+            choices, key=lambda choice: _BUILT_IN_DRAFTERS.index(choice) if isinstance(choice, str) else -1
+        )
 
 
 def instruction_set() -> str:

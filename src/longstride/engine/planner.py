@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from longstride.drafters import Draft
+from longstride.drafters import Draft, Market
 from longstride.engine.costs import FETCH_ROWS, StepCosts
 
 _LOWEST_FLOOR = 0.02
@@ -45,6 +45,16 @@ class Planner:
         """A chance below which no guess is likely to repay its row."""
         row_seconds = (self.costs.of_rows(load.rows + 2) - self.costs.of_rows(load.rows)) / 2
         return max(_LOWEST_FLOOR, 0.5 * row_seconds * load.decoding / self.plain_seconds(load))
+
+    def market(self, load: Load) -> Market:
+        costs = self.costs
+        fixed = self.plain_seconds(load) - costs.of_rows(load.rows)
+        attention = costs.per_key * load.decoding_context / load.decoding
+
+        def seconds(guesses: int) -> float:
+            return fixed + costs.of_rows(load.rows + guesses) + attention * guesses
+
+        return Market(self.floor(load), load.decoding, load.spare_rows, seconds)
 
     def plan(self, drafts: Sequence[Draft], load: Load, max_nodes: int) -> Plan:
         """Ranks all sequences' nodes, and takes the count with the most expected tokens a second.

@@ -1,5 +1,6 @@
 """A request that has been checked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from longstride.sampling import SamplingParams
@@ -19,6 +20,7 @@ class Request:
     cache_salt: str | None = None
     grammar: Grammar | None = None
     kept_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for a tool-call parser
+    prediction: Sequence[int] = ()
     style: ReasoningStyle | None = None
     phase: Phase = Phase.CONTENT  # where the prompt leaves off
 

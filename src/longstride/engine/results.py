@@ -40,6 +40,9 @@ class Completion:
     """One for each prompt token. The first, which nothing predicts, is None."""
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""
+    accepted_prediction_tokens: int
+    """Tokens of the request's `prediction` that appeared in the answer."""
+    rejected_prediction_tokens: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.cache import PageTable
+from longstride.drafters.prediction import count_accepted
 from longstride.engine.request import Request
 from longstride.engine.results import Completion, FinishReason, Piece, Speculation
 from longstride.engine.transcript import Transcript
@@ -47,6 +48,7 @@ class Sequence:
         self.cursor = 0
         self.table = PageTable(request.cache_salt)
         self.cached_tokens: int | None = None  # set when it is first admitted
+        self.cache_salt, self.prediction = request.cache_salt, request.prediction
         self.guide = request.new_guide()
         self.ended = False
         self.steps = self.drafted = self.accepted = 0
@@ -59,7 +61,7 @@ class Sequence:
         self._listener = listener
         self._index = index
         self._streaming = streaming
-        self._picker = Picker(program.runtime, program.vocabulary, params, request.prompt, sample)
+        self.picker = Picker(program.runtime, program.vocabulary, params, request.prompt, sample)
         self._transcript = Transcript(request, tokenizer, self.guide)
         self._logprobs: list[TokenLogprob] | None = None if params.logprobs is None else []
         self._reported = 0
@@ -90,7 +92,7 @@ class Sequence:
             self._transcript.finish("length")
             return None
         try:
-            token = self._picker.pick(self._program.logits, row, len(self.tokens), mask)
+            token = self.picker.pick(self._program.logits, row, len(self.tokens), mask)
         except NothingAllowedError:
             if mask is None or self.guide is None or not self.guide.may_end:
                 raise
@@ -131,6 +133,7 @@ class Sequence:
         )
 
     def _completion(self, finish_reason: FinishReason) -> Completion:
+        predicted = count_accepted(self.prediction, self.tokens[self.prompt_length :])
         return Completion(
             text="".join(self._transcript.content),
             reasoning="".join(self._transcript.reasoning) or None,
@@ -144,4 +147,6 @@ class Sequence:
             prompt_token_ids=self.tokens[: self.prompt_length],
             prompt_logprobs=self.prompt_logprobs,
             cached_tokens=self.cached_tokens or 0,
+            accepted_prediction_tokens=predicted,
+            rejected_prediction_tokens=len(self.prediction) - predicted,
         )

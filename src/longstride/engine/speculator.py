@@ -3,10 +3,12 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 from collections.abc import Sequence as Several
 from dataclasses import dataclass, field
 
-from longstride.drafters import ROOT, Draft, Drafter, DraftSubject, DraftTree
+from longstride import _native
+from longstride.drafters import ROOT, Draft, Drafter, DraftSubject, DraftTree, Market
 from longstride.engine.planner import Load, Planner
 from longstride.engine.sequence import Sequence
 from longstride.engine.work import Work
@@ -27,6 +29,7 @@ class _Account:
 
     drafter: Drafter
     credit: float  # seconds
+    working: bool = False  # in this step
     dropped_for: set[DraftSubject] = field(default_factory=set)
 
 
@@ -51,18 +54,20 @@ class Speculator:
         rows = sum(work.count for work in batch)
         load = Load(len(decoding), sum(len(work.sequence.tokens) for work in decoding), rows, max_rows - rows)
         drafts = [Draft(work.sequence, self._max_nodes, work.sequence.tokens_left - 1) for work in willing]
-        plain, floor = self.planner.plain_seconds(load), self.planner.floor(load)
+        plain, market = self.planner.plain_seconds(load), self.planner.market(load)
         for account in self._accounts:
             account.credit = min(account.credit + _ALLOWANCE * plain, _MOST_CREDIT_STEPS * plain)
-            if account.credit > 0:
+            account.working = account.credit > 0
+            if account.working:
+                _call(account, account.drafter.prepare, drafts, market)
                 start = time.perf_counter()
-                self._propose(account, drafts, floor)
+                _call(account, account.drafter.propose, drafts, market)
                 account.credit -= time.perf_counter() - start
 
         deadline = time.perf_counter() + max(_PRUNING_SHARE * plain, _PRUNING_SECONDS)
         for draft in drafts:
             if draft.subject.guide and draft.subject.guide.needs_mask:
-                draft.prune(floor, deadline)
+                draft.prune(market.floor, deadline)
 
         plan = self.planner.plan(drafts, load, self._max_nodes)
         for account in self._accounts:
@@ -91,17 +96,33 @@ class Speculator:
             account.dropped_for.discard(sequence)
             account.drafter.release(sequence)
 
-    def _propose(self, account: _Account, drafts: list[Draft], floor: float) -> None:
-        if account.dropped_for:
-            drafts = [draft for draft in drafts if draft.subject not in account.dropped_for]
-        try:
-            account.drafter.propose(drafts, floor)
-        except (Exception, SystemExit) as error:
-            if len(drafts) == 1:
-                account.dropped_for.add(drafts[0].subject)
-                _log.warning(
-                    "Drafter '%s' failed, and is off for this request: %r", account.drafter.name, error
-                )
-                return
-            for draft in drafts:  # find whose fault it was
-                self._propose(account, [draft], floor)
+    def show(self, work: Work, logits: _native.Output) -> None:
+        """Lets the drafters see the logits of the rows that were checked."""
+        if (tree := work.tree) is None:
+            return
+        text, tokens = work.sequence.tokens, tree.tokens
+        scored = [(text[work.end - 2], text[work.end - 1])]
+        for node in work.nodes:
+            parent = tree.parents[node]
+            scored.append((text[work.end - 1] if parent == ROOT else tokens[parent], tokens[node]))
+        for account in self._accounts:
+            if account.working and work.sequence not in account.dropped_for:
+                start = time.perf_counter()
+                account.drafter.observe(work.sequence, scored, logits, work.root_row)
+                account.credit -= time.perf_counter() - start
+
+
+def _call(
+    account: _Account, method: Callable[[list[Draft], Market], None], drafts: list[Draft], market: Market
+) -> None:
+    if account.dropped_for:
+        drafts = [draft for draft in drafts if draft.subject not in account.dropped_for]
+    try:
+        method(drafts, market)
+    except (Exception, SystemExit) as error:
+        if len(drafts) == 1:
+            account.dropped_for.add(drafts[0].subject)
+            _log.warning("Drafter '%s' failed, and is off for this request: %r", account.drafter.name, error)
+            return
+        for draft in drafts:  # find whose fault it was
+            _call(account, method, [draft], market)

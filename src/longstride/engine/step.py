@@ -82,6 +82,7 @@ class Engine:
             self.pool.share(table, sequence.tokens, sequence.cursor)
         if self.speculator:
             self.speculator.learn(work)
+            self.speculator.show(work, self.program.logits)
         if work.walks:
             sequence.report()
         if sequence.ended:

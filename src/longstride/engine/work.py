@@ -11,12 +11,12 @@ from longstride.graph import Span
 class Work:
     __slots__ = (
         "_children",
-        "_root_row",
         "count",
         "decoding",
         "end",
         "nodes",
         "path",
+        "root_row",
         "sequence",
         "tree",
         "walks",
@@ -34,7 +34,7 @@ class Work:
         self.nodes: list[int] = []  # the tree's nodes that get a row; a node's index here is its place
         self.path: list[int] = []  # the places of the accepted nodes
         self._children: dict[tuple[int, int], int] = {}  # (parent's place, token) -> place
-        self._root_row = 0
+        self.root_row = 0
 
     def span(self) -> Span:
         sequence = self.sequence
@@ -52,7 +52,7 @@ class Work:
         """Takes the prompt's logits, which start at `first_row`. Returns whether a walk follows."""
         for row in range(first_row, first_row + self.wanted - self.walks):
             self.sequence.score_prompt(row)
-        self._root_row = first_row + self.wanted - 1
+        self.root_row = first_row + self.wanted - 1
         self.sequence.steps += self.walks
         self.sequence.drafted += len(self.nodes)
         return self.walks
@@ -60,7 +60,7 @@ class Work:
     def advance(self, mask: NDArray[np.int32] | None) -> bool:
         """Emits the model's pick at the node reached. If it was guessed, moves there and returns True."""
         place = self.path[-1] if self.path else ROOT
-        token = self.sequence.emit(self._root_row + 1 + place, mask)
+        token = self.sequence.emit(self.root_row + 1 + place, mask)
         if token is None or (child := self._children.get((place, token))) is None:
             return False
         self.path.append(child)

@@ -70,6 +70,8 @@ class SamplingParams:
     """Lark or GBNF."""
     reasoning_budget: int | None = None
     """The most tokens that a chat model may think for. Its reasoning is then closed, and it answers."""
+    prediction: str | None = None
+    """Text that much of the answer is expected to repeat, such as a file being edited. It only adds speed."""
     speculate: bool = True
     """False turns drafting off for this request. The answer is the same."""
 
@@ -99,7 +101,7 @@ class SamplingParams:
             values["choice"] = _strings("choice", self.choice)
             if not values["choice"]:
                 raise _invalid("choice", "one string or more", self.choice)
-        for name in ("regex", "grammar"):
+        for name in ("regex", "grammar", "prediction"):
             if not isinstance(getattr(self, name), str | None):
                 raise _invalid(name, "a string", getattr(self, name))
         for name, value in values.items():  # plain types, and copies that the caller cannot change

@@ -103,6 +103,12 @@ class Picker:
             min_p=params.min_p or 0.0,
         )
 
+    def contenders(
+        self, logits: _native.Output, row: int, position: int, count: int
+    ) -> list[tuple[int, float]]:
+        """A draft model's best tokens, each with its logit plus the noise that `pick` will give it."""
+        return self._sampler.contenders(logits, row, position, count)
+
     def pick(
         self, logits: _native.Output, row: int, position: int, mask: NDArray[np.int32] | None = None
     ) -> int:

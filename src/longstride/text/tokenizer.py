@@ -134,6 +134,11 @@ class Tokenizer:
         token: int | None = self._backend.token_to_id(text)
         return token
 
+    def base_vocabulary(self) -> dict[str, int]:
+        """Each token's id, the added ones aside."""
+        vocabulary: dict[str, int] = self._backend.get_vocab(with_added_tokens=False)
+        return vocabulary
+
     def to_json(self) -> str:
         """As tokenizer.json would hold it."""
         text: str = self._backend.to_str()
