@@ -1,17 +1,18 @@
 """`longstride bench`: how fast a model runs on this machine."""
 
 import json
-from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from longstride.cli import options
+from longstride.cli.files import read_text
 from longstride.cli.terminal import printable
 from longstride.defaults import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from longstride.benchmark import Report
+    from longstride.benchmark.report import Report
 
 
 @options.with_engine_options
@@ -20,24 +21,31 @@ def bench(
     model: options.Model = DEFAULT_MODEL,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
     rounds: Annotated[int, Option(min=1, metavar="N", help="Each figure is a median over this many.")] = 5,
+    prompts: Annotated[
+        Path | None,
+        Option(metavar="FILE.jsonl", help="Measure the drafters on these. [default: a small built-in set]"),
+    ] = None,
 ) -> None:
-    """Measure prefill, decode, the cost of checking guesses, and the memory-read limit."""
-    from longstride.benchmark import measure
+    """Measure prefill, decode, the memory-read limit, and the speed-up from each drafter."""
+    from longstride.benchmark.prompts import read_cases
+    from longstride.benchmark.report import measure
     from longstride.engine.options import EngineOptions
 
     engine_options = EngineOptions(**engine)
-    report = measure(model, engine_options, rounds)
-    print(json.dumps(asdict(report), indent=2) if as_json else printable(_table(report)))
+    cases = read_cases(read_text(prompts), str(prompts)) if prompts else None
+    report = measure(model, engine_options, rounds, cases)
+    print(json.dumps(report.as_json(), indent=2) if as_json else printable(_table(report)))
 
 
 def _table(report: "Report") -> str:
+    speeds = report.speeds
     figures = {
         "load": f"{report.load_seconds:.1f} s",
-        "read limit": f"{report.read_limit_bytes_per_second / 1e9:.1f} GB/s",
-        f"prefill, {report.prompt_tokens} tokens": f"{report.prefill_tokens_per_second:.1f} tokens/s",
-        "plain decode": f"{report.decode_tokens_per_second:.1f} tokens/s",
-        "  weights streamed at": f"{report.decode_share_of_read_limit:.0%} of the read limit",
-        "  outside the forward call": f"{report.outside_forward_share:.1%} of a step, sampling with top-p",
+        "read limit": f"{speeds.read_limit_bytes_per_second / 1e9:.1f} GB/s",
+        f"prefill, {speeds.prompt_tokens} tokens": f"{speeds.prefill_tokens_per_second:.1f} tokens/s",
+        "plain decode": f"{speeds.decode_tokens_per_second:.1f} tokens/s",
+        "  weights streamed at": f"{speeds.decode_share_of_read_limit:.0%} of the read limit",
+        "  outside the forward call": f"{speeds.outside_forward_share:.1%} of a step, sampling with top-p",
     }
     return "\n".join(
         [
@@ -46,12 +54,26 @@ def _table(report: "Report") -> str:
             "",
             *(f"{name:<28}{value}" for name, value in figures.items()),
             "",
-            f"One pass with {report.prompt_tokens} tokens of context, in ms",
+            f"One pass with {speeds.prompt_tokens} tokens of context, in ms",
             f"{'rows':>4}{'total':>9}{'matmul':>9}{'attention':>11}{'other':>8}{'x 1 row':>9}",
             *(
                 f"{cost.rows:>4}{cost.ms:>9.1f}{cost.matmul_ms:>9.1f}{cost.attention_ms:>11.1f}"
                 f"{cost.other_ms:>8.1f}{cost.ratio:>9.2f}"
-                for cost in report.passes
+                for cost in speeds.passes
             ),
+            *(_drafter_lines(report) if report.drafters else ()),
         ]
     )
+
+
+def _drafter_lines(report: "Report") -> list[str]:
+    return [
+        "",
+        f"Decoding {report.prompts} prompts, adding one drafter at a time",
+        f"{'drafter':<14}{'speed-up':>9}{'tokens a step':>15}  answers",
+        *(
+            f"+ {gain.drafter:<12}{gain.speed_up:>8.2f}x{gain.tokens_per_step:>15.2f}  "
+            + ("the same" if gain.same_answers else "CHANGED")
+            for gain in report.drafters
+        ),
+    ]

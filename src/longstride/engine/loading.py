@@ -104,11 +104,15 @@ def load_model(
 
 
 def make_engine(model: Model, options: EngineOptions) -> Engine:
-    limits, program = Limits(), model.program
-    max_nodes = limits.draft_nodes if options.max_draft is None else int(options.max_draft)
-    drafters = _make_drafters(model, options) if max_nodes else []
-    speculator = Speculator(drafters, Planner(StepCosts.measure(program)), max_nodes) if drafters else None
-    return Engine(program, speculator, limits)
+    speculates = options.drafter_choices() and options.max_draft != 0
+    speculator = make_speculator(model, options, StepCosts.measure(model.program)) if speculates else None
+    return Engine(model.program, speculator, Limits())
+
+
+def make_speculator(model: Model, options: EngineOptions, costs: StepCosts) -> Speculator:
+    return Speculator(
+        _make_drafters(model, options), Planner(costs), int(options.max_draft or Limits().draft_nodes)
+    )
 
 
 def _record(name: str | os.PathLike[str], weight_format: _native.Format, progress: bool) -> _Recorded:

@@ -1,4 +1,4 @@
-"""Measures the engine on this machine.
+"""The speed of prefill, of plain decoding and of a pass of several rows, beside the memory-read limit.
 
 Every round takes each measurement once, and a ratio is the median of ratios taken moments apart, so that a
 machine whose speed drifts moves both sides alike.
@@ -9,13 +9,10 @@ import time
 from dataclasses import dataclass
 from statistics import median
 
-from longstride import machine
+from longstride.benchmark import driver
 from longstride.cache import PAGE_SLOTS
-from longstride.engine.loading import load_model, make_engine
 from longstride.engine.model import Model
-from longstride.engine.options import EngineOptions
-from longstride.engine.results import Piece
-from longstride.engine.sequence import Failure, Sequence
+from longstride.engine.sequence import Sequence
 from longstride.engine.step import Engine
 from longstride.errors import OptionError
 from longstride.graph import Program
@@ -39,14 +36,7 @@ class PassCost:
 
 
 @dataclass(frozen=True)
-class Report:
-    model: str
-    weights: str
-    cpu: str
-    isa: str
-    threads: int
-    weight_bytes: int
-    load_seconds: float
+class Speeds:
     read_limit_bytes_per_second: float
     prompt_tokens: int
     prefill_tokens_per_second: float
@@ -65,11 +55,7 @@ class _Burst:
     reads: list[float]
 
 
-def measure(name: str, options: EngineOptions, rounds: int) -> Report:
-    start = time.perf_counter()
-    model = load_model(name, options)
-    engine = make_engine(model, options)
-    load_seconds = time.perf_counter() - start
+def measure_speeds(model: Model, engine: Engine, rounds: int) -> Speeds:
     if model.context < 2 * PAGE_SLOTS:
         raise OptionError(f"The benchmark needs a context of {2 * PAGE_SLOTS} tokens, not {model.context}.")
     program, length = model.program, min(_PROMPT_TOKENS, model.context - max(_PASS_ROWS))
@@ -79,10 +65,8 @@ def measure(name: str, options: EngineOptions, rounds: int) -> Report:
     passes: dict[int, list[tuple[float, ...]]] = {rows: [] for rows in _PASS_ROWS}
     for index in range(rounds):
         prompt = random.Random(index).choices(range(program.vocabulary), k=length)
-        sequence = _sequence(engine, model, prompt, salt=f"prefill {index}")
         start = time.perf_counter()
-        while len(sequence.tokens) == length:
-            engine.step()
+        sequence = _start_plain(engine, model, prompt, salt=f"prefill {index}")
         prefills.append(time.perf_counter() - start)
         engine.pool.grow(sequence.table, length + max(_PASS_ROWS))
         for rows, costs in passes.items():
@@ -92,14 +76,7 @@ def measure(name: str, options: EngineOptions, rounds: int) -> Report:
 
     # The limit is the best way to read, chosen over all readings so that noise does not choose it.
     best = min(range(len(_READ_STREAMS)), key=lambda way: median(burst.reads[way] for burst in bursts))
-    return Report(
-        model=model.name,
-        weights=options.weight_format().name,
-        cpu=machine.cpu_name(),
-        isa=program.runtime.isa,
-        threads=program.runtime.threads,
-        weight_bytes=program.streamed_bytes,
-        load_seconds=load_seconds,
+    return Speeds(
         read_limit_bytes_per_second=program.streamed_bytes / median(burst.reads[best] for burst in bursts),
         prompt_tokens=length,
         prefill_tokens_per_second=length / median(prefills),
@@ -110,7 +87,7 @@ def measure(name: str, options: EngineOptions, rounds: int) -> Report:
     )
 
 
-def _sequence(engine: Engine, model: Model, prompt: list[int], salt: str) -> Sequence:
+def _start_plain(engine: Engine, model: Model, prompt: list[int], salt: str) -> Sequence:
     params = SamplingParams(
         temperature=0.8,
         top_p=0.95,
@@ -120,17 +97,7 @@ def _sequence(engine: Engine, model: Model, prompt: list[int], salt: str) -> Seq
         ignore_eos=True,
         speculate=False,
     )
-    request = model.request(prompt, params, cache_salt=salt)
-    sequence = Sequence(
-        request, model.program, model.tokenizer, _raise_failure, sample=0, index=0, streaming=True
-    )
-    engine.add(sequence)
-    return sequence
-
-
-def _raise_failure(event: Piece | Failure) -> None:
-    if isinstance(event, Failure):
-        raise event.error
+    return driver.start(engine, model, model.request(prompt, params, cache_salt=salt))
 
 
 def _time_pass(program: Program, prompt: list[int], pages: list[int], rows: int) -> tuple[float, ...]:
@@ -147,8 +114,7 @@ def _time_pass(program: Program, prompt: list[int], pages: list[int], rows: int)
 def _decode(engine: Engine, model: Model, salt: str) -> list[_Burst]:
     """Whole plain steps from a short prompt, so that nearly all the bytes read are weights."""
     program = model.program
-    sequence = _sequence(engine, model, [token % program.vocabulary for token in range(100, 108)], salt)
-    engine.step()
+    sequence = _start_plain(engine, model, [token % program.vocabulary for token in range(100, 108)], salt)
     bursts = []
     for _ in range(_DECODE_BURSTS):
         reads = [

@@ -1,0 +1,103 @@
+"""The prompts that drafters are measured on: a user's JSON Lines, or a small set of ours."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from longstride.engine.model import Model
+from longstride.engine.request import Request
+from longstride.errors import RequestError
+from longstride.sampling import SamplingParams
+
+_DEFAULT_TOKENS = 64
+
+_FUNCTION = '''def mean_by_key(rows, key, field):
+    """The mean of `field` for each value of `key`."""
+    totals, counts = {}, {}
+    for row in rows:
+        totals[row[key]] = totals.get(row[key], 0) + row[field]
+        counts[row[key]] = counts.get(row[key], 0) + 1
+    return {name: totals[name] / counts[name] for name in totals}
+'''
+_NOTICE = (
+    "The town library will close for six weeks from the first of March while its roof is replaced. Books on "
+    "loan may be returned to the post office, and no fines will be charged until the library reopens. The "
+    "children's reading hour moves to the school hall on Saturday mornings."
+)
+_FIELDS = {"guest_name": "string", "number_of_nights": "integer", "breakfast_included": "boolean"}
+_BOOKING = {
+    "type": "object",
+    "properties": {name: {"type": kind} for name, kind in _FIELDS.items()},
+    "required": list(_FIELDS),
+    "additionalProperties": False,
+}
+_BUILT_IN: list[dict[str, Any]] = [
+    {"prompt": "Why does bread rise? Explain it to a curious teenager."},
+    {"prompt": "A 240-litre tank leaks 15 litres an hour. When is it a quarter full? Show your steps."},
+    {"prompt": f"Summarise this notice.\n\n{_NOTICE}"},
+    {"prompt": f"Rename this function to group_means, and show all of it.\n\n```python\n{_FUNCTION}```"},
+    {
+        "prompt": "Give this booking as JSON: three nights for Room Service Ltd, with breakfast.",
+        "response_format": {"json_schema": {"schema": _BOOKING}},
+    },
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    source: str  # for errors
+    messages: Any
+    params: SamplingParams
+
+    def request(self, model: Model) -> Request:
+        try:
+            if model.tokenizer.has_chat_template:
+                return model.request(
+                    model.tokenizer.encode_chat(self.messages), self.params, starts_text=True
+                )
+            return model.request(model.tokenizer.encode(self.messages[-1].get("content")), self.params)
+        except RequestError as error:
+            raise RequestError(f"{self.source}: {error}") from None
+
+
+def built_in_cases() -> list[Case]:
+    return [_case(fields, "A built-in prompt") for fields in _BUILT_IN]
+
+
+def read_cases(text: str, file: str) -> list[Case]:
+    """Each line is a chat completions body, or has a `prompt` that stands for one user message."""
+    cases = []
+    for number, line in enumerate(text.split("\n"), 1):
+        source = f"{file}, line {number}"
+        try:
+            if line.strip():
+                cases.append(_case(json.loads(line), source))
+        except RequestError as error:
+            raise RequestError(f"{source}: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"{source} is not valid JSON: {error}.") from None
+    if not cases:
+        raise RequestError(f"{file} holds no prompts.")
+    return cases
+
+
+def _case(fields: Any, source: str) -> Case:
+    prompt = _nested(fields, "prompt")
+    messages = _nested(fields, "messages") or (prompt and [{"role": "user", "content": prompt}])
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        raise RequestError('each line must be a JSON object with "prompt", or a list of "messages".')
+    any_object = {"type": "object"} if _nested(fields, "response_format", "type") == "json_object" else None
+    params = SamplingParams(
+        max_tokens=fields.get("max_tokens", _DEFAULT_TOKENS),
+        temperature=fields.get("temperature", 0),
+        seed=0,
+        json_schema=_nested(fields, "response_format", "json_schema", "schema") or any_object,
+        prediction=_nested(fields, "prediction", "content"),
+    )
+    return Case(source, messages, params)
+
+
+def _nested(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

@@ -1,0 +1,57 @@
+"""Everything that `longstride bench` shows."""
+
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from longstride import machine
+from longstride.benchmark.drafters import DrafterGain, measure_drafters
+from longstride.benchmark.passes import Speeds, measure_speeds
+from longstride.benchmark.prompts import Case, built_in_cases
+from longstride.engine.loading import load_model, make_engine
+from longstride.engine.options import EngineOptions
+from longstride.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    weights: str
+    cpu: str
+    isa: str
+    threads: int
+    weight_bytes: int
+    load_seconds: float
+    speeds: Speeds
+    prompts: int
+    drafters: list[DrafterGain]
+
+    def as_json(self) -> dict[str, Any]:
+        fields = asdict(self)
+        speeds: dict[str, Any] = fields.pop("speeds")
+        return fields | speeds
+
+
+def measure(name: str, options: EngineOptions, rounds: int, cases: list[Case] | None) -> Report:
+    start = time.perf_counter()
+    model = load_model(name, options)
+    engine = make_engine(model, options)
+    load_seconds = time.perf_counter() - start
+    requests = [case.request(model) for case in cases or ()]
+    for case in built_in_cases() if cases is None else ():
+        with suppress(RequestError):  # it does not fit a short context
+            requests.append(case.request(model))
+    program = model.program
+    return Report(
+        model=model.name,
+        weights=options.weight_format().name,
+        cpu=machine.cpu_name(),
+        isa=program.runtime.isa,
+        threads=program.runtime.threads,
+        weight_bytes=program.streamed_bytes,
+        load_seconds=load_seconds,
+        speeds=measure_speeds(model, engine, rounds),
+        prompts=len(requests),
+        drafters=measure_drafters(model, engine, options, requests),
+    )
