@@ -1,5 +1,7 @@
 """Readies a JSON Schema for llguidance."""
 
+import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -21,6 +23,15 @@ _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4"
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 
+# llguidance reads every number as a double. Large bounds move inwards, so that rounding lets nothing past.
+_EXACT, _HUGE = 2**53, sys.float_info.max
+_INWARDS = {
+    "minimum": math.inf,
+    "exclusiveMinimum": math.inf,
+    "maximum": -math.inf,
+    "exclusiveMaximum": -math.inf,
+}
+
 
 def for_llguidance(schema: Mapping[str, Any], param: str = "tools") -> dict[str, Any]:
     """`schema` with our layout, in place of any options of its own. Errors blame `param`."""
@@ -30,25 +41,44 @@ def for_llguidance(schema: Mapping[str, Any], param: str = "tools") -> dict[str,
                 f"Cannot enforce {param}: its $ref recurses without end, so no finite value matches it.",
                 param,
             )
-        return {**_without_other_formats(schema), "x-guidance": _LAYOUT}
+        return {**_enforceable(schema, param), "x-guidance": _LAYOUT}
     except RecursionError:
         raise RequestError(
             f"Cannot enforce {param}: its nesting or its chain of $ref is too deep.", param
         ) from None
 
 
-def _without_other_formats(schema: Any) -> Any:
+def _enforceable(schema: Any, param: str) -> Any:
+    """Drops formats that are annotations, and mends or refuses what llguidance would enforce wrongly."""
     if isinstance(schema, list):
-        return [_without_other_formats(item) for item in schema]
+        return [_enforceable(item, param) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
-    kept = {}
+    kept: dict[str, Any] = {}
     for key, value in schema.items():
         if key in _NAMING_KEYWORDS and isinstance(value, Mapping):
-            kept[key] = {name: _without_other_formats(item) for name, item in value.items()}
+            kept[key] = {name: _enforceable(item, param) for name, item in value.items()}
+        elif key in ("const", "enum") and _holds_inexact_integer(value):
+            raise RequestError(f"Cannot enforce {param}: its {key} holds an integer beyond 2^53.", param)
+        elif key in _INWARDS and isinstance(value, int | float) and _EXACT < abs(value) < _HUGE:
+            bound = math.nextafter(value, _INWARDS[key])
+            kept[key] = int(bound) if abs(bound) < 2**63 else bound  # it parses long floats inexactly
         elif key != "format" or not isinstance(value, str) or value in _FORMATS:
-            kept[key] = value if key in _DATA_KEYWORDS else _without_other_formats(value)
+            kept[key] = value if key in _DATA_KEYWORDS else _enforceable(value, param)
+    least = schema.get("minProperties")
+    if isinstance(least, int | float) and least > len(_listed(schema.get("required"))) + 1:
+        raise RequestError(
+            f"Cannot enforce {param}: minProperties could be met by repeating a key. "
+            "Name the keys in required.",
+            param,
+        )
     return kept
+
+
+def _holds_inexact_integer(value: object) -> bool:
+    if isinstance(value, list | Mapping):
+        return any(map(_holds_inexact_integer, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, int) and abs(value) > _EXACT
 
 
 class _Finiteness:
@@ -61,11 +91,12 @@ class _Finiteness:
 
     def __init__(self, root: Mapping[str, Any]) -> None:
         self._root = root
-        self._finite: set[str] = set()
-        self._entered: set[str] = set()
+        # Subschemas, by identity. Each is entered once a round, however many ways lead to it.
+        self._finite: set[int] = set()
+        self._entered: set[int] = set()
 
     def holds(self) -> bool:
-        """A reference counts as endless until it is shown finite, which may then show others to be."""
+        """A subschema counts as endless until it is shown finite, which may then show others to be."""
         for _ in range(self._MOST_ROUNDS):
             known, self._entered = len(self._finite), set()
             if self._check(self._root):
@@ -77,32 +108,35 @@ class _Finiteness:
     def _check(self, schema: Any) -> bool:
         if not isinstance(schema, Mapping):
             return True
-        if isinstance(reference := schema.get("$ref"), str) and not self._follow(reference):
+        if id(schema) not in self._finite and id(schema) not in self._entered:
+            self._entered.add(id(schema))
+            if self._has_own_base(schema) or self._has_way_out(schema):
+                self._finite.add(id(schema))
+        return id(schema) in self._finite
+
+    def _has_own_base(self, schema: Mapping[str, Any]) -> bool:
+        """Then the references inside it do not start from our root."""
+        base = schema.get("$id", schema.get("id"))
+        return schema is not self._root and isinstance(base, str) and not base.startswith("#")
+
+    def _has_way_out(self, schema: Mapping[str, Any]) -> bool:
+        if isinstance(reference := schema.get("$ref"), str) and not self._check(self._resolve(reference)):
             return False
         if not all(map(self._check, _listed(schema.get("allOf")))):
             return False
         for keyword in ("anyOf", "oneOf"):
             if (options := _listed(schema.get(keyword))) and not any(map(self._check, options)):
                 return False
-        kinds = _listed(schema.get("type")) or [schema.get("type")]
+        kinds = set(map(str, _listed(schema.get("type")) or [schema.get("type")]))
         return any(all(map(self._check, _needed_parts(schema, kind))) for kind in kinds)
-
-    def _follow(self, reference: str) -> bool:
-        if reference not in self._finite and reference not in self._entered:
-            self._entered.add(reference)
-            if self._check(self._resolve(reference)):
-                self._finite.add(reference)
-        return reference in self._finite
 
     def _resolve(self, reference: str) -> Any:
         start, *steps = unquote(reference).split("/")
         target: Any = self._root if start == "#" else None
         for step in steps:
-            target = (
-                target.get(step.replace("~1", "/").replace("~0", "~"))
-                if isinstance(target, Mapping)
-                else None
-            )
+            if not isinstance(target, Mapping) or self._has_own_base(target):
+                return None
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
         return target
 
 

@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from longstride.errors import GenerationError, RequestError
 from longstride.sampling.grammar.constraint import Constraint
 from longstride.sampling.grammar.endless import is_endless
+from longstride.sampling.grammar.vocabulary import grammar_tokenizer
 from longstride.text import Tokenizer
 
 _TRIAL_SECONDS = 2  # of processor time
@@ -65,7 +66,7 @@ class GrammarCompiler:
 
     def _compile(self, constraint: Constraint) -> Grammar:
         text = _survives_trial(constraint)
-        if constraint.format == "grammar" and is_endless(text):
+        if constraint.param == "grammar" and is_endless(text):
             raise _refusal(constraint, "it recurses without end, so no text matches it")
         tokenizer = self._grammar_tokenizer()
         matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -84,7 +85,7 @@ class GrammarCompiler:
                         "Constrained output needs an end-of-text token, and this model names none."
                     )
                 try:
-                    self._tokenizer = LLTokenizer(self._source.to_json(), self._vocabulary, self._eos_tokens)
+                    self._tokenizer = grammar_tokenizer(self._source, self._vocabulary, self._eos_tokens)
                 except ValueError as error:
                     raise RequestError(
                         f"This model's tokenizer cannot be used with a grammar: {error}"

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from longstride.errors import RequestError
+from longstride.sampling.grammar import gbnf
 from longstride.sampling.params import SamplingParams
 from longstride.text.schemas import for_llguidance
 
@@ -39,7 +40,9 @@ def constraint_of(params: SamplingParams) -> Constraint | None:
     if params.choice is not None:
         # One lexeme, since the parser limits the alternatives of a rule.
         options = " | ".join(json.dumps(option, ensure_ascii=False) for option in params.choice)
+        options = options.replace("\x7f", "\\u007f")  # JSON leaves it bare, and Lark does not allow that
         return Constraint("lark", f"start: CHOICE\nCHOICE: {options}", "choice")
     if params.grammar is not None:
-        return Constraint("grammar", params.grammar, "grammar")
+        lark = Constraint("lark", params.grammar, "grammar")  # its size is checked before it is read
+        return Constraint("gbnf", gbnf.respell(lark.text), "grammar") if gbnf.is_gbnf(lark.text) else lark
     return None

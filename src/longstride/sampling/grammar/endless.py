@@ -5,14 +5,16 @@ import re
 from collections import defaultdict
 
 _TOKEN = re.compile(
-    r"""(?P<head>^[ \t]*[?!]?(?P<defined>[A-Za-z_][\w-]*)(?:\.-?\d+)?(?:\[[^\n]*?\])?[ \t]*:(?!:))
+    r"""(?P<head>^[ \t]*[?!]*(?P<defined>[A-Za-z_][\w-]*)[ \t]*(?:\.[ \t]*-?\d+[ \t]*)?
+           (?:\[(?:"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/|[^]"/])*\])?(?:\.-?\d+)?[ \t]*:(?!:))
       | (?P<opaque>%(?:json|regex|llguidance)\s*)
       | (?://|\#|%(?:import|ignore|declare))[^\n]*
+      | ->[ \t]*[\w-]+
       | (?P<literal>"(?:\\.|[^"\\])*"i?|/(?:\\.|[^/\\])+/[a-z]*|<[^<>\s]+>)
-      | (?P<optional>[?*]|\{\s*0*\s*[,}][\d\s}]*)
+      | (?P<optional>[?*]|\{\s*0*\s*[,}])
       | (?P<name>[A-Za-z_][\w-]*)
       | (?P<mark>[|()\[\]])
-      | (?P<unknown>::|[%~&@])""",
+      | (?P<unknown>[:%~&@])""",
     re.VERBOSE | re.MULTILINE,
 )
 
