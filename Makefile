@@ -2,7 +2,10 @@
 
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
-PROMPT ?= Explain in a short paragraph why the sky is blue.
+# These come from the command line only: a shell may export the same names.
+MODEL :=
+ARGS :=
+PROMPT := Explain in a short paragraph why the sky is blue.
 override PROMPT := $(value PROMPT)
 export PROMPT
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -38,15 +41,16 @@ format: .venv/.tools
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CPP)
 
-$(BIN)/python:
+.venv/.made:
 	$(if $(PYTHON),,$(error Longstride needs Python 3.11 or later: install it, or name it with PYTHON=))
 	$(PYTHON) -m venv .venv
+	@touch $@
 
-.venv/.built: pyproject.toml $(NATIVE) | $(BIN)/python
+.venv/.built: pyproject.toml $(NATIVE) | .venv/.made
 	@echo "Building Longstride, which takes a minute or two..." >&2
 	@$(INSTALL) --editable .
 	@touch $@
 
-.venv/.tools: requirements-dev.txt | $(BIN)/python
+.venv/.tools: requirements-dev.txt | .venv/.made
 	$(INSTALL) --requirement requirements-dev.txt
 	@touch $@

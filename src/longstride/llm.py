@@ -5,6 +5,7 @@ import reprlib
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self, TypeAlias
 
@@ -77,22 +78,37 @@ class LLM:
         return self._gather(_requests(self._text_request, [items] if one else items, params))
 
     def chat(
-        self, conversations: Conversation | Sequence[Conversation], params: Params = None
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """Answers each list of messages. One result for each conversation and sample, in order."""
         if isinstance(conversations, str):
             raise RequestError('chat takes messages, as in [{"role": "user", "content": "Hi"}].', "messages")
         items = _listed(conversations, "messages")
         one = len(items) == 0 or not isinstance(items[0], list | tuple)
-        return self._gather(_requests(self._chat_request, [items] if one else items, params))
+        return self._gather(
+            _requests(partial(self._chat_request, chat_template_kwargs), [items] if one else items, params)
+        )
 
     def stream(
-        self, prompt_or_messages: Prompt | Conversation, params: SamplingParams | None = None
+        self,
+        prompt_or_messages: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Piece, None, None]:
         """Yields the answer as it comes. Closing the generator cancels the request."""
         items = _listed(prompt_or_messages, "prompt")
-        is_chat = len(items) > 0 and isinstance(items[0], Mapping)
-        return self._pieces(_requests(self._chat_request if is_chat else self._text_request, [items], params))
+        if len(items) > 0 and isinstance(items[0], Mapping):
+            return self._pieces(_requests(partial(self._chat_request, chat_template_kwargs), [items], params))
+        if chat_template_kwargs is not None:
+            raise RequestError(
+                "chat_template_kwargs needs messages, not a raw prompt.", "chat_template_kwargs"
+            )
+        return self._pieces(_requests(self._text_request, [items], params))
 
     def close(self) -> None:
         """Stops the engine and frees the model. Calls still in progress raise GenerationError."""
@@ -116,9 +132,13 @@ class LLM:
         model, items = self._engine.model, _listed(prompt, "prompt")
         return model.request(model.tokenizer.encode(items) if isinstance(items, str) else items, params)
 
-    def _chat_request(self, messages: Any, params: SamplingParams) -> Request:
+    def _chat_request(
+        self, variables: Mapping[str, Any] | None, messages: Any, params: SamplingParams
+    ) -> Request:
         model = self._engine.model
-        return model.request(model.tokenizer.encode_chat(messages), params, starts_text=True)
+        return model.request(
+            model.tokenizer.encode_chat(messages, template_kwargs=variables), params, starts_text=True
+        )
 
     def _events(self, requests: list[Request], *, streaming: bool) -> Generator[Piece | Failure, None, None]:
         engine = self._engine

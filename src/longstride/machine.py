@@ -59,8 +59,10 @@ def available_memory(root: Path = _ROOT) -> int:
     return max(0, min(available for _, available in _memory_limits(root)))
 
 
-def parse_size(value: int | str) -> int:
+def parse_size(value: float | str) -> int:
     """Bytes, from a count or from text such as "512MB", "2GiB" or "1.5g". Every unit is a power of 1024."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     match = _SIZE.fullmatch(str(value).strip().upper())
     # A fraction with no unit is a forgotten unit, not a number of bytes.
     if match and (match[2] or match[1].isdecimal()):
@@ -99,7 +101,8 @@ def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
         yield host["MemTotal"] * 1024, host["MemAvailable"] * 1024
     else:
         memory = psutil.virtual_memory()
-        yield memory.total, memory.available
+        # macOS compresses other programs' memory on demand, which psutil does not count as available.
+        yield memory.total, max(memory.available, memory.total * 2 // 3 if sys.platform == "darwin" else 0)
 
     for group in _cgroups("memory", root):
         stat = _read_counters(group / "memory.stat")

@@ -38,6 +38,14 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": None}),
     "mistral, window 8": ("mistral", {"sliding_window": 8}),
     "mistral, window 40": ("mistral", {"sliding_window": 40, "head_dim": 32}),
+    "ministral, one layer slides": (
+        "ministral",
+        {
+            "sliding_window": 8,
+            "head_dim": 16,
+            "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+        },
+    ),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "sliding_window": 8}),
     "qwen2, late layers slide": ("qwen2", SLIDING | {"max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 128}),
@@ -157,3 +165,14 @@ def test_file_type_and_sharding_make_no_difference(tmp_path, weights):
             assert (folder / "model.safetensors.index.json").exists() == (shard_size == "40KB")
             results.add(all_logits(load(folder, weights=weights), random_tokens(40)).tobytes())
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_stored_head_is_shared_only_if_it_equals_the_embedding(tmp_path, differs):
+    oracle = make_oracle("llama")
+    if not differs:
+        oracle.lm_head.weight.copy_(oracle.model.embed_tokens.weight)
+    edit_config(save(oracle, tmp_path), lambda config: config.update(tie_word_embeddings=True))
+    assert error(oracle, tmp_path) < TOLERANCES["bf16"]
+    program = load(tmp_path).program
+    assert (program.weight_bytes > program.streamed_bytes) == differs

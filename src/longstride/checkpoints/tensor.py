@@ -35,6 +35,13 @@ class Tensor:
         stored = self.data.view("<f2" if self.dtype == "f16" else "<f4")
         return stored.astype(np.float32).reshape(self.shape)
 
+    def same_bytes(self, other: "Tensor") -> bool:
+        block = 1 << 22  # comparing whole would take as much memory again
+        return self.data.size == other.data.size and all(
+            np.array_equal(self.data[at : at + block], other.data[at : at + block])
+            for at in range(0, self.data.size, block)
+        )
+
     def release(self) -> None:
         """Drops the tensor's pages from resident memory. `data` stays valid: a read brings them back."""
         if self.mapping is None or self.data.size == 0:

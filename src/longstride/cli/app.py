@@ -1,5 +1,6 @@
 """Gathers the commands, and turns errors into one line and an exit code."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -48,3 +49,7 @@ def main() -> None:
     except LongstrideError as error:
         print(f"longstride: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, OptionError | RequestError) else 1)
+    except OSError as error:  # what is read has errors of its own, so this is a full disk or the like
+        print(f"longstride: {error.strerror or error}.", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails again
+        sys.exit(1)

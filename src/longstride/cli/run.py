@@ -94,11 +94,16 @@ def _show(pieces: Iterator["Piece"], constrained: bool) -> str:
                 sys.stdout.buffer.flush()
                 line_open = not piece.text.endswith("\n")
     finally:
-        if line_open and on_terminal:
-            print(flush=True)
+        if line_open and (on_terminal or sys.stderr.isatty()):  # a pipe may well end on the same screen
+            print(file=sys.stdout if on_terminal else sys.stderr, flush=True)
     result = piece.completion
     assert result is not None
-    if constrained and result.finish_reason == "length":
+    if result.reasoning and not result.text and result.finish_reason == "length":
+        print(
+            "The token limit came while the model was still reasoning, so there is no answer.",
+            file=sys.stderr,
+        )
+    elif constrained and result.finish_reason == "length":
         print("The answer was cut short by the token limit, so it may not be valid.", file=sys.stderr)
     tokens = len(result.token_ids)
     rate = (tokens - 1) / (times[-1] - times[1]) if len(times) > 2 else tokens / (times[1] - times[0])

@@ -15,6 +15,7 @@ _DEFAULT_CONTEXTS = 8  # a cache for more than this many full contexts would rar
 class Budget:
     context: int
     pages: int
+    advice: str = ""  # for a prompt that is too long
 
 
 def fit(
@@ -53,4 +54,6 @@ def fit(
             f"A context of {tokens} tokens needs {format_size(pages_for(tokens) * page_bytes)} of cache, "
             f"but {limit} {format_size(cache_bytes)}."
         )
-    return Budget(min(context, pages * PAGE_SLOTS), pages)
+    if pages * PAGE_SLOTS < context:
+        return Budget(pages * PAGE_SLOTS, pages, f" More cache memory would raise that, up to {context}.")
+    return Budget(context, pages)

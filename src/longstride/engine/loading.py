@@ -65,7 +65,7 @@ def load_model(
 ) -> Model:
     target = _record(name, options.weight_format(), progress)
     defaults, parts = target.sampling_defaults(), [target]
-    if options.draft is not None and "model" in options.drafter_choices():
+    if options.draft is not None and options.speculates() and "model" in options.drafter_choices():
         parts.append(_record(options.draft, _DRAFT_FORMAT, progress))
         _check_vocabularies(*parts)
 
@@ -97,6 +97,7 @@ def load_model(
         target.tokenizer,
         defaults,
         fitted.context,
+        fitted.advice,
         GrammarCompiler(target.tokenizer, program.vocabulary, defaults.eos_tokens),
         ReasoningStyle.find(target.tokenizer),
         DraftModel(drafts[0], parts[1].max_positions) if drafts else None,
@@ -104,9 +105,9 @@ def load_model(
 
 
 def make_engine(model: Model, options: EngineOptions) -> Engine:
-    speculates = options.drafter_choices() and options.max_draft != 0
-    speculator = make_speculator(model, options, StepCosts.measure(model.program)) if speculates else None
-    return Engine(model.program, speculator, Limits())
+    if not options.speculates():
+        return Engine(model.program, None, Limits())
+    return Engine(model.program, make_speculator(model, options, StepCosts.measure(model.program)), Limits())
 
 
 def make_speculator(model: Model, options: EngineOptions, costs: StepCosts) -> Speculator:

@@ -28,6 +28,7 @@ class Model:
     tokenizer: Tokenizer
     defaults: SamplingDefaults
     context: int
+    context_advice: str  # for errors: how to get a longer one, if the model has more
     grammars: GrammarCompiler
     reasoning_style: ReasoningStyle | None
     draft: DraftModel | None
@@ -54,12 +55,14 @@ class Model:
         room = self.context - len(tokens)
         if room < 0:
             raise RequestError(
-                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}.", "prompt"
+                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}."
+                + self.context_advice,
+                "prompt",
             )
         if room == 0 and params.max_tokens != 0:
             raise RequestError(
                 f"The prompt has {len(tokens)} tokens, which leaves no room for an answer "
-                f"in a context of {self.context}.",
+                f"in a context of {self.context}.{self.context_advice}",
                 "prompt",
             )
         check_token_ids(tokens, self.program.vocabulary, "prompt")

@@ -50,6 +50,9 @@ class EngineOptions:
         except RuntimeError as error:
             raise OptionError(f"Cannot start {threads} threads: {error}.") from error
 
+    def speculates(self) -> bool:
+        return self.max_draft != 0 and bool(self.drafter_choices())
+
     def drafter_choices(self) -> list[str | DraftFunction]:
         given = self.drafters
         items = (
@@ -67,9 +70,8 @@ class EngineOptions:
             elif name != "none" or len(items) > 1:
                 names = ", ".join(_BUILT_IN_DRAFTERS)
                 raise OptionError(f"drafters must be auto, none, or some of: {names}. {item!r} does not fit.")
-        return sorted(
-            choices, key=lambda choice: _BUILT_IN_DRAFTERS.index(choice) if isinstance(choice, str) else -1
-        )
+        named = [name for name in _BUILT_IN_DRAFTERS if name in choices]
+        return [*(choice for choice in choices if not isinstance(choice, str)), *named]
 
 
 def instruction_set() -> str:

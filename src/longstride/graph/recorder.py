@@ -63,9 +63,15 @@ class Graph:
         table = self._matrix({name: vocabulary}, width, self._vocabulary_format)
         return self._record(_native.Program.embed, Buffer(width, narrowed=False), table)
 
-    def logits(self, x: Value, name: str, vocabulary: int) -> Value:
-        """The output head. Given the embedding's name, it shares that matrix."""
-        return self._multiply(x, {name: vocabulary}, self._vocabulary_format, bias=False)[0]
+    def logits(self, x: Value, name: str, vocabulary: int, tied_to: str | None = None) -> Value:
+        """The output head. It shares the matrix that it is tied to, unless the checkpoint stores another."""
+        if tied_to is not None and f"{name}.weight" in self._checkpoint:
+            head, table = (
+                self._checkpoint.tensor(f"{n}.weight", (vocabulary, x.width)) for n in (name, tied_to)
+            )
+            self.tensors_read.add(head.name)
+            tied_to = tied_to if head.same_bytes(table) else None
+        return self._multiply(x, {tied_to or name: vocabulary}, self._vocabulary_format, bias=False)[0]
 
     def linear(self, x: Value, prefix: str, *, bias: bool = False, **widths: int) -> list[Value]:
         """One projection of `x` for each name in `widths`."""

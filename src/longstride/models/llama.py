@@ -1,7 +1,8 @@
 """Llama, and the decoder that Mistral and Qwen vary."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
@@ -27,7 +28,7 @@ class Llama:
     mlp_bias: bool
     qk_norm: bool = False
     window: int | None = None
-    unwindowed_layers: frozenset[int] = frozenset()
+    unwindowed_layers: Container[int] = ()
 
     def forward(self, g: Graph) -> Value:
         x = g.embed("model.embed_tokens", self.vocabulary, self.hidden)
@@ -43,7 +44,9 @@ class Llama:
             normed = g.rms_norm(x, f"{layer}.post_attention_layernorm", self.epsilon)
             x = g.add(x, self._mlp(g, normed, f"{layer}.mlp"))
         x = g.rms_norm(x, "model.norm", self.epsilon)
-        return g.logits(x, "model.embed_tokens" if self.tied_head else "lm_head", self.vocabulary)
+        return g.logits(
+            x, "lm_head", self.vocabulary, tied_to="model.embed_tokens" if self.tied_head else None
+        )
 
     def _attention(self, g: Graph, x: Value, name: str, rotations: Value, window: int | None) -> Value:
         size, kv_width = self.head_size, self.kv_heads * self.head_size
@@ -89,3 +92,18 @@ def read(config: Config, *, default_head_size: int | None = None, default_positi
         output_bias=config.flag("attention_bias", False),
         mlp_bias=config.flag("mlp_bias", False),
     )
+
+
+def with_window(model: Llama, config: Config, first_windowed: int = 0) -> Llama:
+    """The config's window: on the layers that `layer_types` names, or else from `first_windowed` on."""
+    kinds = config.texts("layer_types")
+    if kinds is None:
+        full: Container[int] = range(first_windowed)
+    elif len(kinds) == model.layers and set(kinds) <= {"full_attention", "sliding_attention"}:
+        full = {index for index, kind in enumerate(kinds) if kind == "full_attention"}
+    else:
+        raise ModelError(
+            f"{config.source}: 'layer_types' must be full_attention or sliding_attention "
+            f"for each of {model.layers} layers."
+        )
+    return replace(model, window=config.integer("sliding_window", None), unwindowed_layers=full)

@@ -1,12 +1,8 @@
-"""Mistral: Llama with an optional sliding window on every layer."""
-
-from dataclasses import replace
+"""Mistral: Llama with an optional sliding window."""
 
 from longstride.checkpoints import Config
 from longstride.models import llama
 
 
 def read(config: Config) -> llama.Llama:
-    return replace(
-        llama.read(config, default_positions=131072), window=config.integer("sliding_window", None)
-    )
+    return llama.with_window(llama.read(config, default_positions=131072), config)

@@ -20,12 +20,12 @@ class Architecture(Protocol):
 _READERS: dict[str, Callable[[Config], Architecture]] = {
     "llama": llama.read,
     "mistral": mistral.read,
+    "ministral": mistral.read,
     "qwen2": qwen2.read,
     "qwen3": qwen3.read,
 }
 
-# Some exporters store a tied head and the rotary frequencies, though both follow from the rest.
-_REDUNDANT = ("lm_head.weight", "rotary_emb.inv_freq")
+_REDUNDANT = "rotary_emb.inv_freq"  # some exporters store it, though it follows from the config
 
 
 def read_architecture(config: Config) -> Architecture:

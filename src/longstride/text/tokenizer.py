@@ -1,6 +1,7 @@
 """The tokenizer: prompts and conversations to token ids, and ids to bytes and text."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +15,9 @@ from longstride.text.guard import SpecialTokenGuard, new_marker
 from longstride.text.messages import check_text, check_tools, map_strings, normalise_messages
 from longstride.text.spelling import Spelling
 from longstride.text.template import ChatTemplate
+
+# Some publishers leave role markers of this shape unflagged, though a message could forge a turn with one.
+_ROLE_MARKER = re.compile(r"<[|｜][^<>\s]+?[|｜]>")
 
 
 class Tokenizer:
@@ -41,6 +45,10 @@ class Tokenizer:
         names = special_tokens or {}
         sources = {"default": chat_template} if isinstance(chat_template, str) else chat_template
         self._template = ChatTemplate(sources, names) if sources else None
+        markers = {text for source in (sources or {}).values() for text in _ROLE_MARKER.findall(source)}
+        self._guarded_texts = {
+            t: entry.content for t, entry in added.items() if entry.special or entry.content in markers
+        }
 
         ids = {name: backend.token_to_id(text) for name, text in names.items()}
         self.bos_token_id: int | None = ids.get("bos_token")
@@ -149,4 +157,4 @@ class Tokenizer:
 
     @cached_property
     def _guard(self) -> SpecialTokenGuard:
-        return SpecialTokenGuard(self._backend, self._special_texts)
+        return SpecialTokenGuard(self._backend, self._guarded_texts)
