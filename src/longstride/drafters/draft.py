@@ -64,9 +64,12 @@ class Draft:
     def forced_at(self, node: int) -> list[int]:
         """The tokens that must follow `node`."""
         if node not in self._forced:
-            guide = self.guide_at(node)
-            rest = [] if node == ROOT else self.forced_at(self.tree.parents[node])[1:]
-            self._forced[node] = (rest or guide.forced_tokens()) if guide else []
+            forced = [] if node == ROOT else self.forced_at(self.tree.parents[node])
+            if len(forced) > 1 and forced[0] == self.tree.tokens[node]:  # inside a run, which needs no guide
+                self._forced[node] = forced[1:]
+            else:
+                guide = self.guide_at(node)
+                self._forced[node] = guide.forced_tokens() if guide else []
         return self._forced[node]
 
     def prune(self, floor: float, deadline: float) -> None:
@@ -78,25 +81,34 @@ class Draft:
         chances = {ROOT: 1.0}
         for node, parent in enumerate(tree.parents):
             if chances[parent] * tree.likelihoods[node] < floor or (
-                node not in self._guides and time.perf_counter() > deadline
+                node not in self._guides and node not in self._forced and time.perf_counter() > deadline
             ):
                 tree.likelihoods[node] = 0.0
-            elif self.guide_at(node) is None:
+            elif not self._is_legal(node):
                 tree.likelihoods[node], tree.evidence[node] = 0.0, []
             elif self.forced_at(parent):
                 tree.likelihoods[node], tree.evidence[node] = 1.0, []
             chances[node] = chances[parent] * tree.likelihoods[node]
 
+    def _is_legal(self, node: int) -> bool:
+        if forced := self.forced_at(self.tree.parents[node]):
+            return self.tree.tokens[node] == forced[0]
+        return self.guide_at(node) is not None
+
     def _follow(self, node: int) -> Guide | None:
         if node == ROOT:
             return self.subject.guide and self.subject.guide.copy()
-        parent, token = self.tree.parents[node], self.tree.tokens[node]
-        before, forced = self.guide_at(parent), self.forced_at(parent)
-        if before is None or not (token == forced[0] if forced else before.allows(token)):
+        parent, tokens = self.tree.parents[node], [self.tree.tokens[node]]
+        forced = self.forced_at(parent)
+        while parent not in self._guides:  # back to where a forced run began
+            parent, tokens = self.tree.parents[parent], [self.tree.tokens[parent], *tokens]
+        before = self._guides[parent]
+        if before is None or not (tokens[-1] == forced[0] if forced else before.allows(tokens[-1])):
             return None
         guide = before.copy()
         try:
-            guide.accept(token)
+            for token in tokens:
+                guide.accept(token)
         except GenerationError:
             return None
         return guide

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from heapq import heappop, heappush
+from itertools import count
 
 from longstride.drafters.draft import Draft
 from longstride.drafters.protocol import Drafter, Market
 from longstride.drafters.tree import ROOT, Odds
-from longstride.sampling.grammar import Guide
 
 # What usually closes a JSON value. The grammar says which are legal, and what they lead on to.
-_CLOSERS = ('",', '"},', '"}', '"],', '"]', ",", "},", "}", "],", "]")
+# Inside a string a comma is legal too, but closes nothing, so only the first kind that fits is taken.
+_CLOSERS = (('",', '"},', '"}', '"],', '"]'), (",", "},", "}", "],", "]"))
 # Features. A tail is forced text that the model may still join to what follows it.
 _FORCED, _TAIL, _FIRST_CLOSER = 0, 1, 2
 _SURE = 0.5  # closers are offered only where no other guess is this likely
@@ -19,8 +20,8 @@ class GrammarDrafter(Drafter):
     name = "grammar"
 
     def __init__(self) -> None:
-        self._odds = Odds([1.0, 0.8, *[0.1] * len(_CLOSERS)])
-        self._closers: list[tuple[int, int]] | None = None  # token and feature
+        self._odds = Odds([1.0, 0.8, *[0.1] * sum(map(len, _CLOSERS))])
+        self._closers: list[list[tuple[int, int]]] | None = None  # token and feature, by kind
 
     def propose(self, drafts: Sequence[Draft], market: Market) -> None:
         for draft in drafts:
@@ -35,17 +36,20 @@ class GrammarDrafter(Drafter):
             if not frontier or -frontier[0][0] < floor:
                 return
             minus_chance, node, depth = heappop(frontier)
-            guide = draft.guide_at(node)
-            if guide is None or guide.must_end or depth >= draft.max_depth:
+            if depth >= draft.max_depth or (guesses := self._guesses(draft, node)) is None:
                 continue
-            for token, feature in self._guesses(draft, node, guide):
+            for token, feature in guesses:
                 tree.add(node, token, self.name, self._odds, feature)
             for child in tree.children.get(node, {}).values():
                 heappush(frontier, (minus_chance * tree.likelihoods[child], child, depth + 1))
 
-    def _guesses(self, draft: Draft, node: int, guide: Guide) -> list[tuple[int, int]]:
+    def _guesses(self, draft: Draft, node: int) -> list[tuple[int, int]] | None:
+        """None where nothing can follow."""
         if forced := draft.forced_at(node):
             return [(forced[0], _FORCED)]
+        guide = draft.guide_at(node)
+        if guide is None or guide.must_end:
+            return None
         matcher, tree = guide.matcher, draft.tree
         if matcher is None or guide.grammar is None:
             return []
@@ -58,9 +62,12 @@ class GrammarDrafter(Drafter):
         ):
             return []
         if self._closers is None:
-            spellings = enumerate(map(tokenizer.tokenize_str, _CLOSERS), _FIRST_CLOSER)
-            self._closers = [(tokens[0], feature) for feature, tokens in spellings if len(tokens) == 1]
-        # Inside a string a comma is legal too, but closes nothing: take the first kind that fits.
-        legal = [(token, feature) for token, feature in self._closers if guide.allows(token)]
-        quoted = [guess for guess in legal if _CLOSERS[guess[1] - _FIRST_CLOSER][0] == '"']
-        return quoted or legal
+            features = count(_FIRST_CLOSER)
+            kinds = [zip(map(tokenizer.tokenize_str, kind), features, strict=False) for kind in _CLOSERS]
+            self._closers = [
+                [(tokens[0], feature) for tokens, feature in kind if len(tokens) == 1] for kind in kinds
+            ]
+        for closers in self._closers:
+            if legal := [guess for guess in closers if matcher.validate_tokens([guess[0]])]:
+                return legal
+        return []

@@ -4,8 +4,6 @@ The live guide sees accepted tokens only, and drafters walk copies. Nothing is e
 grammars that cannot roll back work too, and no guess can leave a trace in an answer.
 """
 
-from copy import copy
-
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
@@ -35,7 +33,8 @@ class Guide:
         self._matcher: LLMatcher | None = None  # copied on first use, so that a queued request holds none
 
     def copy(self) -> "Guide":
-        other = copy(self)
+        other = object.__new__(Guide)  # `copy.copy` takes longer than copying the matcher
+        other.__dict__ = self.__dict__.copy()
         other._matcher = self._matcher.deep_copy() if self._matcher else None
         return other
 
