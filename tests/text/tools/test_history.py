@@ -84,15 +84,15 @@ def test_the_generic_format_suits_a_strict_template(wrap):
     )
     turns = tokenizer.decode(find_tool_format(tokenizer).encode_chat([*HISTORY, USER], TOOLS)).split("|")
     assert turns[0].startswith("Be brief.\n\nYou can call these tools:")
-    assert turns[1].startswith('Wait.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}')
-    assert turns[2].endswith("sunny\n</tool_response>\n\nCompare.")
+    assert turns[-3].startswith('Wait.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}')
+    assert turns[-2].endswith("sunny\n</tool_response>\n\nCompare.")
 
 
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
         ([result()], "no unanswered call"),
-        ([calling(call()), result("b")], "tool_call_id 'b'"),
+        ([calling(call()), result("b")], "the id 'b'"),
         ([calling(call()), result(), result()], "no unanswered call"),
         ([calling(call(), call())], "same id"),
         ([calling(call(arguments='{"a'))], "not valid JSON"),

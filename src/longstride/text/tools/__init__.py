@@ -9,7 +9,7 @@ from longstride.text.tools.llama import Llama
 from longstride.text.tools.mistral import Mistral
 from longstride.text.tools.parser import CallArguments, CallEnd, CallStart, Content, ToolEvent, ToolParser
 from longstride.text.tools.qwen_xml import QwenXml
-from longstride.text.tools.tool import Tool
+from longstride.text.tools.tool import Tool, check_names
 
 __all__ = [
     "CallArguments",
@@ -20,6 +20,7 @@ __all__ = [
     "ToolEvent",
     "ToolFormat",
     "ToolParser",
+    "check_names",
     "find_tool_format",
 ]
 

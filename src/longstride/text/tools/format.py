@@ -14,6 +14,7 @@ from longstride.text.tools.schema import blaming
 from longstride.text.tools.tool import Tool, check_names
 
 ReadArguments = Callable[[Reader], Reading[bool]]
+Encode = Callable[..., list[int]]  # the tokenizer's encode_chat, with a request's options
 
 
 class ToolFormat:
@@ -40,15 +41,21 @@ class ToolFormat:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Tool],
         *,
+        add_generation_prompt: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
+        answer_start: str = "",
     ) -> list[int]:
         """Encodes a conversation in OpenAI's chat shape, with the calls and results in it."""
         check_names(tools)
-        return self._tokenizer.encode_chat(
-            self._messages(read_turns(messages)),
-            tools=[self._declaration(tool) for tool in tools] or None,
+        turns = read_turns(messages)
+        has_tools = tools or any(turn.calls for turn in turns)
+        encode = partial(
+            self._tokenizer.encode_chat,
+            add_generation_prompt=add_generation_prompt,
             template_kwargs=template_kwargs,
+            answer_start=answer_start,
         )
+        return self._encode(encode, self._messages(turns), tools) if has_tools else encode(messages)
 
     def grammar(
         self,
@@ -89,6 +96,9 @@ class ToolFormat:
             with blaming(tool.name):
                 calls[self._head(tool.name)] = tool.name, self._arguments_reader(tool)
         return ToolParser(partial(self._read, calls))
+
+    def _encode(self, encode: Encode, messages: list[Message], tools: Sequence[Tool]) -> list[int]:
+        return encode(messages, tools=[self._declaration(tool) for tool in tools] or None)
 
     def _messages(self, turns: list[Turn]) -> list[Message]:
         return [message for turn in turns for message in (turn.message, *turn.results)]

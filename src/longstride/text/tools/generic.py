@@ -1,14 +1,15 @@
-"""For a template that knows no tools: Hermes JSON, taught by a system prompt and shown in plain turns."""
+"""For a template that knows no tools: Hermes JSON, taught by a system prompt and example turns."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from longstride.errors import RequestError
+from longstride.text.tools.format import Encode
 from longstride.text.tools.hermes import Hermes
-from longstride.text.tools.history import Message, Turn, read_turns
+from longstride.text.tools.history import Message, Turn
 from longstride.text.tools.lark import Spell
-from longstride.text.tools.tool import Tool, check_names
+from longstride.text.tools.tool import Tool
 
 _PROMPT = """You can call these tools:
 {tools}
@@ -19,30 +20,34 @@ To call a tool, reply in this form:
 </tool_call>
 Its result comes back in <tool_response> tags. If you need no tool, answer in plain text."""
 
+# Told only the form, a small model invents a result instead of calling. Shown a call alone, it calls for
+# everything, so one example needs no tool.
+_EXAMPLES = (
+    ("user", "Who painted the Mona Lisa?"),
+    ("assistant", "Leonardo da Vinci painted it."),
+    ("user", "What time is it in Lima?"),
+    ("assistant", '<tool_call>\n{"name": "get_time", "arguments": {"city": "Lima"}}\n</tool_call>'),
+    ("user", "<tool_response>\n09:30\n</tool_response>"),
+    ("assistant", "It is 09:30 in Lima."),
+    ("user", "Add milk to my list."),
+    ("assistant", '<tool_call>\n{"name": "add_item", "arguments": {"item": "milk"}}\n</tool_call>'),
+    ("user", "<tool_response>\ndone\n</tool_response>"),
+    ("assistant", "I have added milk to your list."),
+)
+
 
 class Generic(Hermes):
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Tool],
-        *,
-        template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        check_names(tools)
-        plain = self._messages(read_turns(messages))
+    def _encode(self, encode: Encode, messages: list[Message], tools: Sequence[Tool]) -> list[int]:
         if not tools:
-            return self._tokenizer.encode_chat(plain, template_kwargs=template_kwargs)
+            return encode(messages)
         prompt = _PROMPT.format(tools="\n".join(_dump(tool.declaration()["function"]) for tool in tools))
-        if plain[0]["role"] == "system":
-            prompt = f"{plain.pop(0)['content']}\n\n{prompt}"
+        if messages[0]["role"] == "system":
+            prompt, messages = f"{messages[0]['content']}\n\n{prompt}", messages[1:]
+        first, *rest = [{"role": role, "content": content} for role, content in _EXAMPLES] + messages
         try:
-            system = {"role": "system", "content": prompt}
-            return self._tokenizer.encode_chat([system, *plain], template_kwargs=template_kwargs)
+            return encode([{"role": "system", "content": prompt}, first, *rest])
         except RequestError:  # some templates refuse the system role
-            if not plain or plain[0]["role"] != "user":
-                raise
-        plain[0]["content"] = f"{prompt}\n\n{plain[0]['content']}"
-        return self._tokenizer.encode_chat(plain, template_kwargs=template_kwargs)
+            return encode([first | {"content": f"{prompt}\n\n{first['content']}"}, *rest])
 
     def grammar(self, tools: Sequence[Tool], *, spell: Spell, **options: Any) -> str:
         def as_in_prompt(marker: str) -> int | None:

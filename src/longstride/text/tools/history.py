@@ -1,6 +1,7 @@
 """Checks the calls and results in a conversation, and puts them in one shape for the formats."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -22,7 +23,10 @@ class Turn(NamedTuple):
 
 
 def read_turns(messages: object) -> list[Turn]:
-    """Arguments become objects, and each result gets its tool's name."""
+    """Arguments become objects, and each result gets its tool's name.
+
+    Errors go by a call's id where they can, since other protocols number their messages differently.
+    """
     turns: list[Turn] = []
     waiting: dict[str, str] = {}
     for index, message in enumerate(normalise_messages(messages)):
@@ -31,7 +35,7 @@ def read_turns(messages: object) -> list[Turn]:
             call_id = message.get("tool_call_id")
             if not (isinstance(call_id, str) and call_id in waiting):
                 raise RequestError(
-                    f"{where} has tool_call_id {call_id!r}, but the assistant message before it "
+                    f"A tool result has the id {call_id!r}, but the assistant message before it "
                     "has no unanswered call with that id.",
                     "messages",
                 )
@@ -44,7 +48,8 @@ def read_turns(messages: object) -> list[Turn]:
             calls = [_read_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
             waiting = {call["id"]: call["function"]["name"] for call in calls}
             if len(waiting) < len(calls):
-                raise RequestError(f"Two calls in {where} have the same id.", "messages")
+                [(twice, _)] = Counter(call["id"] for call in calls).most_common(1)
+                raise RequestError(f"Two calls in one message have the same id, {twice!r}.", "messages")
             message["tool_calls"] = calls
         turns.append(Turn(message, []))
     return [_in_call_order(turn) for turn in turns]
@@ -61,6 +66,7 @@ def _read_call(call: object, where: str) -> dict[str, Any]:
             arguments = others.get("arguments") or {}
         case _:
             raise RequestError(f"{where} needs an id, and a function with a name.", "messages")
+    where = f"call {call_id!r}"
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
