@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.server.harness")
+pytest.register_assert_rewrite("tests.server.harness", "tests.server.calls")
 
 from tests.server.harness import Server  # noqa: E402
 from tests.support.models import chain, random_model, scripted_model  # noqa: E402

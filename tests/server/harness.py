@@ -31,7 +31,7 @@ def user(content):
     return [{"role": "user", "content": content}]
 
 
-def body_for(route, text, max_tokens=8, **fields):
+def body_for(route, text, /, max_tokens=8, **fields):
     """The same request in each protocol."""
     if route == RESPONSES:
         return {"input": text, "max_output_tokens": max_tokens, **fields}

@@ -81,8 +81,10 @@ def test_metrics_count_what_a_reply_reports(smol):
     reply = smol.post(CHAT, body_for(CHAT, COPY, 30, temperature=0))
     change = {name: value - before.get(name, 0) for name, value in smol.wait_idle().items()}
     usage, speculation = reply["usage"], reply["speculation"]
-    assert change["drafted_tokens_total:lookup"] == speculation["drafted"] > 0
-    assert change["accepted_tokens_total:lookup"] == speculation["accepted"]
+    assert change["drafted_tokens_total:lookup"] > 0
+    for kind in ("drafted", "accepted"):
+        by_drafter = [value for name, value in change.items() if name.startswith(f"{kind}_tokens_total:")]
+        assert sum(by_drafter) == speculation[kind]
     assert change["decode_steps_total"] == speculation["steps"]
     assert change["generated_tokens_total"] == usage["completion_tokens"]
     assert change["prompt_tokens_total"] == usage["prompt_tokens"]

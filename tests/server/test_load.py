@@ -2,6 +2,7 @@
 
 import http.client
 import select
+import sys
 import time
 
 import anthropic
@@ -13,6 +14,14 @@ from tests.server.harness import CHAT, COMPLETIONS, ROUTES, Reply, Server, body_
 LONG_PROMPT = [65 + n % 23 for n in range(250_000)]
 # Far more bytes than sockets buffer.
 FLOOD = {"messages": user("hi"), "n": 8, "seed": 1, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+# The server, with an engine that logs each step and takes it only when a byte arrives on its input.
+STEPPED = """
+import os, runpy
+from longstride.engine.step import Engine
+step = Engine.step
+Engine.step = lambda self: (os.write(2, b"<step>"), os.read(0, 1), step(self))[2]
+runpy.run_module("longstride", run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +74,31 @@ def test_a_long_prefill_stalls_nobody_and_can_be_cancelled(long, stream):
     assert long.post(CHAT, body_for(CHAT, "hi", 20, ignore_eos=True))["usage"]["completion_tokens"] == 20
     connection.close()
     assert long.wait_idle()["generated_tokens_total"] == before + 20
+
+
+def test_a_hang_up_costs_only_the_step_in_progress(long_folder):
+    with Server(long_folder, "--threads", "1", command=(sys.executable, "-c", STEPPED)) as server:
+
+        def allow(steps):
+            server.process.stdin.write(b"." * steps)
+            server.process.stdin.flush()
+
+        prefilling = (COMPLETIONS, {"prompt": LONG_PROMPT})
+        begun = 0
+        for route, body in [prefilling, *((route, endless(route)) for route in ROUTES)]:
+            for stream in (False, True):
+                decoding = server.open(route, body | {"stream": stream})
+                allow(2)
+                begun += 3
+                eventually(lambda begun=begun: server.log.count("<step>") == begun)
+                queued = server.open(CHAT, endless(CHAT, stream=stream))
+                server.wait_until(queue_length=2)
+                decoding.close()
+                queued.close()
+                server.wait_until(queue_length=0)
+                allow(1)
+                server.wait_idle()
+                assert server.log.count("<step>") == begun
 
 
 def test_hanging_up_in_the_middle_of_a_body(long):

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 from longstride.engine.results import FinishReason, Speculation
 from longstride.sampling import SamplingParams
+from longstride.text.tools import Tool
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Chat:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     answer_start: str = ""
+    tools: list[Tool] = field(default_factory=list)  # that the prompt shows
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,15 @@ Prompt: TypeAlias = Chat | RawText | list[int]
 
 
 @dataclass(frozen=True)
+class ToolUse:
+    """The calls that an answer may make."""
+
+    tools: list[Tool]
+    required: bool
+    parallel: bool
+
+
+@dataclass(frozen=True)
 class Query:
     """A request in any protocol. Its choices are numbered by prompt, then by sample."""
 
@@ -34,6 +45,7 @@ class Query:
     cache_salt: str | None = None
     streamed: bool = False  # if not, events between a choice's first and last may be held back
     echo: bool = False  # each choice's text opens with its prompt
+    tool_use: ToolUse | None = None
 
     @property
     def choices(self) -> int:
@@ -61,7 +73,34 @@ class Started:
 class Text:
     index: int
     text: str
-    logprobs: list[ScoredToken]
+    logprobs: list[ScoredToken]  # of every token since the last, those of reasoning and calls included
+
+
+@dataclass(frozen=True, slots=True)
+class Thought:
+    index: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallBegun:
+    index: int
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """More of the open call's JSON."""
+
+    index: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallEnded:
+    """A call that was cut short has no end, and its choice finishes with `length`."""
+
+    index: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +112,12 @@ class Finished:
     cached_tokens: int
     speculation: Speculation
     decode_seconds: float  # from its first token to its last
+    reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
 
 
-Event: TypeAlias = Started | Text | Finished
+Event: TypeAlias = Started | Text | Thought | CallBegun | Arguments | CallEnded | Finished
 
 
 @dataclass(frozen=True, kw_only=True)

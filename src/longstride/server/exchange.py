@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from longstride.errors import RequestError
 from longstride.server.backend import Event, Started
 from longstride.server.body import parse_json, read_body
 from longstride.server.errors import ApiError
@@ -131,6 +132,13 @@ class Endpoint(Generic[B]):
 
 async def generate(exchange: Exchange, body: GenerationBody) -> None:
     """Serves every protocol, streamed or not. No header goes out until the query has been accepted."""
+    try:
+        await _generate(exchange, body)
+    except (ApiError, RequestError) as error:
+        raise body.respelled(error) from None
+
+
+async def _generate(exchange: Exchange, body: GenerationBody) -> None:
     service = exchange.service
     async with aclosing(service.generate(await exchange.off_loop(body.query))) as batches:
         [started] = await anext(batches)

@@ -7,4 +7,6 @@ TOP_LOGPROBS = 20
 STOP_STRINGS = 32
 STOP_CHARACTERS = 256
 STOP_TOKENS = 64
+TOOLS = 256
+TOOL_NAME_CHARACTERS = 128
 SALT_CHARACTERS = 256  # a salt lives in the cache as long as its pages do

@@ -17,6 +17,7 @@ from longstride.server.local.events import EventMaker
 from longstride.server.local.mailbox import Courier, Mailbox
 from longstride.server.local.prompts import encode, make_requests
 from longstride.server.workers import Workers
+from longstride.text.tools import ToolParser, find_tool_format
 
 
 class LocalBackend:
@@ -25,6 +26,8 @@ class LocalBackend:
         self.name = self._model.name
         self.context = self._model.context
         self.has_chat_template = self._model.tokenizer.has_chat_template
+        self._tool_format = find_tool_format(self._model.tokenizer)
+        self._encode = partial(encode, self._model.tokenizer, self._tool_format)
         self._closed = False
         self._workers = Workers()
         self._courier = Courier()
@@ -35,11 +38,11 @@ class LocalBackend:
         mailbox = Mailbox(on_full=lambda: self._thread.pause(sequences))
         listener = self._courier.listener(mailbox, streamed=query.streamed)
         try:
-            sequences = await self._workers.run(partial(self._prepare, query, listener), _size(query.prompts))
+            sequences, parsers = await self._prepare(query, listener)
             self._thread.start(sequences)
             requests = [sequence.request for sequence in sequences[:: query.params.n]]
             yield [Started([len(request.prompt) for request in requests], requests[0].params)]
-            maker = EventMaker(self._model.tokenizer, query, sequences)
+            maker = EventMaker(self._model.tokenizer, query, sequences, parsers)
             while maker.unfinished:
                 if mailbox.full:  # the reader is back
                     self._thread.start(sequences)
@@ -53,7 +56,7 @@ class LocalBackend:
             sequences = []  # breaks the cycle through the mailbox, so that they are freed at once
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await self._workers.run(partial(encode, self._model.tokenizer, prompt), _size(prompt))
+        return await self._workers.run(partial(self._encode, prompt), _size(prompt))
 
     async def detokenize(self, tokens: list[int]) -> str:
         def decode() -> str:
@@ -85,8 +88,20 @@ class LocalBackend:
         self._closed = True
         self._thread.close()
 
-    def _prepare(self, query: Query, listener: Listener) -> list[Sequence]:
-        return self._thread.prepare(make_requests(self._model, query), listener, streaming=True)
+    async def _prepare(self, query: Query, listener: Listener) -> tuple[list[Sequence], list[ToolParser]]:
+        def encoded() -> list[list[int]]:
+            return [self._encode(prompt) for prompt in query.prompts]
+
+        def prepared(prompts: list[list[int]]) -> tuple[list[Sequence], list[ToolParser]]:
+            requests = make_requests(self._model, self._tool_format, query, prompts)
+            sequences = self._thread.prepare(requests, listener, streaming=True)
+            use = query.tool_use
+            return sequences, [self._tool_format.parser(use.tools) for _ in sequences] if use else []
+
+        size = _size((query.prompts, query.params.prediction))
+        if query.tool_use or query.params.constrained:
+            return await self._workers.compile(partial(prepared, await self._workers.run(encoded, size)))
+        return await self._workers.run(lambda: prepared(encoded()), size)
 
 
 def _piece(event: Piece | Failure) -> Piece:

@@ -1,22 +1,40 @@
 """From the engine's pieces to one query's events."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from longstride.engine.results import Piece
 from longstride.engine.sequence import Sequence
 from longstride.sampling import TokenLogprob
-from longstride.server.backend import Event, Finished, Query, RawText, ScoredToken, Text
+from longstride.server.backend import (
+    Arguments,
+    CallBegun,
+    CallEnded,
+    Event,
+    Finished,
+    Query,
+    RawText,
+    ScoredToken,
+    Text,
+    Thought,
+)
 from longstride.text import Tokenizer
+from longstride.text.tools import CallArguments, CallEnd, CallStart, Content, ToolParser
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class EventMaker:
-    def __init__(self, tokenizer: Tokenizer, query: Query, sequences: list[Sequence]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, query: Query, sequences: list[Sequence], parsers: list[ToolParser]
+    ) -> None:
+        """There is a parser for each sequence, or none at all."""
         self.unfinished = len(sequences)
         self._tokenizer = tokenizer
         self._query = query
         self._sequences = sequences
+        self._parsers = parsers
+        self._in_call: set[int] = set()
         self._first_token_times: dict[int, float] = {}
 
     def events(self, timed_pieces: list[tuple[Piece, float]]) -> list[Event]:
@@ -32,23 +50,46 @@ class EventMaker:
                     events.append(self._echo(index))
             text = "".join([piece.text for piece, _ in pieces])
             logprobs = [self._scored(token) for piece, _ in pieces for token in piece.logprobs or ()]
-            if text or logprobs:
-                events.append(Text(index, text, logprobs))
             last, last_time = pieces[-1]
+            if reasoning := "".join([piece.reasoning for piece, _ in pieces]):
+                events.append(Thought(index, reasoning))
+            if self._parsers:
+                events += [Text(index, "", logprobs)] if logprobs else []
+                events += self._parsed(index, text, is_last=last.completion is not None)
+            elif text or logprobs:
+                events.append(Text(index, text, logprobs))
             if result := last.completion:
                 self.unfinished -= 1
                 events.append(
                     Finished(
                         index,
-                        result.finish_reason,
+                        "length" if index in self._in_call else result.finish_reason,
                         result.stop_reason,
                         len(result.token_ids),
                         result.cached_tokens,
                         result.speculation,
                         last_time - self._first_token_times[index],
+                        result.reasoning_tokens,
+                        result.accepted_prediction_tokens,
+                        result.rejected_prediction_tokens,
                     )
                 )
         return events
+
+    def _parsed(self, index: int, text: str, *, is_last: bool) -> Iterator[Event]:
+        parser = self._parsers[index]
+        for event in parser.push(text) + (parser.flush() if is_last else []):
+            match event:
+                case Content():
+                    yield Text(index, event.text, [])
+                case CallStart():
+                    self._in_call.add(index)
+                    yield CallBegun(index, event.name)
+                case CallArguments():
+                    yield Arguments(index, event.json_fragment)
+                case CallEnd():
+                    self._in_call.discard(index)
+                    yield CallEnded(index)
 
     def _echo(self, index: int) -> Text:
         # The engine has finished with a sequence's prompt logprobs by the time that it sends a piece.

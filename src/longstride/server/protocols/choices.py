@@ -6,10 +6,11 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from longstride.server import limits
-from longstride.server.backend import Event, Finished, Started, Text
+from longstride.server.backend import Event, Finished, Started
 from longstride.server.errors import ApiError
 from longstride.server.protocols.errors import openai_error
 from longstride.server.protocols.fields import Fields, Json
+from longstride.server.protocols.formats import Format, ResponseFormat
 from longstride.server.protocols.generation import GenerationBody, StopStrings
 from longstride.server.protocols.reply import Choice, Reply
 
@@ -22,6 +23,10 @@ class ChoicesBody(GenerationBody):
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] = 1
     stop: StopStrings | None = None
     stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+
+    def formats(self) -> list[Format]:
+        return super().formats() + (self.response_format.formats() if self.response_format else [])
 
 
 class ChoicesReply(Reply):
@@ -38,8 +43,8 @@ class ChoicesReply(Reply):
         self._head = {"id": self.id, "object": self.chunk_object, "created": self.created, "model": model}
 
     @abstractmethod
-    def delta(self, event: Text | None) -> Json:
-        """A streamed choice's own fields: for some text, or with None for its end."""
+    def delta(self, event: Event) -> Json:
+        """A streamed choice's own fields, or {} if the event has nothing to show. Its end must show."""
 
     @abstractmethod
     def content(self, choice: Choice) -> Json:
@@ -49,13 +54,13 @@ class ChoicesReply(Reply):
         return {**self._head, "choices": [{"index": index, **fields, "finish_reason": finish_reason}]}
 
     def chunks(self, event: Event) -> list[Json]:
+        assert not isinstance(event, Started)
         if not isinstance(event, Finished):
-            return [self.chunk(event.index, self.delta(event))] if isinstance(event, Text) else []
+            return [self.chunk(event.index, fields)] if (fields := self.delta(event)) else []
         self._unfinished -= 1
         is_last = not (self._unfinished or self._include_usage)
-        return [
-            self.chunk(event.index, self.delta(None), event.reason) | (self.extensions() if is_last else {})
-        ]
+        last = self.chunk(event.index, self.delta(event), _finish_reason(self.choices[event.index]))
+        return [last | self.extensions() if is_last else last]
 
     def closing(self) -> list[Json]:
         return [{**self._head, "choices": [], **self._totals()}] if self._include_usage else []
@@ -65,7 +70,7 @@ class ChoicesReply(Reply):
 
     def whole(self) -> Json:
         choices = [
-            {"index": index, **self.content(choice), "finish_reason": choice.end.reason}
+            {"index": index, **self.content(choice), "finish_reason": _finish_reason(choice)}
             for index, choice in enumerate(self.choices)
         ]
         return {**self._head, "object": self.whole_object, "choices": choices, **self._totals()}
@@ -77,5 +82,14 @@ class ChoicesReply(Reply):
             "completion_tokens": usage.generated,
             "total_tokens": usage.prompt + usage.generated,
             "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {
+                "reasoning_tokens": usage.reasoning,
+                "accepted_prediction_tokens": sum(c.end.accepted_prediction_tokens for c in self.choices),
+                "rejected_prediction_tokens": sum(c.end.rejected_prediction_tokens for c in self.choices),
+            },
         }
         return {"usage": counts, **self.extensions()}
+
+
+def _finish_reason(choice: Choice) -> str:
+    return "tool_calls" if choice.calls and choice.end.reason == "stop" else choice.end.reason

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import PlainValidator
 
-from longstride.server.backend import Prompt, Query, RawText, ScoredToken, Started, Text
+from longstride.server.backend import Event, Prompt, Query, RawText, ScoredToken, Started, Text
 from longstride.server.protocols.choices import ChoicesBody, ChoicesReply, StreamOptions
 from longstride.server.protocols.fields import Json, Unsupported
 from longstride.server.protocols.generation import TokenCount, TopLogprobs
@@ -28,7 +28,6 @@ class CompletionBody(ChoicesBody):
     unsupported: ClassVar[Unsupported] = {
         **ChoicesBody.unsupported,
         "suffix": ("",),
-        "response_format": ({"type": "text"},),
     }
 
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
@@ -67,8 +66,8 @@ class CompletionReply(ChoicesReply):
     def opening(self) -> list[Json]:
         return []
 
-    def delta(self, event: Text | None) -> Json:
-        if event is None:
+    def delta(self, event: Event) -> Json:
+        if not isinstance(event, Text):
             return {"text": "", "logprobs": None}
         logprobs = self._logprobs(event.logprobs, self._offsets[event.index])
         self._offsets[event.index] += sum(token.characters for token in event.logprobs)

@@ -1,11 +1,13 @@
 """What the protocols' conversations share: text parts, roles, and their reduction to a `Chat`."""
 
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Annotated, Any, Literal, Protocol
 
 from longstride.errors import RequestError
 from longstride.server.backend import Chat
 from longstride.server.protocols.fields import Fields, Json, Several, string_as
+from longstride.text.tools import Tool
 
 # Some coding agents open the system prompt with this line. It changes on each request, so with it the
 # prefix cache would never hit.
@@ -25,7 +27,7 @@ class _HasText(Protocol):
 
 
 def message(role: str, parts: Iterable[_HasText], **fields: Any) -> Json:
-    """A message as chat templates take it, or {} if it was only a billing header."""
+    """A message as chat templates take it, or {} if it was only a billing header. Empty fields go."""
     texts = [part.text for part in parts]
     if role in ("system", "developer"):
         role = "system"  # few templates know the developer role
@@ -33,23 +35,34 @@ def message(role: str, parts: Iterable[_HasText], **fields: Any) -> Json:
             texts[0] = texts[0].partition("\n")[2]
             if not any(texts):
                 return {}
-    return {"role": role, "content": "".join(texts), **fields}
+    return {"role": role, "content": "".join(texts), **{key: value for key, value in fields.items() if value}}
+
+
+def thinks(effort: str | None) -> bool | None:
+    """Templates have a switch, and no levels."""
+    return None if effort is None else effort != "none"
 
 
 def chat(
     messages: Iterable[Json],
     template_kwargs: Json,
+    tools: list[Tool],
     *,
-    thinking_off: bool = False,
+    thinking: bool | None = None,
     continues: bool = False,
     add_generation_prompt: bool = True,
 ) -> Chat:
     """If it `continues`, the last message is the start of the answer."""
     kept = [message for message in messages if message]
-    if thinking_off:
-        template_kwargs = {"enable_thinking": False} | template_kwargs
+    opening = list(takewhile(lambda message: message["role"] == "system", kept))
+    if len(opening) > 1:  # agents send several, and some templates take only one
+        kept[: len(opening)] = [opening[0] | {"content": "\n\n".join(m["content"] for m in opening)}]
+    if thinking is not None:
+        template_kwargs = {"enable_thinking": thinking} | template_kwargs
     if not continues:
-        return Chat(kept, template_kwargs, add_generation_prompt)
+        return Chat(kept, template_kwargs, add_generation_prompt, tools=tools)
     if len(kept) < 2 or kept[-1]["role"] != "assistant":
         raise RequestError("To be continued, the last message must be an assistant's reply.", "messages")
-    return Chat(kept[:-1], template_kwargs, answer_start=kept[-1]["content"])
+    if "tool_calls" in kept[-1]:
+        raise RequestError("The last message has tool calls, so their results must follow it.", "messages")
+    return Chat(kept[:-1], template_kwargs, answer_start=kept[-1]["content"], tools=tools)

@@ -2,9 +2,17 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from longstride.server.errors import ApiError
@@ -45,6 +53,29 @@ class Fields(BaseModel):
             if data.get(name) is not None and data[name] not in harmless:
                 raise PydanticCustomError("unsupported", "", {"name": name})
         return {name: value for name, value in data.items() if value is not None}
+
+
+def by_type(*models: type[Fields], words: tuple[str, ...] = ()) -> PlainValidator:
+    """For one of `words`, or the model that an object's `type` names. Without a type it is the first.
+
+    pydantic's own tagged unions would put the tag in an error's path.
+    """
+    known = {kind: model for model in models for kind in get_args(model.model_fields["type"].annotation)}
+
+    def choose(value: object) -> object:
+        if words and not isinstance(value, dict):
+            if value not in words:
+                raise ValueError(f"should be {', '.join(map(repr, words))} or an object")
+            return value
+        kind = value.get("type") if isinstance(value, dict) else None
+        if kind is None or (isinstance(kind, str) and kind in known):
+            return known.get(kind, models[0]).model_validate(value)
+        context = {"expected": " or ".join(map(repr, known))}
+        raise ValidationError.from_exception_data(
+            "", [{"type": "literal_error", "loc": ("type",), "input": kind, "ctx": context}]
+        )
+
+    return PlainValidator(choose)
 
 
 class Body(Fields):

@@ -8,8 +8,10 @@ from pydantic import Field
 from longstride.errors import RequestError
 from longstride.sampling import SamplingParams
 from longstride.server import limits
-from longstride.server.backend import Prompt, Query, Started
+from longstride.server.backend import Prompt, Query, Started, ToolUse
+from longstride.server.errors import ApiError
 from longstride.server.protocols.fields import Body, Several, Unsupported, string_as
+from longstride.server.protocols.formats import Format, StructuredOutputs
 from longstride.server.protocols.reply import Reply
 
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
@@ -19,12 +21,15 @@ StopStrings = Annotated[
     Field(max_length=limits.STOP_STRINGS),
     string_as(str),
 ]
+_PASSED_ON = (
+    "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty",
+    "seed", "min_tokens", "stop_token_ids", "ignore_eos", "speculate",
+)  # fmt: skip
 
 
 class GenerationBody(Body):
     # Other servers' extensions, which their users expect to take effect.
     unsupported: ClassVar[Unsupported] = {
-        "structured_outputs": ({},),
         "guided_json": (),
         "guided_regex": (),
         "guided_choice": (),
@@ -46,6 +51,9 @@ class GenerationBody(Body):
     stream: bool = False
     cache_salt: Annotated[str, Field(min_length=1, max_length=limits.SALT_CHARACTERS)] | None = None
     logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    reasoning_budget: TokenCount | None = None
+    thinking_token_budget: TokenCount | None = None  # vLLM's name for it
     # SamplingParams takes these as they are, and checks their ranges.
     temperature: float | None = None
     top_p: float | None = None
@@ -66,17 +74,42 @@ class GenerationBody(Body):
     @abstractmethod
     def reply(self, model: str, started: Started) -> Reply: ...
 
-    def make_query(self, prompts: list[Prompt], *, echo: bool = False, **params: Any) -> Query:
+    def formats(self) -> list[Format]:
+        """Every constraint given. A protocol adds those of its own fields."""
+        return self.structured_outputs.formats() if self.structured_outputs else []
+
+    def respelled(self, error: ApiError | RequestError) -> ApiError:
+        """An error that blames a constraint, naming the field that it came in."""
+        for field, param, _ in self.formats():
+            if error.param == param:
+                return ApiError(str(error).replace(param, field, 1), param=field)
+        return ApiError.wrapping(error)
+
+    def make_query(
+        self, prompts: list[Prompt], *, echo: bool = False, tool_use: ToolUse | None = None, **params: Any
+    ) -> Query:
         """`params` are the SamplingParams that each protocol spells in its own way."""
         if (choices := len(prompts) * params.get("n", 1)) > limits.CHOICES:
             raise RequestError(
                 f"n times the number of prompts is {choices}, but the limit is {limits.CHOICES}.", "n"
             )
-        shared = GenerationBody.model_fields.keys() - {"stream", "cache_salt", "logit_bias"}
-        params |= {name: getattr(self, name) for name in shared}
+        params |= {name: getattr(self, name) for name in _PASSED_ON}
+        params |= self._constraint(tool_use)
+        budgets = (self.reasoning_budget, self.thinking_token_budget, params.get("reasoning_budget"))
+        params["reasoning_budget"] = min((budget for budget in budgets if budget is not None), default=None)
         if self.logit_bias:
             params["logit_bias"] = {_token_id(key): bias for key, bias in self.logit_bias.items()}
-        return Query(prompts, SamplingParams(**params), self.cache_salt, self.stream, echo)
+        return Query(prompts, SamplingParams(**params), self.cache_salt, self.stream, echo, tool_use)
+
+    def _constraint(self, tool_use: ToolUse | None) -> dict[str, object]:
+        formats = self.formats()
+        if len(formats) > 1:
+            fields = [given.field for given in formats]
+            raise RequestError(f"Give one constraint, not {' and '.join(fields)}.", fields[-1])
+        for field, param, _ in formats:
+            if tool_use is not None and param != "json_schema":
+                raise RequestError(f"{field} cannot be used with tools. A JSON format can.", field)
+        return {param: value for _, param, value in formats}
 
 
 def _token_id(key: str) -> int | str:

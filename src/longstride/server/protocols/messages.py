@@ -1,62 +1,135 @@
-"""Anthropic's Messages API."""
+"""Anthropic's Messages API: its requests."""
 
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from longstride.server.backend import Chat, Event, Query, Started, Text
-from longstride.server.errors import ApiError
-from longstride.server.protocols import conversation
-from longstride.server.protocols.conversation import Content
-from longstride.server.protocols.errors import anthropic_error
-from longstride.server.protocols.fields import Body, Fields, Json, Several, Unsupported
+from longstride.errors import RequestError
+from longstride.server.backend import Chat, Query, Started
+from longstride.server.protocols import conversation, tools
+from longstride.server.protocols.conversation import Content, TextPart
+from longstride.server.protocols.fields import Body, Fields, Json, Several, Unsupported, by_type, string_as
+from longstride.server.protocols.formats import Format, json_format
 from longstride.server.protocols.generation import GenerationBody, StopStrings, TokenCount
-from longstride.server.protocols.reply import Reply
+from longstride.server.protocols.messages_reply import MessagesReply
+from longstride.server.protocols.tools import Mode, Offer, ToolName, Tools
+from longstride.text.tools import Tool
+
+_MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+
+
+class ThinkingBlock(Fields):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUseBlock(Fields):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResultBlock(Fields):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Content = Field(default_factory=list)
+    is_error: bool = False
+
+    def message(self) -> Json:
+        """No template has a place for the flag, so the text says it."""
+        text = "".join(part.text for part in self.content)
+        content = f"Error: {text}" if self.is_error else text
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
+
+
+Block = Annotated[
+    TextPart | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    by_type(TextPart, ThinkingBlock, ToolUseBlock, ToolResultBlock),
+]
 
 
 class Message(Fields):
     role: Literal["system", "user", "assistant"]
-    content: Content
+    content: Annotated[Several[Block], string_as(lambda text: {"type": "text", "text": text})]
+
+    def messages(self) -> list[Json]:
+        """Each result is a message of its own, before whatever the user added to them."""
+        blocks = self.content
+        results = [block.message() for block in blocks if isinstance(block, ToolResultBlock)]
+        if results and len(results) == len(blocks):
+            return results
+        own = conversation.message(
+            self.role,
+            (block for block in blocks if isinstance(block, TextPart)),
+            reasoning_content="".join(b.thinking for b in blocks if isinstance(b, ThinkingBlock)),
+            tool_calls=[tools.call(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUseBlock)],
+        )
+        return [*results, own]
 
 
 class Thinking(Fields):
-    type: Literal["disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: TokenCount | None = None
+
+
+class CustomTool(Fields):
+    type: Literal["custom"] = "custom"
+    name: ToolName
+    description: str | None = None
+    input_schema: Json | None = None
 
 
 class ToolChoice(Fields):
-    type: Literal["auto", "none"]
+    type: Literal["auto", "none", "any", "tool"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class OutputFormat(Fields):
+    type: Literal["json_schema"]
+    definition: Json = Field(alias="schema")
 
 
 class OutputConfig(Fields):
-    unsupported: ClassVar[Unsupported] = {"format": ()}
+    format: OutputFormat | None = None
 
 
 class CountTokensBody(Body):
     """Everything that shapes the prompt."""
 
-    unsupported: ClassVar[Unsupported] = {
-        "tools": ([],),
-        "mcp_servers": ([],),
-        "container": (),
-        "output_format": (),
-    }
+    unsupported: ClassVar[Unsupported] = {"mcp_servers": ([],), "container": ()}
     spelling: ClassVar = {"prompt": "messages", "template_kwargs": "chat_template_kwargs"}
 
     messages: Annotated[Several[Message], Field(min_length=1)]
     system: Content = Field(default_factory=list)
     thinking: Thinking | None = None
-    tool_choice: ToolChoice | None = None
-    output_config: OutputConfig | None = None
+    tools: Tools[CustomTool] = Field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
     chat_template_kwargs: Json = Field(default_factory=dict)
 
-    def chat(self) -> Chat:
+    def offer(self) -> Offer:
+        choice, only = self.tool_choice, None
+        if choice.type == "tool":
+            if choice.name is None:
+                raise RequestError("tool_choice.name is required.", "tool_choice.name")
+            only = [choice.name]
+        return tools.offer(
+            [Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools],
+            _MODES[choice.type],
+            parallel=not (choice.disable_parallel_tool_use or only),
+            only=only,
+        )
+
+    def chat(self, offer: Offer | None = None) -> Chat:
         has_system = any(part.text for part in self.system)
         messages = [conversation.message("system", self.system)] if has_system else []
-        messages += [conversation.message(message.role, message.content) for message in self.messages]
+        messages += [part for message in self.messages for part in message.messages()]
         return conversation.chat(
             messages,
             self.chat_template_kwargs,
-            thinking_off=self.thinking is not None,
+            (offer or self.offer()).shown,
+            thinking=None if self.thinking is None else self.thinking.type != "disabled",
             continues=self.messages[-1].role == "assistant",
         )
 
@@ -66,73 +139,25 @@ class MessagesBody(CountTokensBody, GenerationBody):
 
     max_tokens: TokenCount
     stop_sequences: StopStrings | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the older spelling
+
+    def formats(self) -> list[Format]:
+        formats = super().formats()
+        spellings = {"output_config.format": self.output_config.format, "output_format": self.output_format}
+        for field, given in spellings.items():
+            formats += json_format(field, given.type, given.definition) if given else []
+        return formats
 
     def query(self) -> Query:
-        return self.make_query([self.chat()], max_tokens=self.max_tokens, stop=self.stop_sequences)
+        offer = self.offer()
+        return self.make_query(
+            [self.chat(offer)],
+            tool_use=offer.use,
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
+        )
 
-    def reply(self, model: str, started: Started) -> "MessagesReply":
+    def reply(self, model: str, started: Started) -> MessagesReply:
         return MessagesReply(model, started, self.max_tokens)
-
-
-class MessagesReply(Reply):
-    id_prefix = "msg_"
-
-    def __init__(self, model: str, started: Started, max_tokens: int) -> None:
-        super().__init__(model, started)
-        self._max_tokens = max_tokens
-
-    def opening(self) -> list[Json]:
-        # The cached share is not known until the prompt is admitted; message_delta corrects this.
-        usage = {"input_tokens": self.started.prompt_tokens[0], "output_tokens": 0}
-        message = self._message([]) | {"stop_reason": None, "stop_sequence": None, "usage": usage}
-        return [
-            {"type": "message_start", "message": message},
-            {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
-        ]
-
-    def chunks(self, event: Event) -> list[Json]:
-        if not isinstance(event, Text):
-            return []
-        return [
-            {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": event.text}}
-        ]
-
-    def closing(self) -> list[Json]:
-        return [
-            {"type": "content_block_stop", "index": 0},
-            {"type": "message_delta", "delta": self._stop(), "usage": self._usage(), **self.extensions()},
-            {"type": "message_stop", **self.extensions()},
-        ]
-
-    def failure(self, error: ApiError) -> list[Json]:
-        return [anthropic_error(error)]
-
-    def whole(self) -> Json:
-        message = self._message([{"type": "text", "text": self.choices[0].text}])
-        return {**message, **self._stop(), "usage": self._usage(), **self.extensions()}
-
-    def _message(self, content: list[Json]) -> Json:
-        return {
-            "id": self.id,
-            "type": "message",
-            "role": "assistant",
-            "model": self.model,
-            "content": content,
-        }
-
-    def _stop(self) -> Json:
-        end = self.choices[0].end
-        if isinstance(end.stop_reason, str):
-            return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_reason}
-        cut_by = "max_tokens" if end.tokens == self._max_tokens else "model_context_window_exceeded"
-        return {"stop_reason": cut_by if end.reason == "length" else "end_turn", "stop_sequence": None}
-
-    def _usage(self) -> Json:
-        """Here, input tokens do not include the cached ones."""
-        usage = self.usage()
-        return {
-            "input_tokens": usage.prompt - usage.cached,
-            "cache_read_input_tokens": usage.cached,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": usage.generated,
-        }

@@ -4,22 +4,71 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Literal
 
-from longstride.server.backend import Event, Finished, ScoredToken, Started, Text
+from longstride.server.backend import (
+    Arguments,
+    CallBegun,
+    CallEnded,
+    Event,
+    Finished,
+    ScoredToken,
+    Started,
+    Text,
+    Thought,
+)
 from longstride.server.errors import ApiError
 from longstride.server.protocols.fields import Json
 
 
 @dataclass
-class Choice:
-    texts: list[str] = field(default_factory=list)
-    logprobs: list[ScoredToken] = field(default_factory=list)
-    finished: Finished | None = None
+class Part:
+    """A stretch of reasoning or of text, or one call, whose text is its arguments."""
+
+    kind: Literal["reasoning", "text", "call"]
+    id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    is_whole: bool = False
 
     @property
     def text(self) -> str:
-        return "".join(self.texts)
+        return "".join(self.pieces)
+
+
+@dataclass
+class Choice:
+    parts: list[Part] = field(default_factory=list)
+    calls: list[Part] = field(default_factory=list)
+    logprobs: list[ScoredToken] = field(default_factory=list)
+    finished: Finished | None = None
+
+    def begin(self, part: Part) -> None:
+        if self.parts and self.parts[-1].kind != "call":
+            self.parts[-1].is_whole = True
+        self.parts.append(part)
+        if part.kind == "call":
+            self.calls.append(part)
+
+    def add(self, kind: Literal["reasoning", "text"], text: str) -> None:
+        if not self.parts or self.parts[-1].kind != kind:
+            self.begin(Part(kind))
+        self.parts[-1].pieces.append(text)
+
+    def finish(self, finished: Finished) -> None:
+        self.finished = finished
+        if not self.parts:
+            self.begin(Part("text"))
+        if self.parts[-1].kind != "call":
+            self.parts[-1].is_whole = finished.reason == "stop"
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "text")
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "reasoning")
 
     @property
     def end(self) -> Finished:
@@ -32,6 +81,7 @@ class Usage:
     prompt: int
     cached: int
     generated: int
+    reasoning: int
 
 
 class Reply(ABC):
@@ -41,6 +91,7 @@ class Reply(ABC):
     """
 
     id_prefix: ClassVar[str]
+    call_prefix: ClassVar[str] = "call_"
     names_events: ClassVar[bool] = True  # each chunk's type is also its server-sent event's name
     terminator: ClassVar[str] = ""
 
@@ -52,12 +103,24 @@ class Reply(ABC):
         self.choices = [Choice() for _ in range(len(started.prompt_tokens) * started.params.n)]
 
     def record(self, event: Event) -> None:
-        if isinstance(event, Text):
-            choice = self.choices[event.index]
-            choice.texts.append(event.text)
-            choice.logprobs += event.logprobs
-        elif isinstance(event, Finished):
-            self.choices[event.index].finished = event
+        if isinstance(event, Started):
+            return
+        choice = self.choices[event.index]
+        match event:
+            case Text():
+                choice.logprobs += event.logprobs
+                if event.text:
+                    choice.add("text", event.text)
+            case Thought():
+                choice.add("reasoning", event.text)
+            case Arguments():
+                choice.calls[-1].pieces.append(event.text)
+            case CallBegun():
+                choice.begin(Part("call", new_id(self.call_prefix), event.name))
+            case CallEnded():
+                choice.calls[-1].is_whole = True
+            case Finished():
+                choice.finish(event)
 
     def stream(self, event: Event) -> list[Json]:
         self.record(event)
@@ -86,6 +149,7 @@ class Reply(ABC):
             sum(self.started.prompt_tokens),
             sum(choice.end.cached_tokens for choice in first_samples),
             sum(choice.end.tokens for choice in self.choices),
+            sum(choice.end.reasoning_tokens for choice in self.choices),
         )
 
     def extensions(self) -> Json:

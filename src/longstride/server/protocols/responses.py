@@ -1,17 +1,17 @@
-"""OpenAI's Responses API, without its stored state."""
+"""OpenAI's Responses API, without its stored state: its requests."""
 
-import time
-from itertools import count
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterable
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from longstride.server.backend import Event, Query, Started, Text
-from longstride.server.errors import ApiError
-from longstride.server.protocols import conversation
-from longstride.server.protocols.fields import Fields, Json, Several, Unsupported, string_as
+from longstride.server.backend import Query, Started
+from longstride.server.protocols import conversation, tools
+from longstride.server.protocols.fields import Fields, Json, Several, Unsupported, by_type, string_as
+from longstride.server.protocols.formats import Format, json_format
 from longstride.server.protocols.generation import GenerationBody, TokenCount, TopLogprobs
-from longstride.server.protocols.reply import Reply, new_id, token_logprobs
+from longstride.server.protocols.responses_reply import ResponsesReply
+from longstride.server.protocols.tools import Function, Mode, Offer, Tools
 
 
 class Part(Fields):
@@ -22,14 +22,78 @@ class Part(Fields):
 Content = Annotated[Several[Part], string_as(lambda text: {"type": "input_text", "text": text})]
 
 
-class Item(Fields):
+class Message(Fields):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
+class ReasoningPart(Fields):
+    text: str
+
+
+class ReasoningItem(Fields):
+    type: Literal["reasoning"]
+    content: Several[ReasoningPart] = Field(default_factory=list)
+    summary: Several[ReasoningPart] = Field(default_factory=list)
+
+
+class Call(Fields):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class CallOutput(Fields):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Content
+
+
+Item = Annotated[
+    Message | ReasoningItem | Call | CallOutput, by_type(Message, ReasoningItem, Call, CallOutput)
+]
+
+
+class FunctionType(Fields):
+    type: Literal["function"]
+
+
+class FunctionTool(Function, FunctionType):
+    """The type is checked first, so that a hosted tool is refused for what it is."""
+
+
+class NamedTool(FunctionType):
+    name: str
+
+
+class AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Tools[NamedTool]
+
+
+ToolChoice = Annotated[
+    Mode | NamedTool | AllowedTools, by_type(NamedTool, AllowedTools, words=("auto", "none", "required"))
+]
+
+
+class PlainFormat(Fields):
+    type: Literal["text", "json_object"]
+
+
+class SchemaFormat(Fields):
+    type: Literal["json_schema"]
+    name: str = "response"
+    definition: Json = Field(alias="schema")
+    strict: bool | None = None
+
+
 class TextOptions(Fields):
-    unsupported: ClassVar[Unsupported] = {"format": ({"type": "text"},)}
+    format: Annotated[PlainFormat | SchemaFormat, by_type(PlainFormat, SchemaFormat)] = PlainFormat(
+        type="text"
+    )
 
 
 class Reasoning(Fields):
@@ -45,8 +109,6 @@ class ResponsesBody(GenerationBody):
         "store": (False,),
         "background": (False,),
         "moderation": (),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
     }
     spelling: ClassVar = {"prompt": "input", "messages": "input", "template_kwargs": "chat_template_kwargs"}
 
@@ -61,121 +123,86 @@ class ResponsesBody(GenerationBody):
     reasoning: Reasoning = Reasoning()
     metadata: Annotated[dict[str, str], Field(fail_fast=True)] = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
+    tools: Tools[FunctionTool] = Field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    def formats(self) -> list[Format]:
+        given = self.text.format
+        schema = given.definition if isinstance(given, SchemaFormat) else None
+        return super().formats() + json_format("text.format", given.type, schema)
 
     def query(self) -> Query:
-        items = (
-            [Item.model_validate({"role": "system", "content": self.instructions})]
-            if self.instructions
-            else []
-        )
+        offer = self._offer()
+        system = [Message.model_validate({"role": "system", "content": self.instructions or ""})]
         chat = conversation.chat(
-            (conversation.message(item.role, item.content) for item in items + self.input),
+            _messages([*system, *self.input] if self.instructions else self.input),
             self.chat_template_kwargs,
-            thinking_off=self.reasoning.effort == "none",
+            offer.shown,
+            thinking=conversation.thinks(self.reasoning.effort),
         )
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.make_query(
-            [chat], max_tokens=self.max_output_tokens, logprobs=self.top_logprobs if has_logprobs else None
+            [chat],
+            tool_use=offer.use,
+            max_tokens=self.max_output_tokens,
+            logprobs=self.top_logprobs if has_logprobs else None,
         )
 
-    def reply(self, model: str, started: Started) -> "ResponsesReply":
-        return ResponsesReply(model, started, self)
-
-
-class ResponsesReply(Reply):
-    id_prefix = "resp_"
-
-    def __init__(self, model: str, started: Started, body: ResponsesBody) -> None:
-        super().__init__(model, started)
-        self._body = body
-        self._item_id = new_id("msg_")
-        self._place = {"item_id": self._item_id, "output_index": 0, "content_index": 0}
-        self._numbers = count()
-
-    def opening(self) -> list[Json]:
-        response = self._response("in_progress", [])
-        return [
-            self._event("created", response=response),
-            self._event("in_progress", response=response),
-            self._event("output_item.added", output_index=0, item=self._item("in_progress", [])),
-            self._event("content_part.added", **self._place, part=self._part()),
-        ]
-
-    def chunks(self, event: Event) -> list[Json]:
-        if not isinstance(event, Text):
-            return []
-        logprobs = token_logprobs(event.logprobs)
-        return [self._event("output_text.delta", **self._place, delta=event.text, logprobs=logprobs)]
-
-    def closing(self) -> list[Json]:
-        response = self.whole()
-        [item] = response["output"]
-        [part] = item["content"]
-        return [
-            self._event("output_text.done", **self._place, text=part["text"], logprobs=part["logprobs"]),
-            self._event("content_part.done", **self._place, part=part),
-            self._event("output_item.done", output_index=0, item=item),
-            self._event(response["status"], response=response, **self.extensions()),
-        ]
-
-    def failure(self, error: ApiError) -> list[Json]:
-        response = self._response("failed", [self._item("incomplete", [self._part()])])
-        response["error"] = {"code": "server_error", "message": str(error)}
-        return [self._event("failed", response=response)]
-
-    def whole(self) -> Json:
-        status = "incomplete" if self.choices[0].end.reason == "length" else "completed"
-        usage = self.usage()
-        return self._response(status, [self._item(status, [self._part()])]) | {
-            "completed_at": int(time.time()) if status == "completed" else None,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "usage": {
-                "input_tokens": usage.prompt,
-                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
-                "output_tokens": usage.generated,
-                "output_tokens_details": {"reasoning_tokens": 0},
-                "total_tokens": usage.prompt + usage.generated,
-            },
-            **self.extensions(),
+    def reply(self, model: str, started: Started) -> ResponsesReply:
+        choice = self.tool_choice
+        echoed = {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "metadata": self.metadata,
+            "text": {"format": self.text.format.model_dump(by_alias=True)},
+            "tools": [tool.model_dump() for tool in self.tools],
+            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
+            "parallel_tool_calls": self.parallel_tool_calls,
         }
+        return ResponsesReply(model, started, echoed)
 
-    def _event(self, name: str, **fields: Any) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+    def _offer(self) -> Offer:
+        given, choice, parallel = [t.tool() for t in self.tools], self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, NamedTool):
+            return tools.offer(given, "required", parallel=False, only=[choice.name])
+        if isinstance(choice, AllowedTools):
+            return tools.offer(given, choice.mode, parallel=parallel, only=[t.name for t in choice.tools])
+        return tools.offer(given, choice, parallel=parallel)
 
-    def _part(self) -> Json:
-        [choice] = self.choices
-        logprobs = token_logprobs(choice.logprobs)
-        return {"type": "output_text", "text": choice.text, "annotations": [], "logprobs": logprobs}
 
-    def _item(self, status: str, parts: list[Json]) -> Json:
-        return {
-            "id": self._item_id,
-            "type": "message",
-            "role": "assistant",
-            "status": status,
-            "content": parts,
-        }
+def _messages(items: Iterable[Message | ReasoningItem | Call | CallOutput]) -> list[Json]:
+    """The reasoning, text and calls of one answer are separate items here, and one message to a template."""
+    runs: list[list[Json]] = []
+    for item in items:
+        message = _message(item)
+        if runs and message.get("role") == runs[-1][0].get("role") == "assistant":
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [run[0] if len(run) == 1 else _joined(run) for run in runs]
 
-    def _response(self, status: str, output: list[Json]) -> Json:
-        body, params = self._body, self.started.params
-        return {
-            "id": self.id,
-            "object": "response",
-            "created_at": self.created,
-            "model": self.model,
-            "status": status,
-            "error": None,
-            "incomplete_details": None,
-            "output": output,
-            "instructions": body.instructions,
-            "max_output_tokens": body.max_output_tokens,
-            "metadata": body.metadata,
-            "temperature": 1.0 if params.temperature is None else params.temperature,
-            "top_p": 1.0 if params.top_p is None else params.top_p,
-            "text": {"format": {"type": "text"}},
-            "tools": [],
-            "tool_choice": "auto",
-            "parallel_tool_calls": True,
-            "store": False,
-            "truncation": "disabled",
-        }
+
+def _message(item: Message | ReasoningItem | Call | CallOutput) -> Json:
+    match item:
+        case Message():
+            return conversation.message(item.role, item.content)
+        case ReasoningItem():
+            text = "".join(part.text for part in item.content or item.summary)
+            return conversation.message("assistant", (), reasoning_content=text)
+        case Call():
+            call = tools.call(item.call_id, item.name, item.arguments)
+            return conversation.message("assistant", (), tool_calls=[call])
+        case CallOutput():
+            return conversation.message("tool", item.output, tool_call_id=item.call_id)
+
+
+def _joined(run: list[Json]) -> Json:
+    def text(key: str) -> str:
+        return "\n\n".join(message[key] for message in run if message.get(key))
+
+    calls = [call for message in run for call in message.get("tool_calls", ())]
+    joined = conversation.message(
+        "assistant", (), reasoning_content=text("reasoning_content"), tool_calls=calls
+    )
+    return joined | {"content": text("content")}

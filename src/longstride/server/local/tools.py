@@ -1,0 +1,47 @@
+"""Holds a query's answers to its tools."""
+
+from longstride.engine.model import Model
+from longstride.errors import RequestError
+from longstride.sampling import SamplingParams
+from longstride.sampling.grammar import Constraint, constraint_of
+from longstride.server.backend import ToolUse
+from longstride.text.tools import Tool, ToolFormat
+
+
+def tool_constraint(model: Model, form: ToolFormat, use: ToolUse, params: SamplingParams) -> Constraint:
+    """Compiles it too, so that a refusal can blame the response format or the one tool at fault."""
+    schema = None if use.required else params.json_schema
+    assert isinstance(schema, dict | None)
+    if schema is not None and (alone := constraint_of(params)):
+        model.grammars.compile(alone)
+
+    def written(tools: list[Tool]) -> Constraint:
+        text = form.grammar(
+            tools,
+            required=use.required,
+            parallel=use.parallel,
+            spell=model.grammars.marker_token,
+            content_schema=schema,
+        )
+        return Constraint("lark", text, "tools")
+
+    def refusal(tools: list[Tool]) -> RequestError | None:
+        try:
+            model.grammars.compile(written(tools))
+        except RequestError as error:
+            return error
+        return None
+
+    whole = written(use.tools)
+    try:
+        model.grammars.compile(whole)
+    except RequestError as error:
+        if "too complex" in str(error):  # each further try could run out of time as well
+            raise
+        suspects = use.tools
+        while half := len(suspects) // 2:
+            suspects = suspects[:half] if refusal(suspects[:half]) else suspects[half:]
+        if (own := refusal(suspects)) is None:
+            raise
+        raise RequestError(f"{own} That is in tool {suspects[0].name!r}.", "tools") from None
+    return whole
