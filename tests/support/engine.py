@@ -120,7 +120,7 @@ class Rig:
 
     def __init__(self, model, *drafters, pages=None, **limits):
         self.model, self.seen = model, Counter()
-        _scribble(model.program)
+        scribble(model.program)
         self.limits = replace(Limits(), **limits)
         planner = CheckEverything(StepCosts({1: 1.0}))
         self.speculator = _WatchedSpeculator(drafters, planner, self.limits.draft_nodes, self.seen)
@@ -152,7 +152,11 @@ class Rig:
         assert not self.speculator._open_guesses
         for account in self.speculator._accounts:
             assert not account.dropped_for
-            assert not any(held for held in vars(account.drafter).values() if isinstance(held, dict | set))
+            for held in vars(account.drafter).values():  # what it has learned may stay, but no sequence
+                if isinstance(held, PagePool):
+                    assert held.free + held.cached == held.size
+                elif isinstance(held, dict | set):
+                    assert not any(isinstance(key, Sequence) for key in held)
         self.seen["request preempted"] = self.scheduler.preemptions
 
     def run(self, prompt, params=None, **arguments):
@@ -166,7 +170,7 @@ def plain(model, prompt, params=None, **arguments):
     return Rig(model).run(prompt, params, **arguments).answer
 
 
-def _scribble(program):
+def scribble(program):
     """Or the pages that an earlier run left would hold the right values by luck."""
     program.run([([0] * PAGE_SLOTS, PAGE_SLOTS, (), (0,), 1)])
     for page in range(1, min(program.store.pages, 32)):

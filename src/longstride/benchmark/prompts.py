@@ -74,6 +74,8 @@ def read_cases(text: str, file: str) -> list[Case]:
                 cases.append(_case(json.loads(line), source))
         except RequestError as error:
             raise RequestError(f"{source}: {error}") from None
+        except json.JSONDecodeError as error:  # its own message would name line 1
+            raise RequestError(f"{source} is not valid JSON at column {error.colno}: {error.msg}.") from None
         except (ValueError, RecursionError) as error:
             raise RequestError(f"{source} is not valid JSON: {error}.") from None
     if not cases:
@@ -88,13 +90,21 @@ def _case(fields: Any, source: str) -> Case:
         raise RequestError('each line must be a JSON object with "prompt", or a list of "messages".')
     any_object = {"type": "object"} if _nested(fields, "response_format", "type") == "json_object" else None
     params = SamplingParams(
-        max_tokens=fields.get("max_tokens", _DEFAULT_TOKENS),
+        max_tokens=fields.get("max_completion_tokens") or fields.get("max_tokens", _DEFAULT_TOKENS),
         temperature=fields.get("temperature", 0),
         seed=0,
         json_schema=_nested(fields, "response_format", "json_schema", "schema") or any_object,
-        prediction=_nested(fields, "prediction", "content"),
+        prediction=_prediction(fields.get("prediction")),
     )
     return Case(source, messages, params)
+
+
+def _prediction(given: Any) -> Any:
+    """A string, or a chat body's object around a string or text parts. SamplingParams refuses the rest."""
+    content = given.get("content", given) if isinstance(given, dict) else given
+    if isinstance(content, list) and all(isinstance(_nested(part, "text"), str) for part in content):
+        return "".join(part["text"] for part in content)
+    return content
 
 
 def _nested(value: Any, *keys: str) -> Any:

@@ -27,8 +27,10 @@ def decode_text(data: bytes, source: str) -> str:
     try:
         text = data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
         raise RequestError(
-            f"{source} is not valid {encoding.upper()} at byte {error.start}. Save it as UTF-8."
+            f"{source} is not valid {encoding.upper()} at byte {error.start}, on line {line}. "
+            "Save it as UTF-8."
         ) from error
     if "\0" in text:
         raise RequestError(f"{source} holds NUL bytes, so it is binary or unmarked UTF-16. Save it as UTF-8.")

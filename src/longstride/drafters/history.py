@@ -1,6 +1,6 @@
 """Earlier requests and their answers, for lookup to search. Each cache salt sees only its own."""
 
-from collections import deque
+from collections import OrderedDict
 
 from longstride import _native
 
@@ -9,14 +9,14 @@ _MOST_VOLUMES = 1024
 
 
 class History:
-    """Texts go into volumes, each of one salt. When there is too much, the oldest volume goes."""
+    """Texts go into volumes, each of one salt. When there is too much, the stalest volume goes."""
 
     def __init__(self, most_tokens: int = _MOST_TOKENS) -> None:
         self.tokens = 0
         self._most_tokens = most_tokens
         self._volume_tokens = most_tokens // 4
         self._volumes: dict[str | None, list[_native.SuffixIndex]] = {}  # newest first
-        self._ages: deque[str | None] = deque()  # the salt of each volume, oldest first
+        self._salts: OrderedDict[_native.SuffixIndex, str | None] = OrderedDict()  # last written last
 
     def indexes(self, salt: str | None) -> list[_native.SuffixIndex]:
         return self._volumes.get(salt, [])
@@ -26,11 +26,12 @@ class History:
         volumes = self._volumes.setdefault(salt, [])
         if not volumes or len(volumes[0]) + len(text) > self._volume_tokens:
             volumes.insert(0, _native.SuffixIndex())
-            self._ages.append(salt)
+            self._salts[volumes[0]] = salt
         volumes[0].extend(text)
+        self._salts.move_to_end(volumes[0])
         self.tokens += len(text)
-        while self.tokens > self._most_tokens or len(self._ages) > _MOST_VOLUMES:
-            oldest = self._ages.popleft()
+        while self.tokens > self._most_tokens or len(self._salts) > _MOST_VOLUMES:
+            _, oldest = self._salts.popitem(last=False)
             self.tokens -= len(self._volumes[oldest].pop())
             if not self._volumes[oldest]:
                 del self._volumes[oldest]

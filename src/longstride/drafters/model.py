@@ -61,6 +61,10 @@ class ModelDrafter(Drafter):
 
     def prepare(self, drafts: Sequence[Draft], market: Market) -> None:
         """Reads prompts. That comes after their first token, and only if the answer should repay it."""
+        drafting = {draft.subject for draft in drafts}
+        for idle in self._followers.values():
+            if idle.subject not in drafting:  # preempted or paused, and others may need its pages
+                idle.close()
         rows = _MOST_READ
         for draft in drafts:
             follower = self._follower(draft.subject)
@@ -77,8 +81,8 @@ class ModelDrafter(Drafter):
     def propose(self, drafts: Sequence[Draft], market: Market) -> None:
         start, growths = time.perf_counter(), []
         for draft in drafts:
-            follower = self._followers.get(draft.subject)
-            if follower is not None and follower.ready and 0 < follower.gap <= _SHORT_GAP:
+            follower = self._follower(draft.subject)
+            if follower is not None and follower.gap <= _SHORT_GAP:
                 growths.append(_Growth(draft, follower))
         while True:
             chosen = self._choose(growths, drafts, market, time.perf_counter() - start)
@@ -98,9 +102,14 @@ class ModelDrafter(Drafter):
         follower = self._followers.get(subject)
         if follower is None:
             follower = self._followers[subject] = Follower(subject, self._program, self.pool)
-        readable = max(subject.tokens[follower.cursor :], default=0) < self._program.vocabulary
-        follower.ready = readable and len(subject.tokens) < self._context and follower.sync(_SCRATCH)
-        return follower if follower.ready else None
+        if (
+            len(subject.tokens) < self._context
+            and max(subject.tokens[follower.cursor :], default=0) < self._program.vocabulary
+            and follower.sync(_SCRATCH)
+        ):
+            return follower
+        follower.close()
+        return None
 
     def _repays_reading(self, follower: Follower, market: Market) -> bool:
         subject = follower.subject
@@ -174,8 +183,8 @@ class ModelDrafter(Drafter):
         try:
             done = self._program.run(spans)
         finally:
-            while not done and self._followers:
-                self._followers.popitem()[1].close(keep=False)
+            for follower in () if done else self._followers.values():
+                follower.close(keep=False)
         return done
 
     def _time_pass(self, rows: int) -> float:

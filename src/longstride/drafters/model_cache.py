@@ -1,6 +1,6 @@
 """A draft model's own KV cache. It shares prefixes as the target's does, and lags behind its sequences."""
 
-from longstride.cache import PagePool, PageTable
+from longstride.cache import PagePool, PageTable, pages_for
 from longstride.drafters.draft import DraftSubject
 from longstride.drafters.tree import ROOT
 from longstride.graph import Program, Span
@@ -12,7 +12,6 @@ class Follower:
     def __init__(self, subject: DraftSubject, program: Program, pool: PagePool) -> None:
         self.subject = subject
         self.cursor = 0
-        self.ready = False  # it has room for this step
         self._program = program
         self._pool = pool
         self._table = PageTable(subject.cache_salt)
@@ -27,7 +26,7 @@ class Follower:
         """Keeps the scratch nodes that came true, and finds room for `scratch` more. False if it cannot."""
         tokens, table = self.subject.tokens, self._table
         if not table.pages:
-            hit = self._pool.open(table, tokens, len(tokens) - 1)
+            hit = self._pool.open(table, tokens, len(tokens) - 1, spare=pages_for(scratch))
             if hit is None:
                 return False
             self.cursor = hit
@@ -37,7 +36,7 @@ class Follower:
                 break
             path.append(place)
         self._program.store.keep_path(table.ids, self.cursor, path)
-        self.cursor += len(path)
+        self.cursor = min(self.cursor + len(path), len(tokens) - 1)  # a step may be drafted twice
         self._parents, self._places = [], {}
         return self._pool.grow(table, len(tokens) + scratch) >= len(tokens) + scratch
 
@@ -62,6 +61,8 @@ class Follower:
         self._pool.share(self._table, self.subject.tokens, self.cursor)
 
     def close(self, *, keep: bool = True) -> None:
+        """Gives up its pages. The next `sync` recovers whatever the prefix cache still has."""
         if keep:
             self.share()
         self._pool.shrink(self._table, 0)
+        self.cursor, self._parents, self._places = 0, [], {}

@@ -24,7 +24,7 @@ class Alignment:
         self._prediction = prediction
         self._answer: list[int] = []
         self._trusted = 0  # the place that the last long run reached
-        self._matched: set[int] = set()
+        self._matches: dict[int, int] = {}  # from the answer's places, so that none counts twice
         self._ends: dict[tuple[int, ...], list[int]] = {}
         for length in _ANCHORS:
             for end in range(length, len(prediction) + 1):
@@ -33,7 +33,7 @@ class Alignment:
     @property
     def accepted(self) -> int:
         """How many of the prediction's tokens have appeared in their place."""
-        return len(self._matched)
+        return len(set(self._matches.values()))
 
     def follow(self, answer: Sequence[int]) -> None:
         """Takes the whole answer so far."""
@@ -43,9 +43,11 @@ class Alignment:
                 self.place, self.run = self.place + 1, self.run + 1
             else:
                 self._realign()
-            if self.run >= 2 or self.run == len(self._answer):
-                self._matched.update(range(self.place - min(self.run, _ANCHORS[0]), self.place))
-            if self.run >= _TRUSTED_RUN or self.run == len(self._answer):
+            from_the_start = self.run == self.place == len(self._answer)
+            if self.run >= 2 or from_the_start:
+                for back in range(1, min(self.run, _ANCHORS[0]) + 1):
+                    self._matches[len(self._answer) - back] = self.place - back
+            if self.run >= _TRUSTED_RUN or from_the_start:
                 self._trusted = self.place
 
     def _realign(self) -> None:

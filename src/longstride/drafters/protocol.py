@@ -32,6 +32,7 @@ class Market:
 class Drafter(Protocol):
     """Called on the engine's thread only. One that raises is dropped for the request that it raised on.
 
+    To find that request, a call that raised on a batch is made again for each of its drafts alone.
     A drafter whose calls take more time than its guesses save is skipped for a while, so it must be able to
     catch up from a subject's tokens. Nothing that it learns under one cache salt may serve another.
     """

@@ -22,6 +22,8 @@ _MOST_CREDIT_STEPS = 10
 _PRUNING_SHARE = 0.05
 _PRUNING_SECONDS = 0.002
 
+_FAULTS = (Exception, SystemExit)
+
 
 @dataclass
 class _Account:
@@ -31,6 +33,10 @@ class _Account:
     credit: float  # seconds
     working: bool = False  # in this step
     dropped_for: set[DraftSubject] = field(default_factory=set)
+
+    def drop(self, subject: DraftSubject, error: BaseException) -> None:
+        self.dropped_for.add(subject)
+        _log.warning("Drafter '%s' failed, and is off for this request: %r", self.drafter.name, error)
 
 
 class Speculator:
@@ -93,8 +99,11 @@ class Speculator:
     def release(self, sequence: Sequence) -> None:
         self._open_guesses.pop(sequence, None)
         for account in self._accounts:
+            try:
+                account.drafter.release(sequence)
+            except _FAULTS as error:
+                account.drop(sequence, error)
             account.dropped_for.discard(sequence)
-            account.drafter.release(sequence)
 
     def show(self, work: Work, logits: _native.Output) -> None:
         """Lets the drafters see the logits of the rows that were checked."""
@@ -108,7 +117,10 @@ class Speculator:
         for account in self._accounts:
             if account.working and work.sequence not in account.dropped_for:
                 start = time.perf_counter()
-                account.drafter.observe(work.sequence, scored, logits, work.root_row)
+                try:
+                    account.drafter.observe(work.sequence, scored, logits, work.root_row)
+                except _FAULTS as error:
+                    account.drop(work.sequence, error)
                 account.credit -= time.perf_counter() - start
 
 
@@ -118,11 +130,15 @@ def _call(
     if account.dropped_for:
         drafts = [draft for draft in drafts if draft.subject not in account.dropped_for]
     try:
-        method(drafts, market)
-    except (Exception, SystemExit) as error:
+        if drafts:
+            method(drafts, market)
+    except _FAULTS as error:
         if len(drafts) == 1:
-            account.dropped_for.add(drafts[0].subject)
-            _log.warning("Drafter '%s' failed, and is off for this request: %r", account.drafter.name, error)
+            account.drop(drafts[0].subject, error)
             return
         for draft in drafts:  # find whose fault it was
             _call(account, method, [draft], market)
+        if not any(draft.subject in account.dropped_for for draft in drafts):
+            _log.warning(
+                "Drafter '%s' failed on a batch, but on no one request: %r", account.drafter.name, error
+            )
