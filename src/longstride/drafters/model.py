@@ -172,7 +172,7 @@ class ModelDrafter(Drafter):
         for token, child in tree.children.get(node, {}).items():
             if not guide or draft.guide_at(child):
                 feature = _feature(confidences.get(token, 0.0), tree.likelihoods[child])
-                tree.revise(child, self._odds, feature)
+                tree.revise(child, self.name, self._odds, feature)
         for token, confidence in list(confidences.items())[:_MOST_SIBLINGS]:
             if confidence >= _CONFIDENCE_STEPS[1] and token not in tree.children.get(node, {}):
                 tree.add(node, token, self.name, self._odds, _feature(confidence, 0.0))

@@ -49,8 +49,13 @@ class DraftTree:
         self.evidence[node].append((odds, feature))
         return node
 
-    def revise(self, node: int, odds: Odds, feature: int) -> None:
-        """Replaces a node's likelihood, for a drafter whose feature takes the present one into account."""
+    def revise(self, node: int, drafter: str, odds: Odds, feature: int) -> None:
+        """Replaces a node's likelihood, for a drafter whose feature takes the present one into account.
+
+        The node becomes that drafter's if it is now much likelier, so that the drafter is paid for its work.
+        """
+        if odds.values[feature] > 1.5 * self.likelihoods[node]:
+            self.drafters[node] = drafter
         self.likelihoods[node] = odds.values[feature]
         self.evidence[node].append((odds, feature))
 

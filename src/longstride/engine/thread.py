@@ -64,6 +64,8 @@ class EngineThread:
             self._closed = True
             self._inbox.put(None)
         self.model.program.abandon()
+        if self.model.draft:
+            self.model.draft.program.abandon()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
