@@ -109,6 +109,8 @@ class Tokenizer:
             )
         except RequestError as error:  # a template's refusal may quote a message
             raise RequestError(str(error).replace(marker, ""), error.param) from error.__cause__
+        if answer_start and "</think>" not in answer_start and prompt.endswith("<think>\n"):
+            prompt += "\n</think>\n\n"  # or the model would take the answer for the start of its reasoning
         return self._guard.encode(check_text(prompt + mark(answer_start), "messages"), marker)
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:

@@ -69,6 +69,29 @@ def test_gemma_goes_on_after_results(named):
     assert named("gemma").prompt(HISTORY, TOOLS).endswith('weather{value:<|"|>sunny<|"|>}<tool_response|>')
 
 
+@pytest.mark.parametrize("key", ["description", "type", "properties", "required", "nullable"])
+def test_a_parameter_named_like_a_keyword_is_shown(model, key):
+    inner = {"type": "object", "properties": {key: {"type": "string", "description": "Inner."}}}
+    rows = {"type": "array", "items": inner, "description": "Outer."}
+    prompt = model.prompt([USER], [Tool("f", None, {"properties": {key: rows}})])
+    assert (prompt.count("Outer."), prompt.count("Inner.")) == (1, 1)
+
+
+def test_gemma_is_not_shown_keywords_as_properties(named):
+    free = {"type": "object", "title": "Env", "additionalProperties": True}
+    prompt = named("gemma").prompt([USER], [Tool("f", None, {"properties": {"env": free}})])
+    assert 'env:{properties:{},type:<|"|>OBJECT<|"|>}' in prompt
+
+
+@pytest.mark.parametrize(
+    ("start", "ending"),
+    [("It is", "<think>\n\n</think>\n\nIt is"), ("So.</think>It is", "<think>\nSo.</think>It is")],
+)
+def test_a_continued_answer_follows_the_reasoning_that_the_template_opens(named, start, ending):
+    qwen = named("qwen3.5")
+    assert qwen.tokenizer.decode(qwen.format.encode_chat([USER], TOOLS, answer_start=start)).endswith(ending)
+
+
 def test_reasoning_and_template_options_reach_the_template(named):
     qwen = named("qwen3")
     messages = [USER, calling(call()) | {"reasoning_content": "Hmm."}, result()]

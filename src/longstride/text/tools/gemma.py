@@ -20,6 +20,9 @@ _QUOTE = '<|"|>'
 _BARE_KEY = r"[^:<{}\[\],\n]+"
 # A call could sit inside a string of a JSON answer, so a reply that starts like one has no calls.
 _JSON_STARTS = ("{", "[", '"')
+# A template with this test leaves out every property that has one of these names.
+_HIDING_TEST = "if key not in standard_keys"
+_HIDDEN_NAMES = ("description", "type", "properties", "required", "nullable")
 
 
 class Gemma(ToolFormat):
@@ -38,8 +41,10 @@ class Gemma(ToolFormat):
     def _declaration(self, tool: Tool) -> dict[str, Any]:
         declaration = tool.declaration()
         with blaming(tool.name):
-            parameters = declaration["function"]["parameters"]
-            declaration["function"]["parameters"] = {"type": "object"} | _spelled_out(parameters)
+            parameters = {"type": "object"} | _spelled_out(declaration["function"]["parameters"])
+            if _HIDING_TEST in self._tokenizer.tool_template_source:
+                parameters = map_schemas(parameters, _with_names_shown)
+            declaration["function"]["parameters"] = parameters
         return declaration
 
     def _head(self, name: str) -> str:
@@ -159,6 +164,15 @@ def _read_arguments(reader: Reader) -> Reading[bool]:
             return False
         wants_key = mark in ("{", ",") and closers[-1] == "}"
     return True
+
+
+def _with_names_shown(schema: Schema) -> Schema:
+    """A space gets a name past the template. Given no properties, it would list an object's keywords."""
+    properties = schema.get("properties", {} if schema.get("type") == "object" else None)
+    if not isinstance(properties, Mapping):
+        return schema
+    shown = {f"{key} " if key in _HIDDEN_NAMES else key: value for key, value in properties.items()}
+    return schema | {"properties": shown}
 
 
 def _spelled_out(root: Schema) -> Schema:
