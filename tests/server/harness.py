@@ -25,6 +25,24 @@ CHAT, COMPLETIONS, RESPONSES, MESSAGES = ROUTES = (
     "/v1/messages",
 )
 COMMAND = (sys.executable, "-m", "longstride")
+# The engine logs each step, and takes it only when a byte arrives on its input.
+STEPPED = """
+import os
+from longstride.engine.step import Engine
+step = Engine.step
+Engine.step = lambda self: (os.write(2, b"<step>"), os.read(0, 1), step(self))[2]
+"""
+# Steps seem so slow that no drafter rests, and their costs never move, so timing picks no guess.
+FIXED_COSTS = """
+from longstride.engine.costs import StepCosts
+StepCosts.measure = lambda program: StepCosts({1: 1e6, 16: 2e6})
+StepCosts.record = lambda *arguments: None
+"""
+
+
+def patched(*patches):
+    """The command, run after these statements."""
+    return sys.executable, "-c", "\n".join([*patches, "from longstride.cli import main; main()"])
 
 
 def user(content):
@@ -125,6 +143,11 @@ class Server:
     @property
     def log(self):
         return self._log.read_text()
+
+    def allow(self, steps):
+        """For a server that is STEPPED."""
+        self.process.stdin.write(b"." * steps)
+        self.process.stdin.flush()
 
     def wait_for(self, pattern):
         eventually(lambda: self.process.poll() is not None or re.search(pattern, self.log))

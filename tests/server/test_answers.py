@@ -7,11 +7,13 @@ import pytest
 from tests.server.harness import (
     CHAT,
     COMPLETIONS,
+    FIXED_COSTS,
     MESSAGES,
     RESPONSES,
     ROUTES,
     Server,
     body_for,
+    patched,
     streamed_text,
     text_of,
     user,
@@ -23,7 +25,7 @@ COPY = "Repeat this exactly, twice: The quick brown fox jumps over the lazy dog 
 
 @pytest.fixture(scope="module")
 def smol(smol_model):
-    with Server(smol_model) as running:
+    with Server(smol_model, command=patched(FIXED_COSTS)) as running:
         yield running
 
 
@@ -204,6 +206,6 @@ def test_no_prefix_crosses_a_salt(server, route):
 
 def test_no_guess_crosses_a_salt(smol):
     body = body_for(COMPLETIONS, "The capital of France", 4, temperature=0)
-    first, second = (smol.post(COMPLETIONS, body | {"cache_salt": salt}) for salt in "ab")
-    assert second["choices"] == first["choices"]
-    assert second["speculation"]["accepted"] == 0
+    first, other, again = (smol.post(COMPLETIONS, body | {"cache_salt": salt}) for salt in "aba")
+    assert first["choices"] == other["choices"] == again["choices"]
+    assert other["speculation"]["accepted"] == 0 < again["speculation"]["accepted"]

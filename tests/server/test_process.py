@@ -1,12 +1,12 @@
 """Starting, stopping, and who may call."""
 
+import errno
 import json
 import re
 import shlex
 import signal
 import socket
 import subprocess
-import sys
 
 import anthropic
 import openai
@@ -17,20 +17,21 @@ from tests.server.harness import (
     COMMAND,
     MESSAGES,
     RESPONSES,
+    STEPPED,
     TIMEOUT,
     Reply,
     Server,
     body_for,
+    eventually,
+    patched,
     user,
 )
 
-# The command, with loading held until its standard input has a line.
+# Loading is held until standard input has a line.
 HELD = """
-from longstride.cli import main
 from longstride.server.local import backend
 load = backend.load_model
 backend.load_model = lambda *arguments: (input(), load(*arguments))[1]
-main()
 """
 
 
@@ -59,7 +60,7 @@ def test_a_bad_option_is_one_line(model_folder, flag, value):
 
 
 def test_health_is_200_only_when_ready(model_folder):
-    with Server(model_folder, command=(sys.executable, "-c", HELD), wait=False) as server:
+    with Server(model_folder, command=patched(HELD), wait=False) as server:
         for reply in (server.send("/health"), server.send(CHAT, body_for(CHAT, "hi"))):
             assert (reply.status, reply.headers["retry-after"]) == (503, "1")
         server.process.stdin.write(b"\n")
@@ -73,14 +74,20 @@ def test_the_printed_request_works(server):
     assert server.post(url.removeprefix(server.url), json.loads(body))["choices"]
 
 
-def test_sigterm_finishes_answers_and_takes_no_more(long_folder):
-    with Server(long_folder, "--threads", "1") as server:
-        connection = server.open(CHAT, body_for(CHAT, "hi", 6000, ignore_eos=True))
-        server.wait_until(sequences_running=1)
+def test_sigterm_finishes_answers_and_takes_no_more(model_folder):
+    def is_refused():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.port)) == errno.ECONNREFUSED
+
+    with Server(model_folder, "--threads", "1", "--drain-timeout", "600", command=patched(STEPPED)) as server:
+        connection = server.open(CHAT, body_for(CHAT, "hi", 50, ignore_eos=True))
+        server.wait_for("<step>")
         server.process.terminate()
-        assert Reply.read(connection).json["usage"]["completion_tokens"] == 6000
+        eventually(is_refused)
+        server.allow(1000)
+        assert Reply.read(connection).json["usage"]["completion_tokens"] == 50
         assert server.process.wait(TIMEOUT) == 0
-        assert server.log.splitlines()[-1].startswith("Stopping.")
+        assert server.log.replace("<step>", "").splitlines()[-1].startswith("Stopping.")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from tests.server.calls import choosing, formatted, tool
-from tests.server.harness import CHAT, MESSAGES, RESPONSES, Server, body_for, user
+from tests.server.harness import CHAT, FIXED_COSTS, MESSAGES, RESPONSES, Server, body_for, patched, user
 
 QUESTION, RESULT = "What is the weather in Oslo?", "17 degrees, sunny"
 GREEDY = {"model": "any", "extra_body": {"temperature": 0}}
@@ -21,7 +21,7 @@ class Person(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def smol(smol_model):
-    with Server(smol_model) as running:
+    with Server(smol_model, command=patched(FIXED_COSTS)) as running:
         yield running
 
 

@@ -7,9 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from longstride import LLM, SamplingParams
-from tests.server.harness import COMPLETIONS, ROUTES, Server, body_for, streamed_text, text_of, user
+from tests.server.harness import COMPLETIONS, ROUTES, Server, body_for, patched, streamed_text, text_of, user
 
 REQUESTS, ROUNDS, CLIENTS = 2000, 4, 16
+# What the drafters remember is bounded, but at its real size would still be filling at the end.
+SHORT_MEMORY = """
+from longstride.drafters import history, recycle
+history.History.__init__.__defaults__ = (4096,)
+recycle._MOST_ENTRIES = 256
+"""
 
 
 def make_case(index):
@@ -45,7 +51,8 @@ def test_soak(model_folder):
         return text_of(route, server.post(route, body))
 
     flags = ("--threads", "1", "--cache-memory", "128KB")
-    with Server(model_folder, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
+    command = patched(SHORT_MEMORY)
+    with Server(model_folder, *flags, command=command) as server, ThreadPoolExecutor(CLIENTS) as pool:
         memory, size = [], REQUESTS // ROUNDS
         for start in range(0, REQUESTS, size):
             indices = range(start, start + size)
