@@ -75,6 +75,20 @@ def test_a_system_prompt_that_is_only_the_header_is_none(server):
     assert with_header == count(model="any", messages=user("hi"))
 
 
+def test_neighbouring_turns_of_one_role_are_one(server):
+    def prompt_tokens(*turns):
+        messages = [{"role": role, "content": content} for role, content in turns]
+        body = {"messages": messages, "max_tokens": 1, "cache_salt": "turns of one role"}
+        usage = server.post(MESSAGES, body)["usage"]
+        return usage["input_tokens"], usage["cache_read_input_tokens"]
+
+    calls = [{"type": "tool_use", "id": name, "name": "f", "input": {}} for name in "ab"]
+    results = [{"type": "tool_result", "tool_use_id": name, "content": name} for name in "ab"]
+    whole = prompt_tokens(("user", "one\n\ntwo"), ("assistant", calls), ("user", results))
+    split = [("user", "one"), ("user", "two"), *(("assistant", [call]) for call in calls)]
+    assert prompt_tokens(*split, *(("user", [result]) for result in results)) == (1, sum(whole) - 1)
+
+
 def test_the_client_raises_its_own_error(server):
     with pytest.raises(anthropic.BadRequestError, match="messages is empty"):
         server.anthropic.messages.create(model="any", messages=[], max_tokens=1)

@@ -38,6 +38,7 @@ def test_broken_bodies(server, route):
         (b'{"a": "\xff"}', "not valid JSON"),
         (b'{"temperature": NaN}', "NaN"),
         (b'{"seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
+        (b'{"tools": [{"default": -1e999}]}', "number in tools is too large"),
         (b"[]", "must be a JSON object"),
         (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', "lone surrogate (U+D800) in messages"),
         (b'{"\\udc00": 1}', "lone surrogate"),
@@ -189,8 +190,20 @@ def replaced(data, path, value):
 def test_a_prompt_over_the_context_is_refused_before_the_stream(scripted, route):
     template_tokens = 0 if route == COMPLETIONS else 19
     reply = scripted.send(route, body_for(route, "x" * (129 - template_tokens), stream=True))
-    assert refusal(route, reply) == "The prompt has 129 tokens, but the context holds 128."
+    opening = "prompt is too long: " if route == MESSAGES else ""
+    assert refusal(route, reply) == f"{opening}The prompt has 129 tokens, but the context holds 128."
     assert route == MESSAGES or reply.json["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_settings_that_rule_out_every_token_are_the_clients_fault(server, route):
+    body = body_for(route, "hi", min_tokens=5, stop_token_ids=[ord("a")], **REGEX)
+    assert "rule out every token" in refusal(route, server.send(route, body))
+    last = server.stream(route, body)[-1]
+    if route == RESPONSES:
+        assert last["response"]["error"]["code"] == "invalid_prompt"
+    else:
+        assert last["error"]["type"] == "invalid_request_error"
 
 
 def test_unknown_routes_and_methods(server):

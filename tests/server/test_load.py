@@ -2,26 +2,30 @@
 
 import http.client
 import select
-import sys
 import time
 
 import anthropic
 import openai
 import pytest
 
-from tests.server.harness import CHAT, COMPLETIONS, ROUTES, Reply, Server, body_for, eventually, user
+from tests.server.harness import (
+    CHAT,
+    COMPLETIONS,
+    ROUTES,
+    STEPPED,
+    Reply,
+    Server,
+    body_for,
+    eventually,
+    patched,
+    streamed_text,
+    text_of,
+    user,
+)
 
 LONG_PROMPT = [65 + n % 23 for n in range(250_000)]
 # Far more bytes than sockets buffer.
 FLOOD = {"messages": user("hi"), "n": 8, "seed": 1, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
-# The server, with an engine that logs each step and takes it only when a byte arrives on its input.
-STEPPED = """
-import os, runpy
-from longstride.engine.step import Engine
-step = Engine.step
-Engine.step = lambda self: (os.write(2, b"<step>"), os.read(0, 1), step(self))[2]
-runpy.run_module("longstride", run_name="__main__")
-"""
 
 
 @pytest.fixture(scope="module")
@@ -77,18 +81,13 @@ def test_a_long_prefill_stalls_nobody_and_can_be_cancelled(long, stream):
 
 
 def test_a_hang_up_costs_only_the_step_in_progress(long_folder):
-    with Server(long_folder, "--threads", "1", command=(sys.executable, "-c", STEPPED)) as server:
-
-        def allow(steps):
-            server.process.stdin.write(b"." * steps)
-            server.process.stdin.flush()
-
+    with Server(long_folder, "--threads", "1", command=patched(STEPPED)) as server:
         prefilling = (COMPLETIONS, {"prompt": LONG_PROMPT})
         begun = 0
         for route, body in [prefilling, *((route, endless(route)) for route in ROUTES)]:
             for stream in (False, True):
                 decoding = server.open(route, body | {"stream": stream})
-                allow(2)
+                server.allow(2)
                 begun += 3
                 eventually(lambda begun=begun: server.log.count("<step>") == begun)
                 queued = server.open(CHAT, endless(CHAT, stream=stream))
@@ -96,9 +95,29 @@ def test_a_hang_up_costs_only_the_step_in_progress(long_folder):
                 decoding.close()
                 queued.close()
                 server.wait_until(queue_length=0)
-                allow(1)
+                server.allow(1)
                 server.wait_idle()
                 assert server.log.count("<step>") == begun
+
+
+def test_a_silent_stream_is_kept_alive(model_folder):
+    impatient = "from longstride.server import exchange; exchange._QUIET_SECONDS = 0.01"
+    with Server(model_folder, "--threads", "1", command=patched(STEPPED, impatient)) as server:
+        bodies = {route: body_for(route, "hi", seed=1) for route in ROUTES}
+        streams = {r: server.open(r, body | {"stream": True}).getresponse() for r, body in bodies.items()}
+        for stream in streams.values():
+            assert b": keep-alive\n" in iter(stream.readline, b"")
+        options = {"model": "any", "messages": user("hi"), "max_tokens": 8, "extra_body": {"seed": 1}}
+        chunks = server.openai.chat.completions.create(stream=True, **options)
+        with server.anthropic.messages.stream(**options) as events:
+            time.sleep(0.1)  # for these two to be sent some as well
+            server.allow(1000)
+            wanted = text_of(CHAT, server.post(CHAT, bodies[CHAT]))
+            assert events.get_final_text() == wanted
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == wanted
+        for route, stream in streams.items():
+            rest = Reply(stream.status, stream.headers, stream.read().decode())
+            assert streamed_text(route, rest.chunks) == text_of(route, server.post(route, bodies[route]))
 
 
 def test_hanging_up_in_the_middle_of_a_body(long):

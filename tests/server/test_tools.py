@@ -151,6 +151,27 @@ def test_a_call_that_is_cut_off_loses_nothing(family, route):
     assert ask(family, route, request(route, start - 2)) == Answer("Hmm, ", "", [], CUT[route])
 
 
+@pytest.mark.parametrize("route", [CHAT, RESPONSES])
+def test_a_call_that_was_cut_off_can_be_sent_back(family, route):
+    def send(arguments):
+        function = {"name": "weather", "arguments": arguments}
+        if route == CHAT:
+            call = {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]}
+            result = {"role": "tool", "tool_call_id": "a", "content": "Bad JSON."}
+        else:
+            call = {"type": "function_call", "call_id": "a", **function}
+            result = {"type": "function_call_output", "call_id": "a", "output": "Bad JSON."}
+        history = {"messages" if route == CHAT else "input": [*user("hi"), call, result]}
+        return family.send(route, request(route, 1, **history))
+
+    whole = json.dumps({"city": "R\u00f6me", "days": [-1.5e-9, True, None, {}]})
+    assert [whole[:end] for end in range(len(whole)) if send(whole[:end]).status != 200] == []
+    sizes = {send(text).json["usage"]["total_tokens"] for text in ('{"city": "Os', '{"city": "Os"}')}
+    assert len(sizes) == 1
+    for broken in ("{oops", "{} {}", '{"a": 1, oops'):
+        assert "not valid JSON" in send(broken).json["error"]["message"]
+
+
 def test_a_stop_string_in_a_call_is_no_normal_finish(family):
     assert ask(family, CHAT, request(CHAT, stop="sl")).end == "length"
 

@@ -1,6 +1,7 @@
 """Reads a request's body as JSON, within the limits on size and nesting."""
 
 import json
+import math
 from typing import Any, NoReturn
 
 from starlette.requests import Request
@@ -42,6 +43,8 @@ def _check_size(size: int) -> None:
 def _check_value(value: object, field: str, depth: int) -> None:
     if isinstance(value, str):
         check_text(value, field)
+    elif isinstance(value, float) and math.isinf(value):  # as 1e999 is read; no reply could repeat it
+        raise ApiError(f"A number in {field} is too large.", param=field)
     elif isinstance(value, list | dict):
         if depth > limits.NESTING:
             raise _too_deep()

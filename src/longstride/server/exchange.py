@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, Generic, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -25,6 +26,7 @@ B = TypeVar("B", bound=Body)
 
 _HUNG_UP = 499  # nginx's status for it, and only ever a label in the metrics
 _LOGPROB_BYTES = 64  # as JSON; only logprobs make a reply slow to build
+_QUIET_SECONDS = 15.0  # proxies and clients drop a silent stream, and a long prefill takes minutes
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -53,6 +55,7 @@ class Exchange:
         self._request = Request(scope, receive)
         self._send = send
         self._body_bytes = 0
+        self._last_write = time.monotonic()
 
     async def read(self, model: type[B]) -> B:
         raw = await read_body(self._request)
@@ -82,6 +85,7 @@ class Exchange:
 
     async def stream(self, reply: Reply, batches: AsyncIterator[list[Event]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        keeping_alive = asyncio.create_task(self._keep_alive())
         try:
             await self._write(_frames(reply, reply.opening()))
             async for events in batches:
@@ -93,10 +97,20 @@ class Exchange:
         except Exception as cause:
             error = ApiError.wrapping(cause)
             status, last = error.status, reply.failure(error)
+        finally:
+            keeping_alive.cancel()
         await self._write(_frames(reply, last) + reply.terminator, more=False)
         self.status = status
 
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(self._last_write + _QUIET_SECONDS - time.monotonic())
+            if time.monotonic() >= self._last_write + _QUIET_SECONDS:
+                with suppress(_StalledError):  # the stream's own next write deals with it
+                    await self._write(": keep-alive\n\n")
+
     async def _write(self, text: str, *, more: bool = True) -> None:
+        self._last_write = time.monotonic()
         try:
             async with asyncio.timeout(self.service.settings.send_timeout):
                 await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})

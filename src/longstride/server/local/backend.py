@@ -10,7 +10,7 @@ from longstride.engine.results import Piece
 from longstride.engine.sequence import Failure, Listener, Sequence
 from longstride.engine.thread import EngineThread
 from longstride.errors import LongstrideError
-from longstride.sampling.picker import check_token_ids
+from longstride.sampling.picker import NothingAllowedError, check_token_ids
 from longstride.server.backend import Event, Prompt, Query, Started, Stats
 from longstride.server.errors import ApiError
 from longstride.server.local.events import EventMaker
@@ -105,9 +105,11 @@ class LocalBackend:
 
 
 def _piece(event: Piece | Failure) -> Piece:
-    if isinstance(event, Failure):
-        raise event.error
-    return event
+    if isinstance(event, Piece):
+        return event
+    if isinstance(event.error, NothingAllowedError):  # the client's doing, and a retry would fail as well
+        raise ApiError(str(event.error))
+    raise event.error
 
 
 def _size(data: object) -> int:

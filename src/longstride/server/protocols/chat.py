@@ -23,7 +23,7 @@ from longstride.server.protocols.conversation import Content
 from longstride.server.protocols.fields import Fields, Json, Several, Unsupported, by_type
 from longstride.server.protocols.generation import TokenCount, TopLogprobs
 from longstride.server.protocols.reply import Choice, token_logprobs
-from longstride.server.protocols.tools import Function, Mode, Offer, Tools
+from longstride.server.protocols.tools import EarlierArguments, Function, Mode, Offer, Tools
 
 
 class FunctionTool(Fields):
@@ -56,7 +56,7 @@ ToolChoice = Annotated[
 
 
 class Called(Name):
-    arguments: str = ""
+    arguments: EarlierArguments = ""
 
 
 class Call(Fields):

@@ -1,7 +1,7 @@
 """What the protocols' conversations share: text parts, roles, and their reduction to a `Chat`."""
 
-from collections.abc import Iterable
-from itertools import takewhile
+from collections.abc import Container, Iterable
+from itertools import groupby, takewhile
 from typing import Annotated, Any, Literal, Protocol
 
 from longstride.errors import RequestError
@@ -36,6 +36,24 @@ def message(role: str, parts: Iterable[_HasText], **fields: Any) -> Json:
             if not any(texts):
                 return {}
     return {"role": role, "content": "".join(texts), **{key: value for key, value in fields.items() if value}}
+
+
+def join_runs(messages: Iterable[Json], roles: Container[str]) -> list[Json]:
+    """Neighbouring messages of one of these roles become one."""
+    joined: list[Json] = []
+    for role, group in groupby(filter(None, messages), key=lambda each: each["role"]):
+        run = list(group)
+        joined += [_joined(role, run)] if role in roles else run
+    return joined
+
+
+def _joined(role: str, run: list[Json]) -> Json:
+    def text(key: str) -> str:
+        return "\n\n".join(each[key] for each in run if each.get(key))
+
+    calls = [call for each in run for call in each.get("tool_calls", ())]
+    joined = message(role, (), reasoning_content=text("reasoning_content"), tool_calls=calls)
+    return joined | {"content": text("content")}
 
 
 def thinks(effort: str | None) -> bool | None:

@@ -25,4 +25,6 @@ def openai_error(error: ApiError) -> Json:
 
 def anthropic_error(error: ApiError) -> Json:
     kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    # This shape has no code, so clients know by Anthropic's own words when to shorten a conversation.
+    opening = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}"}}

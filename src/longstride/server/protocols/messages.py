@@ -126,7 +126,7 @@ class CountTokensBody(Body):
         messages = [conversation.message("system", self.system)] if has_system else []
         messages += [part for message in self.messages for part in message.messages()]
         return conversation.chat(
-            messages,
+            conversation.join_runs(messages, ("user", "assistant")),  # as Anthropic does
             self.chat_template_kwargs,
             (offer or self.offer()).shown,
             thinking=None if self.thinking is None else self.thinking.type != "disabled",

@@ -11,7 +11,7 @@ from longstride.server.protocols.fields import Fields, Json, Several, Unsupporte
 from longstride.server.protocols.formats import Format, json_format
 from longstride.server.protocols.generation import GenerationBody, TokenCount, TopLogprobs
 from longstride.server.protocols.responses_reply import ResponsesReply
-from longstride.server.protocols.tools import Function, Mode, Offer, Tools
+from longstride.server.protocols.tools import EarlierArguments, Function, Mode, Offer, Tools
 
 
 class Part(Fields):
@@ -42,7 +42,7 @@ class Call(Fields):
     type: Literal["function_call"]
     call_id: str
     name: str
-    arguments: str
+    arguments: EarlierArguments
 
 
 class CallOutput(Fields):
@@ -173,14 +173,7 @@ class ResponsesBody(GenerationBody):
 
 def _messages(items: Iterable[Message | ReasoningItem | Call | CallOutput]) -> list[Json]:
     """The reasoning, text and calls of one answer are separate items here, and one message to a template."""
-    runs: list[list[Json]] = []
-    for item in items:
-        message = _message(item)
-        if runs and message.get("role") == runs[-1][0].get("role") == "assistant":
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-    return [run[0] if len(run) == 1 else _joined(run) for run in runs]
+    return conversation.join_runs(map(_message, items), ("assistant",))
 
 
 def _message(item: Message | ReasoningItem | Call | CallOutput) -> Json:
@@ -195,14 +188,3 @@ def _message(item: Message | ReasoningItem | Call | CallOutput) -> Json:
             return conversation.message("assistant", (), tool_calls=[call])
         case CallOutput():
             return conversation.message("tool", item.output, tool_call_id=item.call_id)
-
-
-def _joined(run: list[Json]) -> Json:
-    def text(key: str) -> str:
-        return "\n\n".join(message[key] for message in run if message.get(key))
-
-    calls = [call for message in run for call in message.get("tool_calls", ())]
-    joined = conversation.message(
-        "assistant", (), reasoning_content=text("reasoning_content"), tool_calls=calls
-    )
-    return joined | {"content": text("content")}

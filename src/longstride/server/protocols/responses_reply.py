@@ -68,7 +68,8 @@ class ResponsesReply(BlocksReply):
 
     def failure(self, error: ApiError) -> list[Json]:
         response = self._response("failed")
-        response["error"] = {"code": "server_error", "message": str(error)}
+        code = "invalid_prompt" if error.status == 400 else "server_error"
+        response["error"] = {"code": code, "message": str(error)}
         return [self._event("failed", response=response)]
 
     def whole(self) -> Json:

@@ -1,11 +1,14 @@
 """What the protocols' tools share: names, limits, and what a choice of tool asks of the answer."""
 
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, Field
+from pydantic_core import from_json
 
 from longstride.errors import RequestError
 from longstride.server import limits
@@ -25,7 +28,19 @@ def _check_name(name: str) -> str:
     return name
 
 
+def _closed(arguments: str) -> str:
+    """Clients send back a call that the token limit cut off. Refusing it would end their conversation."""
+    try:
+        from_json(arguments)
+    except ValueError as error:
+        if str(error).startswith("EOF"):
+            with suppress(ValueError):
+                return json.dumps(from_json(arguments, allow_partial="trailing-strings"))
+    return arguments
+
+
 ToolName = Annotated[str, AfterValidator(_check_name)]
+EarlierArguments = Annotated[str, AfterValidator(_closed)]
 Tools = Annotated[Several[T], Field(max_length=limits.TOOLS)]
 
 
