@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import schemas as benchmark
-from longstride import LLM, RequestError
+from longstride import LLM, RequestError, SamplingParams
 from longstride.text.schemas import for_llguidance
 from tests.support.engine import plain
 from tests.support.grammars import record, valid_under
@@ -48,6 +48,26 @@ def test_answers_are_valid(model, case):
     whole = [answer.text for answer in answers if answer.finish_reason == "stop"]
     assert whole
     assert [text for text in whole if not valid_under(FINITE[case])(text)] == []
+
+
+OPEN = {"type": "object", "properties": {"n": NULL}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "allowed"),
+    [
+        (OPEN, r'{"n": null, "m\n": "\t"}', True),
+        (OPEN, r'{"n": null, "\u006e": 1}', False),
+        ({"items": {"anyOf": [OPEN]}}, r'[{"\u006e": 1}]', False),
+        ({"patternProperties": {"^n": NULL}}, r'{"\u006e": 1}', False),
+        ({"properties": {"n": {"const": "\x1b"}}}, r'{"n": "\u001b"}', True),
+        ({"properties": {"n": {"pattern": r"\x1B"}}}, r'{"n": "\u001b"}', True),
+        ({"properties": {"n": {}}, "additionalProperties": False}, r'{"n": "\u001b"}', True),
+    ],
+)
+def test_an_escape_cannot_get_a_key_past_its_schema(model, schema, text, allowed):
+    matcher = model.request([1], SamplingParams(json_schema=schema)).grammar.matcher.deep_copy()
+    assert (matcher.try_consume_tokens(list(text.encode())) == len(text)) == allowed
 
 
 def test_random_definitions_are_called_endless_exactly_when_they_are():

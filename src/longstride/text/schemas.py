@@ -1,6 +1,8 @@
 """Readies a JSON Schema for llguidance."""
 
+import json
 import math
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +19,10 @@ _LAYOUT = {
     "coerce_one_of": False,
     "lenient": False,
 }
+
+# llguidance lets an unlisted key spell a listed one with \u, and then holds its value to nothing.
+_SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+_CONTROL_CHARACTER = re.compile(r"\\(?:u00|x)(?:[01]|7f)", re.IGNORECASE)  # which only \u can write
 
 # These are enforced. Any other format is an annotation, as the standard says.
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
@@ -41,7 +47,10 @@ def for_llguidance(schema: Mapping[str, Any], param: str = "tools") -> dict[str,
                 f"Cannot enforce {param}: its $ref recurses without end, so no finite value matches it.",
                 param,
             )
-        return {**_enforceable(schema, param), "x-guidance": _LAYOUT}
+        kept = _enforceable(schema, param)
+        if _has_open_object(kept) and not _CONTROL_CHARACTER.search(json.dumps(kept)):
+            return {**kept, "x-guidance": _LAYOUT | _SHORT_ESCAPES}
+        return {**kept, "x-guidance": _LAYOUT}
     except RecursionError:
         raise RequestError(
             f"Cannot enforce {param}: its nesting or its chain of $ref is too deep.", param
@@ -73,6 +82,16 @@ def _enforceable(schema: Any, param: str) -> Any:
             param,
         )
     return kept
+
+
+def _has_open_object(schema: object) -> bool:
+    """Whether any part names some keys, and allows others beside them."""
+    if not isinstance(schema, Mapping):
+        return any(map(_has_open_object, _listed(schema)))
+    names_keys = schema.get("properties") or schema.get("patternProperties")
+    if names_keys and schema.get("additionalProperties") is not False:
+        return True
+    return any(map(_has_open_object, schema.values()))
 
 
 def _holds_inexact_integer(value: object) -> bool:
