@@ -81,7 +81,8 @@ struct Kernels {
 
   // Group g of `x` goes to out[g * stride].
   void (*quantize)(const float* x, int n, Format format, Activations* out, size_t stride);
-  // Each writes out[row][32], for at most kRowBlock rows. `next_panel`, if any, is prefetched.
+  // Each writes out[row][32], for at most kRowBlock rows. `next_panel`, if any, is prefetched, and
+  // must be readable for as many bytes as `panel`.
   void (*multiply_quantized)(const uint8_t* panel, Format format, int columns, const Activations* x, int rows,
                              float* out, size_t out_stride, const uint8_t* next_panel);
   void (*multiply_bf16)(const uint8_t* panel, int columns, const float* x, size_t x_stride, int rows,

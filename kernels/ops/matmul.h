@@ -27,6 +27,14 @@ LS_INLINE void multiply_window(const uint8_t* group, int groups, const uint8_t* 
       store(scales + c, load_halves(group + value_bytes(kFormat) + c * sizeof(Half)));
     }
     asm volatile("" : : "r"(scales), "r"(totals) : "memory");  // leaves the registers to the tiles
+    // One row of q8 outruns its own prefetches. Waiting for earlier ones to arrive paces it, and is 5%
+    // faster.
+    if (kFormat == Format::q8 && rows == 1 && g >= 2) {
+      LS_UNROLL for (int r = 0; r < kRuns; ++r) {
+        [[maybe_unused]] const uint8_t arrived =
+            *static_cast<const volatile uint8_t*>(ahead + r * run - 2 * kRunBytes);
+      }
+    }
     int issued = 0;
     for_tiles<kTileRows<kFormat>>(rows, [&](auto count, int row) __attribute__((always_inline)) {
       for (const int stop = min(kRunBytes, issued + share); issued < stop; issued += kLine) {
@@ -45,7 +53,9 @@ void multiply_panel(const uint8_t* panel, int groups, const Activations* x, int 
   const int window = ceil_div(groups, ceil_div(groups, kWindowGroups));
   for (int g = 0; g < groups; g += window) {
     const uint8_t* start = panel + size_t(g) * group_bytes(kFormat);
-    const uint8_t* ahead = g + window < groups ? start + window * group_bytes(kFormat) : next_panel;
+    const uint8_t* ahead = g + window < groups
+                               ? panel + size_t(min(g + window, groups - window)) * group_bytes(kFormat)
+                               : next_panel;
     multiply_window<kFormat>(start, min(window, groups - g), ahead, x + size_t(g) * rows, rows, totals);
   }
   for (int row = 0; row < rows; ++row) {

@@ -33,7 +33,8 @@ const uint8_t* Program::next_panel(size_t product, int blocks, int item, int thr
     return matrix.panel((item + 1) % matrix.panels());
   }
   const Matrix& next = *multiplied_[(product + 1) % multiplied_.size()];
-  return next.panel(pool.share_start(blocks * next.panels(), thread) % next.panels());
+  const int first = pool.share_start(blocks * next.panels(), thread) % next.panels();
+  return (next.panels() - first) * next.panel_bytes() >= matrix.panel_bytes() ? next.panel(first) : nullptr;
 }
 
 void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<float> bias, View out_view) {
