@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,14 @@ import pytest
 from tests.support.models import random_model
 
 pytest.register_assert_rewrite("tests.support.engine")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible_children():
+    """A process inherits an ignored SIGINT, as from a shell's background job, but not a handler."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="session")

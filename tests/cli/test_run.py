@@ -93,12 +93,7 @@ def test_a_closed_pipe_ends_it_quietly(start, folder):
 
 
 def test_ctrl_c_ends_it_with_130_and_no_traceback(start, folder):
-    # A process inherits an ignored SIGINT, as from a shell's background job, but not a handler.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        process = start("run", folder, "--raw", "-p", "a")
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    process = start("run", folder, "--raw", "-p", "a")
     assert process.stdout.read(4) == b"baba"
     process.send_signal(signal.SIGINT)
     _, err = process.communicate(timeout=60)
