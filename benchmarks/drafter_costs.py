@@ -7,12 +7,14 @@ import random
 import sys
 import time
 from dataclasses import replace
+from itertools import count, islice
 
 import numpy as np
 
 from longstride import LLM, SamplingParams
 
 PARAMS = SamplingParams(temperature=0.8, seed=1, max_tokens=96, ignore_eos=True)
+SEEDS = count()
 TOPICS = ["a lighthouse", "winter", "a lost key", "bees", "a night train", "the tide", "an old map", "bread"]
 RECORD = "".join(
     f"- {topic}: shelf {number * 7 % 23}, box {number * 5 % 17}\n" for number, topic in enumerate(TOPICS)
@@ -28,10 +30,10 @@ def copy(topic):
 
 
 def speed_up(llm, prompts, params, rounds):
-    """Each round has a new seed. Its prompts are cached, so that only decoding is timed."""
+    """Each round has a new seed, or lookup would replay an answer. Cached prompts leave only decoding."""
     llm.complete(prompts, replace(params, max_tokens=1))
     seconds = {True: 0.0, False: 0.0}
-    for seed in range(rounds):
+    for seed in islice(SEEDS, rounds):
         for speculate in (False, True) if seed % 2 else (True, False):
             start = time.perf_counter()
             llm.complete(prompts, replace(params, speculate=speculate, seed=seed))
