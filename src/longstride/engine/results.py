@@ -1,7 +1,8 @@
 """What a request gives back."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
 
 from longstride.sampling import TokenLogprob
 
@@ -45,6 +46,14 @@ class Completion:
     rejected_prediction_tokens: int
 
 
+class TokenSource(NamedTuple):
+    """The part of a piece that one token released, and the drafter that guessed that token, if one did."""
+
+    text: str
+    reasoning: str
+    drafter: str | None
+
+
 @dataclass(frozen=True, slots=True)
 class Piece:
     """What one step added to a sample. Text that may be half a character or a stop string comes later."""
@@ -57,6 +66,7 @@ class Piece:
     logprobs: list[TokenLogprob] | None
     completion: Completion | None
     """The whole result, on a sample's last piece."""
+    _sources: Sequence[TokenSource] = field(default=(), repr=False, compare=False)
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from longstride.cache import PageTable
 from longstride.drafters.prediction import count_accepted
 from longstride.engine.request import Request
-from longstride.engine.results import Completion, FinishReason, Piece, Speculation
+from longstride.engine.results import Completion, FinishReason, Piece, Speculation, TokenSource
 from longstride.engine.transcript import Transcript
 from longstride.errors import GenerationError
 from longstride.graph import Program
@@ -51,7 +51,8 @@ class Sequence:
         self.cache_salt, self.prediction = request.cache_salt, request.prediction
         self.guide = request.new_guide()
         self.ended = False
-        self.steps = self.drafted = self.accepted = 0
+        self.steps = self.drafted = 0
+        self.guessed_by: dict[int, str] = {}  # by place in the answer
         self.prompt_logprobs: list[TokenLogprob | None] | None = (
             None if params.prompt_logprobs is None else [None]
         )
@@ -65,6 +66,10 @@ class Sequence:
         self._transcript = Transcript(request, tokenizer, self.guide)
         self._logprobs: list[TokenLogprob] | None = None if params.logprobs is None else []
         self._reported = 0
+
+    @property
+    def accepted(self) -> int:
+        return len(self.guessed_by)
 
     @property
     def tokens_left(self) -> int:
@@ -116,7 +121,11 @@ class Sequence:
         text, reasoning = "".join(transcript.content[start:]), "".join(transcript.reasoning[start:])
         logprobs = None if self._logprobs is None else self._logprobs[start:]
         tokens = self.tokens[self.prompt_length + start :]
-        self._listener(Piece(self._index, text, reasoning, tokens, logprobs, completion))
+        sources = [
+            TokenSource(transcript.content[place], transcript.reasoning[place], self.guessed_by.get(place))
+            for place in (range(start, self._reported) if self._streaming else ())
+        ]
+        self._listener(Piece(self._index, text, reasoning, tokens, logprobs, completion, sources))
 
     def fail(self, error: GenerationError) -> None:
         if (

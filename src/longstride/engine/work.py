@@ -64,5 +64,9 @@ class Work:
         if token is None or (child := self._children.get((place, token))) is None:
             return False
         self.path.append(child)
-        self.sequence.accepted += 1
+        assert self.tree is not None
+        sequence = self.sequence
+        sequence.guessed_by[len(sequence.tokens) - sequence.prompt_length - 1] = self.tree.drafters[
+            self.nodes[child]
+        ]
         return True
