@@ -1,6 +1,6 @@
 """Packs a checkpoint's matrices into the kernels' formats, straight from the mapped files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from longstride import _native
@@ -51,6 +51,16 @@ class StackedWeights:
                 advance(self.packed_bytes * (len(block) // row_bytes) / self.shape[0])
             tensor.release()
         return matrix
+
+
+def stack(
+    tensors: Sequence[Tensor], requested: _native.Format | None, *, vocabulary: bool = False
+) -> list[StackedWeights]:
+    """Matrices that read the same input, in order, in as few stacks as their formats allow."""
+    # At 4 bits the vocabulary's matrices cost far more accuracy than they save time.
+    if requested is None or (vocabulary and requested is _native.Format.q4):
+        requested = _native.Format.q8
+    return [StackedWeights(tuple(tensors), requested)]
 
 
 def damaged(tensor: Tensor) -> ModelError:

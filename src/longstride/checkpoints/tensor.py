@@ -1,8 +1,9 @@
 """A tensor as its checkpoint stores it."""
 
+import math
 import mmap
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -34,6 +35,16 @@ class Tensor:
             return bits.view(np.float32).reshape(self.shape)
         stored = self.data.view("<f2" if self.dtype == "f16" else "<f4")
         return stored.astype(np.float32).reshape(self.shape)
+
+    def rows(self, chosen: slice | NDArray[np.intp]) -> "Tensor":
+        """A matrix of some rows, counted through every dimension but the last. A slice copies nothing."""
+        table = self.data.reshape(math.prod(self.shape[:-1]), -1)
+        data = table[chosen]
+        part = Tensor(self.name, self.dtype, (len(data), self.shape[-1]), data.reshape(-1))
+        if isinstance(chosen, slice) and chosen.step is None:
+            start = chosen.indices(len(table))[0]
+            return replace(part, mapping=self.mapping, offset=self.offset + start * table.shape[1])
+        return part
 
     def same_bytes(self, other: "Tensor") -> bool:
         block = 1 << 22  # comparing whole would take as much memory again

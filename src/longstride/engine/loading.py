@@ -34,9 +34,6 @@ from longstride.sampling.grammar import GrammarCompiler
 from longstride.text import Tokenizer
 from longstride.text.reasoning import ReasoningStyle
 
-# A small model loses much at 4 bits: 15% of its tokens a step, to save 6% of the step.
-_DRAFT_FORMAT = _native.Format.q8
-
 
 @dataclass(frozen=True)
 class _Recorded:
@@ -66,7 +63,8 @@ def load_model(
     target = _record(name, options.weight_format(), progress)
     defaults, parts = target.sampling_defaults(), [target]
     if options.draft is not None and options.speculates() and "model" in options.drafter_choices():
-        parts.append(_record(options.draft, _DRAFT_FORMAT, progress))
+        # Never cut to 4 bits: a small model would lose 15% of its tokens a step, to save 6% of the step.
+        parts.append(_record(options.draft, None, progress))
         _check_vocabularies(*parts)
 
     weight_bytes = sum(part.graph.weight_bytes for part in parts)
@@ -116,13 +114,13 @@ def make_speculator(model: Model, options: EngineOptions, costs: StepCosts) -> S
     )
 
 
-def _record(name: str | os.PathLike[str], weight_format: _native.Format, progress: bool) -> _Recorded:
+def _record(name: str | os.PathLike[str], weight_format: _native.Format | None, progress: bool) -> _Recorded:
     checkpoint = open_checkpoint(name, progress=progress, check_config=read_architecture)
     architecture = read_architecture(checkpoint.config)
     graph = Graph(checkpoint, weight_format)
     logits = record(architecture, checkpoint, graph)
     return _Recorded(
-        checkpoint, Tokenizer.from_folder(checkpoint.folder), graph, logits, architecture.max_positions
+        checkpoint, Tokenizer.from_checkpoint(checkpoint), graph, logits, architecture.max_positions
     )
 
 

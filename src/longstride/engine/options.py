@@ -25,7 +25,7 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         """Refuses bad options before anything is downloaded."""
-        if self.weights not in ("auto", *_native.Format.__members__):
+        if self.weights not in ("auto", "q8", "q4", "bf16"):
             raise OptionError(f"weights must be auto, q8, q4 or bf16, not {self.weights!r}.")
         for name, low, high in (("threads", 1, 1024), ("context", 2, 1 << 30), ("max_draft", 0, 128)):
             value = getattr(self, name)
@@ -37,8 +37,9 @@ class EngineOptions:
             raise OptionError("The drafter 'model' needs a draft model: name one with --draft, or draft=.")
         instruction_set()
 
-    def weight_format(self) -> _native.Format:
-        return _native.Format["q8" if self.weights == "auto" else self.weights]
+    def weight_format(self) -> _native.Format | None:
+        """None leaves it to each tensor."""
+        return None if self.weights == "auto" else _native.Format[self.weights]
 
     def cache_bytes(self) -> int | None:
         return None if self.cache_memory is None else machine.parse_size(self.cache_memory)

@@ -33,7 +33,9 @@ class Program:
         self.max_rows = max_rows
         self.weight_bytes, self.page_bytes = graph.weight_bytes, graph.page_bytes
         self._native = _native.Program(runtime, self.store, max_rows, max_rows)
-        matrices = {weights: weights.pack(runtime, advance) for weights in graph.weights.values()}
+        matrices = {
+            weights: weights.pack(runtime, advance) for stacks in graph.weights.values() for weights in stacks
+        }
         buffers = self._share_buffers(graph, logits)
 
         def view(value: Value) -> _native.View:

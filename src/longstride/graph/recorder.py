@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from longstride import _native
 from longstride.checkpoints import Checkpoint
-from longstride.checkpoints.packing import StackedWeights, damaged, whole_panels
+from longstride.checkpoints.packing import StackedWeights, damaged, stack, whole_panels
 
 _NO_WINDOW = 2**31 - 1
 
@@ -41,26 +41,24 @@ class Op:
 class Graph:
     """Weights are named as the checkpoint names them, less `.weight`."""
 
-    def __init__(self, checkpoint: Checkpoint, weight_format: _native.Format) -> None:
+    def __init__(self, checkpoint: Checkpoint, weight_format: _native.Format | None) -> None:
         self.ops: list[Op] = []
         self.kv_layers: list[tuple[int, int]] = []  # heads and head size
-        self.weights: dict[tuple[str, ...], StackedWeights] = {}
+        self.weights: dict[tuple[str, ...], list[StackedWeights]] = {}
         self.tensors_read: set[str] = set()
         self._checkpoint = checkpoint
         self._format = weight_format
-        # At 4 bits the vocabulary's matrices cost far more accuracy than they save time.
-        self._vocabulary_format = _native.Format.q8 if weight_format is _native.Format.q4 else weight_format
 
     @property
     def weight_bytes(self) -> int:
-        return sum(weights.packed_bytes for weights in self.weights.values())
+        return sum(weights.packed_bytes for stacks in self.weights.values() for weights in stacks)
 
     @property
     def page_bytes(self) -> int:
         return _native.KvStore.page_bytes(self.kv_layers)
 
     def embed(self, name: str, vocabulary: int, width: int) -> Value:
-        table = self._matrix({name: vocabulary}, width, self._vocabulary_format)
+        (table,) = self._stacks({name: vocabulary}, width, vocabulary=True)
         return self._record(_native.Program.embed, Buffer(width, narrowed=False), table)
 
     def logits(self, x: Value, name: str, vocabulary: int, tied_to: str | None = None) -> Value:
@@ -71,11 +69,11 @@ class Graph:
             )
             self.tensors_read.add(head.name)
             tied_to = tied_to if head.same_bytes(table) else None
-        return self._multiply(x, {tied_to or name: vocabulary}, self._vocabulary_format, bias=False)[0]
+        return self._multiply(x, {tied_to or name: vocabulary}, vocabulary=True)[0]
 
     def linear(self, x: Value, prefix: str, *, bias: bool = False, **widths: int) -> list[Value]:
         """One projection of `x` for each name in `widths`."""
-        return self._multiply(x, {f"{prefix}.{name}": n for name, n in widths.items()}, self._format, bias)
+        return self._multiply(x, {f"{prefix}.{name}": n for name, n in widths.items()}, bias=bias)
 
     def rms_norm(self, x: Value, name: str, epsilon: float, size: int | None = None) -> Value:
         """With `size`, each head of that size is normalised by itself."""
@@ -114,24 +112,23 @@ class Graph:
         return self._record(_native.Program.narrow, Buffer(x.width, narrowed=True), x)
 
     def _multiply(
-        self, x: Value, widths: dict[str, int], weight_format: _native.Format, bias: bool
+        self, x: Value, widths: dict[str, int], *, bias: bool = False, vocabulary: bool = False
     ) -> list[Value]:
-        weights = self._matrix(widths, x.width, weight_format)
-        out = Buffer(whole_panels(weights.shape[0]), x.buffer.narrowed)
-        parts = [
-            Value(out, start, width) for start, width in zip(weights.starts, widths.values(), strict=True)
-        ]
-        biases = np.zeros(out.width if bias else 0, np.float32)
-        if bias:
-            for name, part in zip(widths, parts, strict=True):
-                biases[part.start : part.start + part.width] = self._vector(f"{name}.bias", part.width)
-        self._record(_native.Program.linear, out, x, weights, biases)
+        parts, names = [], iter(widths)
+        for weights in self._stacks(widths, x.width, vocabulary=vocabulary):
+            out = Buffer(whole_panels(weights.shape[0]), x.buffer.narrowed)
+            biases = np.zeros(out.width if bias else 0, np.float32)
+            for start, name in zip(weights.starts, names, strict=False):
+                parts.append(Value(out, start, widths[name]))
+                if bias:
+                    biases[start : start + widths[name]] = self._vector(f"{name}.bias", widths[name])
+            self._record(_native.Program.linear, out, x, weights, biases)
         return parts
 
-    def _matrix(self, rows: dict[str, int], columns: int, weight_format: _native.Format) -> StackedWeights:
-        tensors = tuple(self._checkpoint.tensor(f"{name}.weight", (n, columns)) for name, n in rows.items())
-        self.tensors_read.update(tensor.name for tensor in tensors)
-        return self.weights.setdefault(tuple(rows), StackedWeights(tensors, weight_format))
+    def _stacks(self, rows: dict[str, int], columns: int, *, vocabulary: bool) -> list[StackedWeights]:
+        tensors = [self._checkpoint.tensor(f"{name}.weight", (n, columns)) for name, n in rows.items()]
+        self.tensors_read.update(f"{name}.weight" for name in rows)
+        return self.weights.setdefault(tuple(rows), stack(tensors, self._format, vocabulary=vocabulary))
 
     def _vector(self, name: str, size: int) -> NDArray[np.float32]:
         tensor = self._checkpoint.tensor(name, (size,))

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import tokenizers
 
+from longstride.checkpoints import Checkpoint
 from longstride.errors import RequestError
 from longstride.text.files import read_folder
 from longstride.text.guard import SpecialTokenGuard, new_marker
@@ -59,6 +60,10 @@ class Tokenizer:
         self.has_chat_template = self._template is not None
         self.tool_template_source = self._template.tool_source if self._template else ""
         self.strips_leading_space = self._spelling.strips_leading_space
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> "Tokenizer":
+        return cls.from_folder(checkpoint.folder)
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
