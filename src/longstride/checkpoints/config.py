@@ -80,16 +80,16 @@ class Config:
         """A finite number: at least `minimum` if that is given, otherwise above zero."""
         if key not in self:
             return self._fall_back(key, default)
+        return self._as_number(key, self.get(key), minimum)
+
+    def numbers(self, key: str, count: int) -> list[float] | None:
+        """Exactly `count` finite numbers above zero, or None if absent."""
         value = self.get(key)
-        if (
-            isinstance(value, int | float)
-            and not isinstance(value, bool)
-            and abs(value) <= sys.float_info.max  # isfinite would overflow on a huge int
-            and (value > 0 if minimum is None else value >= minimum)
-        ):
-            return float(value)
-        bound = "above 0" if minimum is None else f"of at least {minimum}"
-        raise self._invalid(key, f"a finite number {bound}", value)
+        if value is None:
+            return None
+        if isinstance(value, list) and len(value) == count:
+            return [self._as_number(key, item, None) for item in value]
+        raise self._invalid(key, f"a list of {count} numbers", value)
 
     @overload
     def flag(self, key: str, default: bool) -> bool: ...
@@ -138,6 +138,17 @@ class Config:
         ):
             return int(value)
         raise self._invalid(key, f"an integer from {minimum} to {_LARGEST_INTEGER}", value)
+
+    def _as_number(self, key: str, value: object, minimum: float | None) -> float:
+        if (
+            isinstance(value, int | float)
+            and not isinstance(value, bool)
+            and abs(value) <= sys.float_info.max  # isfinite would overflow on a huge int
+            and (value > 0 if minimum is None else value >= minimum)
+        ):
+            return float(value)
+        bound = "above 0" if minimum is None else f"of at least {minimum}"
+        raise self._invalid(key, f"a finite number {bound}", value)
 
     def _fall_back(self, key: str, default: _T | _Default) -> _T:
         if isinstance(default, _Default):

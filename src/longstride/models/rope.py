@@ -29,6 +29,9 @@ def read_rope(config: Config, head_size: int, max_positions: int) -> Rope:
         raise ModelError(f"{config.source}: 'partial_rotary_factor' is not supported for this architecture.")
 
     plain = [exp(-log(theta) * pair / head_size) for pair in range(0, head_size, 2)]
+    # GGUF stores Llama 3's scaling only as its result, one divisor for each frequency.
+    if (divisors := settings.numbers("frequency_divisors", len(plain))) is not None:
+        plain = [frequency / divisor for frequency, divisor in zip(plain, divisors, strict=True)]
     kind = settings.text("rope_type", settings.text("type", "default"))
     if kind in ("default", "dynamic"):  # dynamic scaling starts only past max_position_embeddings
         return Rope(plain)
