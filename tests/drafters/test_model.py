@@ -82,7 +82,7 @@ def test_its_first_guess_is_always_right(model, monkeypatch, params):
     for _ in range(2):  # the second round finds its prompts in the cache
         for sample, length in enumerate((1, 15, 16, 31, 32, 33, 45)):
             rig.add(PROMPT[:length], params, sample=sample)
-            rig.step()
+            rig.step(2)
         rig.finish()
     depths = []
     for seen in watcher.seen:
@@ -170,7 +170,7 @@ def test_it_rests_while_another_drafter_is_confident_and_then_catches_up(countin
     while sequence.tokens[-1] < 40:
         rig.step()
     assert rig.speculator.drafted["model"] == 0
-    assert len(program.passes) == 2  # which only read, each time that it has fallen far behind
+    assert program.passes == []  # it does not even read
     rig.finish()
     assert rig.speculator.accepted["model"] == rig.speculator.drafted["model"] > 30
 
@@ -205,6 +205,19 @@ def test_nothing_runs_before_the_first_token(model, monkeypatch):
     assert program.passes == []
     rig.step()
     assert program.rows > len(PROMPT)
+
+
+def test_reading_waits_for_other_requests_first_tokens(model, monkeypatch):
+    drafter, program = model_drafter(model, monkeypatch)
+    rig = Rig(model, drafter, prefill_rows_beside_decoding=8)
+    rig.add(PROMPT, GREEDY)
+    rig.step()
+    later = rig.add(PROMPT[::-1], GREEDY)
+    while not later.events:
+        rig.step()
+    assert program.passes == []
+    rig.step()
+    assert program.rows > 2 * len(PROMPT)
 
 
 @pytest.mark.parametrize(("salt", "read"), [("a", 1), ("b", 46)])

@@ -14,6 +14,7 @@ from itertools import pairwise, product
 from longstride.cache import PagePool
 from longstride.drafters.draft import Draft, DraftSubject
 from longstride.drafters.model_cache import Follower
+from longstride.drafters.outlook import Outlook
 from longstride.drafters.protocol import Drafter, Market
 from longstride.drafters.tree import ROOT, Odds
 from longstride.graph import Program, Span
@@ -54,21 +55,24 @@ class ModelDrafter(Drafter):
         self._followers: dict[DraftSubject, Follower] = {}
         self._odds = Odds(_priors())
         self._certain = Odds([1.0])
-        self._answer_tokens = 128.0
+        self._outlook = Outlook()
         self._pass_seconds = min(self._time_pass(1) for _ in range(3))
         rows = min(32, program.max_rows)
         self._read_seconds = self._time_pass(rows) / rows  # for each token
 
     def prepare(self, drafts: Sequence[Draft], market: Market) -> None:
-        """Reads prompts. That comes after their first token, and only if the answer should repay it."""
+        """Reads prompts. That delays nobody's first token, and is done only if the answer should repay it."""
         drafting = {draft.subject for draft in drafts}
         for idle in self._followers.values():
             if idle.subject not in drafting:  # preempted or paused, and others may need its pages
                 idle.close()
-        rows = _MOST_READ
+        self._outlook.watch(drafts, market, self._pass_seconds)
+        rows = 0 if market.prefilling else _MOST_READ
         for draft in drafts:
             follower = self._follower(draft.subject)
-            if follower is None or follower.gap <= _SHORT_GAP or not self._repays_reading(follower, market):
+            if follower is None or follower.gap <= _SHORT_GAP:
+                continue
+            if self._outlook.saving(draft.subject) <= follower.gap * self._read_seconds:
                 continue
             while count := min(follower.gap - 1, self._program.max_rows, rows):
                 rows -= count
@@ -95,7 +99,7 @@ class ModelDrafter(Drafter):
     def release(self, subject: DraftSubject) -> None:
         if (follower := self._followers.pop(subject, None)) is not None:
             follower.close()
-            self._answer_tokens += (len(subject.tokens) - subject.prompt_length - self._answer_tokens) * _RATE
+            self._outlook.finish(subject)
 
     def _follower(self, subject: DraftSubject) -> Follower | None:
         """None while the draft model has no room for the sequence, which goes on without it."""
@@ -110,15 +114,6 @@ class ModelDrafter(Drafter):
             return follower
         follower.close()
         return None
-
-    def _repays_reading(self, follower: Follower, market: Market) -> bool:
-        subject = follower.subject
-        to_come = min(
-            subject.tokens_left, max(self._answer_tokens, len(subject.tokens) - subject.prompt_length)
-        )
-        chain = [0.7**depth for depth in range(1, 3) for _ in range(market.sequences)]
-        saved = 1 / market.best_rate((), 0) - 1 / market.best_rate(chain, 2 * self._pass_seconds)
-        return to_come * saved > follower.gap * self._read_seconds
 
     def _choose(
         self, growths: list[_Growth], drafts: Sequence[Draft], market: Market, spent: float

@@ -16,6 +16,7 @@ class Market:
     sequences: int  # that are decoding: each emits a token, guesses or no guesses
     spare_rows: int
     seconds: Callable[[int], float]  # for the step, if it checks this many guesses
+    prefilling: bool = False  # some request is waiting for its first token
 
     def best_rate(self, chances: Iterable[float], spent: float) -> float:
         """The tokens a second that guesses with these chances would bring, having taken `spent` to make."""

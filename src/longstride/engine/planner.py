@@ -54,7 +54,7 @@ class Planner:
         def seconds(guesses: int) -> float:
             return fixed + costs.of_rows(load.rows + guesses) + attention * guesses
 
-        return Market(self.floor(load), load.decoding, load.spare_rows, seconds)
+        return Market(self.floor(load), load.decoding, load.spare_rows, seconds, load.rows > load.decoding)
 
     def plan(self, drafts: Sequence[Draft], load: Load, max_nodes: int) -> Plan:
         """Ranks all sequences' nodes, and takes the count with the most expected tokens a second.
