@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from queue import SimpleQueue
+from types import SimpleNamespace
 from typing import Any, Self, TypeAlias
 
 from longstride.defaults import DEFAULT_MODEL
@@ -17,7 +18,10 @@ from longstride.engine.request import Request
 from longstride.engine.results import Completion, Piece
 from longstride.engine.sequence import Failure
 from longstride.engine.thread import EngineThread
-from longstride.errors import GenerationError, LongstrideError, RequestError
+from longstride.errors import GenerationError, LongstrideError, OptionError, RequestError
+from longstride.generation.arguments import read_settings
+from longstride.generation.batch import read_batch
+from longstride.generation.streaming import Streamer, ending, feed
 from longstride.sampling import SamplingParams
 
 Prompt: TypeAlias = str | Sequence[int]
@@ -65,6 +69,8 @@ class LLM:
         loaded = load_model(model, options, progress=progress)
         self._open: EngineThread | None = EngineThread(loaded, make_engine(loaded, options))
         self._stop = weakref.finalize(self, self._open.close)
+        self.generation_config: Any = SimpleNamespace()
+        """The caller's own defaults for `generate`: set its attributes, or assign a GenerationConfig."""
 
     @property
     def context(self) -> int:
@@ -109,6 +115,51 @@ class LLM:
                 "chat_template_kwargs needs messages, not a raw prompt.", "chat_template_kwargs"
             )
         return self._pieces(_requests(self._text_request, [items], params))
+
+    def generate(
+        self,
+        inputs: Any = None,
+        generation_config: Any = None,
+        *,
+        prompts: Any = None,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        sampling_params: SamplingParams | Mapping[str, Any] | None = None,
+        streamer: Streamer | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """As transformers' `generate`, with its arguments. `inputs` is either `prompts` or `input_ids`.
+
+        Returns a row for each prompt and sample: the caller's tokens, the answer, then padding. It is an
+        int64 array, or a tensor if given one.
+        """
+        with ending(streamer):
+            model = self._engine.model
+            settings = read_settings(
+                model, arguments, generation_config, self.generation_config, sampling_params
+            )
+            sources = {"inputs": inputs, "prompts": prompts, "input_ids": input_ids}
+            batch = read_batch(sources, attention_mask, settings, model.tokenizer)
+            requests = _requests(model.request, batch.prompts, settings.for_each(len(batch.prompts)))
+            if streamer is None:
+                return batch.followed_by([result.token_ids for result in self._gather(requests)])
+            with closing(self._pieces(requests)) as pieces:
+                return batch.followed_by(feed(streamer, batch, pieces))
+
+    @property
+    def device(self) -> str:
+        """For transformers scripts, which send their inputs to it."""
+        return "cpu"
+
+    def to(self, device: object) -> Self:
+        """For transformers scripts. The only device is the CPU."""
+        if str(device).partition(":")[0] != self.device:
+            raise OptionError(f'An LLM runs on "cpu", in the format that `weights` chose, not on {device!r}.')
+        return self
+
+    def eval(self) -> Self:
+        """For transformers scripts. There is no other mode."""
+        return self
 
     def close(self) -> None:
         """Stops the engine and frees the model. Calls still in progress raise GenerationError."""

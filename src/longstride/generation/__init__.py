@@ -1,0 +1,1 @@
+"""`LLM.generate`: transformers' calling convention, translated to and from the engine's."""
