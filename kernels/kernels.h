@@ -77,16 +77,19 @@ struct Kernels {
 
   // Returns false if a weight is not finite, or too large for the format.
   bool (*pack_panel)(const SourceRows& source, Format format, uint8_t* panel);
-  void (*unpack_row)(const uint8_t* panel, Format format, int channel, int columns, float* out);
+  // With an `order`, column i goes to out[order[i]], or nowhere if that is negative.
+  void (*unpack_row)(const uint8_t* panel, Layout layout, int channel, int columns, const int32_t* order,
+                     float* out);
 
   // Group g of `x` goes to out[g * stride].
   void (*quantize)(const float* x, int n, Format format, Activations* out, size_t stride);
   // Each writes out[row][32], for at most kRowBlock rows. `next_panel`, if any, is prefetched, and
   // must be readable for as many bytes as `panel`.
-  void (*multiply_quantized)(const uint8_t* panel, Format format, int columns, const Activations* x, int rows,
+  void (*multiply_quantized)(const uint8_t* panel, Layout layout, int columns, const Activations* x, int rows,
                              float* out, size_t out_stride, const uint8_t* next_panel);
-  void (*multiply_bf16)(const uint8_t* panel, int columns, const float* x, size_t x_stride, int rows,
-                        float* out, size_t out_stride);
+  // `x` is [group][row][32].
+  void (*multiply_bf16)(const uint8_t* panel, int columns, const float* x, int rows, float* out,
+                        size_t out_stride);
 
   void (*rms_norm)(const float* x, const float* weight, int n, float epsilon, float* out);
   // `rotation` is n / 2 cosines, then n / 2 sines. Element i pairs with i + n / 2.

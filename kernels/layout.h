@@ -23,19 +23,71 @@ constexpr int kSteps = kGroup / kStep;
 
 enum class Dtype { f32, f16, bf16 };
 
+template <class T>
+LS_INLINE constexpr T ceil_div(T n, T unit) {
+  return (n + unit - 1) / unit;
+}
+template <class T>
+LS_INLINE constexpr T round_up(T n, T unit) {
+  return ceil_div(n, unit) * unit;
+}
+
 // A matrix is a run of panels, and a panel a run of groups, so a thread reads one stream.
-//   q8    8 steps of [32 channels][4 inputs] bytes, value + 128, then 32 half-precision scales
-//   q4    8 steps of [16][4] bytes, value + 8: channel c in the low nibble, c + 16 in the high; scales
+//   q8    8 steps of [32 channels][4 inputs] bytes, each a code: level + 128
+//   q4    8 steps of [16][4] bytes of codes, level + 8: channel c in the low nibble, c + 16 in the high
 //   bf16  32 inputs of 16 words: channel c in the low half, c + 16 in the high
 enum class Format { q8, q4, bf16 };
 
 LS_INLINE constexpr int value_bytes(Format format) {
   return kPanel * kGroup * (format == Format::q4 ? 4 : format == Format::q8 ? 8 : 16) / 8;
 }
-LS_INLINE constexpr int group_bytes(Format format) {
-  return value_bytes(format) + (format == Format::bf16 ? 0 : kPanel * int{sizeof(Half)});
-}
 LS_INLINE constexpr int weight_offset(Format format) { return format == Format::q4 ? 8 : 128; }
+
+// What turns codes into weights. Our own quantiser writes `half`; the others hold imported grids exactly.
+enum class Scaling {
+  half,          // scale * level
+  single,        // the same, with a float32 scale
+  half_zero,     // scale * (code - zero)
+  single_zero,   // the same, with both in float32
+  half_minimum,  // scale * code + minimum
+  two_level,     // unit * a * code - minimum_unit * b: two halves, and three words of a 6-bit a and b a group
+};
+constexpr int kTwoLevelSpan = 8;
+
+// `span` groups share their scaling, which follows the first of them: each half for all 32 channels, and
+// then each word.
+struct Layout {
+  LS_INLINE constexpr Layout(Format format, Scaling scaling = Scaling::half, int span = 1)
+      : format(format), scaling(scaling), span(span) {}
+
+  LS_INLINE constexpr bool plain() const { return scaling == Scaling::half && span == 1; }
+  LS_INLINE constexpr bool has_offsets() const {
+    return scaling != Scaling::half && scaling != Scaling::single;
+  }
+  LS_INLINE constexpr int halves() const {
+    if (format == Format::bf16 || scaling == Scaling::single || scaling == Scaling::single_zero) return 0;
+    return scaling == Scaling::half ? 1 : 2;
+  }
+  LS_INLINE constexpr int words() const {
+    if (scaling == Scaling::two_level) return 3;
+    return scaling == Scaling::single ? 1 : scaling == Scaling::single_zero ? 2 : 0;
+  }
+  LS_INLINE constexpr int scaling_bytes() const { return kPanel * (2 * halves() + 4 * words()); }
+
+  // Bytes from the start of a panel. The group after the last gives the panel's size.
+  LS_INLINE constexpr size_t values_at(int group) const {
+    return size_t(group) * value_bytes(format) + size_t(ceil_div(group, span)) * scaling_bytes();
+  }
+  LS_INLINE constexpr size_t scaling_at(int group) const {
+    return values_at(group - group % span) + value_bytes(format);
+  }
+
+  Format format;
+  Scaling scaling;
+  int span;
+};
+
+LS_INLINE constexpr int group_bytes(Format format) { return int(Layout(format).values_at(1)); }
 
 // One group of one row's activations. A block of rows is stored [group][row].
 //
@@ -50,15 +102,6 @@ struct Activations {
   int32_t start;              // -offset * the sum of all values: cancels the weights' offset
   float scale;
 };
-
-template <class T>
-LS_INLINE constexpr T ceil_div(T n, T unit) {
-  return (n + unit - 1) / unit;
-}
-template <class T>
-LS_INLINE constexpr T round_up(T n, T unit) {
-  return ceil_div(n, unit) * unit;
-}
 
 // One head's part of a page: keys as [dimension][slot], then values as [block of 32 dimensions][slot][32].
 // Either way a cache line holds 32 outputs for one term of a sum, so one kernel reads both.

@@ -4,7 +4,16 @@ namespace longstride {
 
 void bind_weights(nb::module_& m) {
   m.attr("PANEL") = kPanel;
+  m.attr("GROUP") = kGroup;
   nb::enum_<Format>(m, "Format").value("q8", Format::q8).value("q4", Format::q4).value("bf16", Format::bf16);
+  nb::enum_<Scaling>(m, "Scaling")
+      .value("half", Scaling::half)
+      .value("single", Scaling::single)
+      .value("half_zero", Scaling::half_zero)
+      .value("single_zero", Scaling::single_zero)
+      .value("half_minimum", Scaling::half_minimum)
+      .value("two_level", Scaling::two_level);
+  nb::class_<Layout>(m, "Layout").def(nb::init<Format, Scaling, int>());
   nb::enum_<Dtype>(m, "Dtype").value("f32", Dtype::f32).value("f16", Dtype::f16).value("bf16", Dtype::bf16);
 
   m.def("instruction_sets", [] {
@@ -21,14 +30,31 @@ void bind_weights(nb::module_& m) {
       .def("time_reading", &time_reading, WithoutGil());
 
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<std::shared_ptr<Runtime>, Format, int, int>())
+      .def(nb::init<std::shared_ptr<Runtime>, Layout, int, int, std::vector<int32_t>>())
       .def_static("packed_bytes", &Matrix::packed_bytes)
       .def(
           "pack",
           [](Matrix& self, int first_row, const Array<uint8_t>& data, Dtype dtype) {
             return self.pack(first_row, data.data(), data.size(), dtype);
           },
-          "first_row"_a, "data"_a.noconvert(), "dtype"_a, WithoutGil());
+          "first_row"_a, "data"_a.noconvert(), "dtype"_a, WithoutGil())
+      .def(
+          "pack_grid",
+          [](Matrix& self, int first_row, int rows, const Array<uint8_t>& codes,
+             const std::vector<std::pair<int, Array<int32_t>>>& fields, int shift,
+             const Array<uint8_t>& scaling) {
+            GridRows source{rows, span_of(codes), {}, shift, span_of(scaling)};
+            for (const auto& [bits, positions] : fields) source.fields.push_back({bits, span_of(positions)});
+            const nb::gil_scoped_release released;
+            self.pack_grid(first_row, source);
+          },
+          "first_row"_a, "rows"_a, "codes"_a.noconvert(), "fields"_a, "shift"_a, "scaling"_a.noconvert())
+      .def("unpack_row", [](const Matrix& self, int row) {
+        require(row >= 0 && row < self.rows(), "a row is outside the matrix");
+        std::vector<float> weights(self.columns());
+        self.unpack_row(row, weights.data());
+        return weights;
+      });
 }
 
 }  // namespace longstride

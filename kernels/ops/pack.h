@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "simd/vector.h"
+#include "ops/grid.h"
 
 namespace longstride {
 namespace {
@@ -141,24 +141,33 @@ bool pack_panel(const SourceRows& source, Format format, uint8_t* group) {
   return true;
 }
 
-void unpack_row(const uint8_t* group, Format format, int channel, int columns, float* out) {
-  for (int at = 0; at < columns; at += kGroup, group += group_bytes(format)) {
-    const int count = min(kGroup, columns - at);
-    if (format == Format::bf16) {
-      for (int i = 0; i < count; ++i) {
-        store(out + at + i, uint32_t(load<uint16_t>(group + i * kLine + channel % 16 * 4 + channel / 16 * 2))
-                                << 16);
-      }
-      continue;
+LS_INLINE void unpack_group(const uint8_t* panel, Layout layout, int group, int channel, float* weights) {
+  const uint8_t* values = panel + layout.values_at(group);
+  if (layout.format == Format::bf16) {
+    for (int i = 0; i < kGroup; ++i) {
+      store(weights + i, uint32_t(load<uint16_t>(values + i * kLine + channel % 16 * 4 + channel / 16 * 2))
+                             << 16);
     }
-    const uint8_t* scales = group + value_bytes(format) + channel / kLanes * kLanes * sizeof(Half);
-    const float scale = load_halves(scales)[channel % kLanes];
-    for (int i = 0; i < count; ++i) {
-      const int level =
-          format == Format::q8
-              ? group[i / kStep * 128 + channel * kStep + i % kStep]
-              : group[i / kStep * 64 + channel % 16 * kStep + i % kStep] >> (channel / 16 * 4) & 15;
-      out[at + i] = float(level - weight_offset(format)) * scale;
+    return;
+  }
+  const int lane = channel % kLanes;
+  const Grid grid = read_grid(layout, panel + layout.scaling_at(group), group % layout.span, channel - lane);
+  for (int i = 0; i < kGroup; ++i) {
+    const int code =
+        layout.format == Format::q8
+            ? values[i / kStep * 128 + channel * kStep + i % kStep]
+            : values[i / kStep * 64 + channel % 16 * kStep + i % kStep] >> (channel / 16 * 4) & 15;
+    weights[i] = (float(code) - grid.zero[lane]) * grid.scale[lane] + grid.minimum[lane];
+  }
+}
+
+void unpack_row(const uint8_t* panel, Layout layout, int channel, int columns, const int32_t* order,
+                float* out) {
+  for (int at = 0; at < columns; at += kGroup) {
+    float weights[kGroup];
+    unpack_group(panel, layout, at / kGroup, channel, weights);
+    for (int i = 0; i < min(kGroup, columns - at); ++i) {
+      if (const int to = order ? order[at + i] : at + i; to >= 0) out[to] = weights[i];
     }
   }
 }

@@ -1,35 +1,78 @@
 // A packed weight matrix.
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "runtime/runtime.h"
 
 namespace longstride {
 
+// Some bits of every code: those of packed column i start at bit positions[i] of its row, counting from
+// the low bit of the first byte, and lie within one 32-bit word.
+struct BitField {
+  int bits;
+  std::span<const int32_t> positions;
+};
+
+// Rows that a checkpoint has already quantised.
+struct GridRows {
+  int rows;
+  std::span<const uint8_t> codes;    // [row][any bytes]
+  std::vector<BitField> fields;      // from a code's low bits up
+  int shift;                         // added to every code, which wraps
+  std::span<const uint8_t> scaling;  // [row][span][the layout's halves, then its words]
+};
+
 class Matrix {
  public:
-  // Zeros, with the rows rounded up to whole panels.
-  Matrix(std::shared_ptr<Runtime> runtime, Format format, int rows, int columns);
+  // Zeros, with the rows rounded up to whole panels. If there is an `order`, packed column i multiplies
+  // input order[i], or zero where that is -1; it names each input once.
+  Matrix(std::shared_ptr<Runtime> runtime, Layout layout, int rows, int columns,
+         std::vector<int32_t> order = {});
 
-  static size_t packed_bytes(Format format, int rows, int columns);
+  static size_t packed_bytes(Layout layout, int rows, int packed_columns);
 
-  // Fills rows from `first_row`, which starts a panel, with row-major `data`.
+  // Fills rows from `first_row`, which starts a panel, with row-major `data`. Only for plain layouts.
   // Returns false if a weight is not finite, or too large for the format.
   bool pack(int first_row, const uint8_t* data, size_t bytes, Dtype dtype);
+  // The same, rounding nothing.
+  void pack_grid(int first_row, const GridRows& source);
 
   void unpack_row(int row, float* out) const;
 
-  Format format() const { return format_; }
+  // A product in any layout: `prepare` each of up to kRowBlock rows into a block of
+  // rows * prepared_bytes(), aligned for floats, and then `multiply` each panel by that block.
+  size_t prepared_bytes() const { return size_t(groups()) * prepared_group_bytes(); }
+  // Makes `x` row `row` of the block's `rows`. Threads may share a row by its groups.
+  void prepare(const float* x, uint8_t* block, int row, int rows, int first_group = 0,
+               int most_groups = kLargest) const;
+  // Writes out[row][32]. `next_panel`, if any, is prefetched, and must be readable for panel_bytes().
+  void multiply(int index, const uint8_t* block, int rows, float* out, size_t out_stride,
+                const uint8_t* next_panel = nullptr) const;
+
   int rows() const { return rows_; }
   int columns() const { return columns_; }
+  int groups() const { return ceil_div(packed_columns(), kGroup); }
   int panels() const { return ceil_div(rows_, kPanel); }
-  size_t panel_bytes() const { return packed_bytes(format_, kPanel, columns_); }
-  const uint8_t* panel(int index) const { return data_.get() + index * panel_bytes(); }
+  size_t panel_bytes() const { return panel_bytes_; }
+  const uint8_t* panel(int index) const { return data_.get() + index * panel_bytes_; }
 
  private:
+  static constexpr int kLargest = 1 << 24;
+
+  int packed_columns() const { return order_.empty() ? columns_ : int(order_.size()); }
+  size_t prepared_group_bytes() const {
+    return layout_.format == Format::bf16 ? kGroup * sizeof(float) : sizeof(Activations);
+  }
+  void require_rows(int first_row, size_t rows) const;
+
   std::shared_ptr<Runtime> runtime_;
-  Format format_;
+  Layout layout_;
   int rows_;
   int columns_;
+  std::vector<int32_t> order_;
+  size_t panel_bytes_;
   Memory data_;
 };
 

@@ -83,7 +83,7 @@ class Program {
   void append(Phase phase, std::function<void(const Batch&)> run) { ops_.push_back({phase, std::move(run)}); }
   Rows rows_like(View view, const Rows& out) const;
   void elementwise(Binary kernel, View a, View b, View out);
-  void quantize(const Rows& x, int rows, Format format);
+  void prepare(const Matrix& matrix, const Rows& x, int rows);
   const uint8_t* next_panel(size_t product, int blocks, int item, int thread) const;
   void plan_attention(const Batch& batch, int heads, int group);
   // Calls work(row) for each row, on several threads if the rows are wide enough to repay them.
@@ -99,7 +99,7 @@ class Program {
   std::vector<Buffer> buffers_;
   std::vector<Op> ops_;
   std::vector<std::shared_ptr<Matrix>> multiplied_;  // in the order that a pass reads them
-  std::vector<Activations> activations_;
+  std::vector<uint8_t> prepared_;
   std::vector<QueryBlock> query_blocks_;
   Memory attention_scratch_;
   size_t scratch_floats_ = 0;  // for each thread

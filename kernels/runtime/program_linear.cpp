@@ -6,20 +6,17 @@
 
 namespace longstride {
 
-// Leaves the block of rows from row r at activations_[r * groups].
-void Program::quantize(const Rows& x, int rows, Format format) {
+// Leaves the block of rows from row r at prepared_[r * matrix.prepared_bytes()].
+void Program::prepare(const Matrix& matrix, const Rows& x, int rows) {
   // Split by columns: rows interleave in the output, so threads on different rows would share cache lines.
   constexpr int kGroupsPerItem = 64;
-  const int groups = ceil_div(x.width, kGroup);
   const int each = std::max(4, kGroupsPerItem / std::min(rows, kRowBlock));
-  const int parts = ceil_div(groups, each);
+  const int parts = ceil_div(matrix.groups(), each);
   runtime_->pool.run(ceil_div(rows, kRowBlock) * parts, [&](int item, int) {
     const int first = item / parts * kRowBlock, count = std::min(kRowBlock, rows - first);
-    const int group = item % parts * each, width = std::min(each * kGroup, x.width - group * kGroup);
-    Activations* out = activations_.data() + size_t(first) * groups + size_t(group) * count;
-    for (int row = 0; row < count; ++row) {
-      kernels_.quantize(x[first + row] + group * kGroup, width, format, out + row, count);
-    }
+    uint8_t* block = &prepared_[first * matrix.prepared_bytes()];
+    for (int row = 0; row < count; ++row)
+      matrix.prepare(x[first + row], block, row, count, item % parts * each, each);
   });
 }
 
@@ -42,15 +39,11 @@ void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<fl
   require(x.width == matrix->columns() && out.width == matrix->panels() * kPanel, "linear: widths disagree");
   require(bias.empty() || bias.size() == size_t(out.width), "linear: the bias does not fit");
   require(x_view.buffer != out_view.buffer, "linear: the output would overwrite the input");
-  const Format format = matrix->format();
-  const size_t groups = ceil_div(x.width, kGroup);
 
-  if (format != Format::bf16) {
-    activations_.resize(std::max(activations_.size(), groups * x.capacity));
-    append(kOther, [=, this](const Batch& batch) {
-      if (x.count(batch) > 0) quantize(x, x.count(batch), format);
-    });
-  }
+  prepared_.resize(std::max(prepared_.size(), x.capacity * matrix->prepared_bytes()));
+  append(kOther, [=, this](const Batch& batch) {
+    if (x.count(batch) > 0) prepare(*matrix, x, x.count(batch));
+  });
   const size_t product = multiplied_.size();
   multiplied_.push_back(matrix);
   append(kMatmul, [=, this](const Batch& batch) {
@@ -59,15 +52,10 @@ void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<fl
     // stream past.
     runtime_->pool.run(ceil_div(rows, kRowBlock) * panels, [&](int item, int thread) {
       const int first = item / panels * kRowBlock, count = std::min(kRowBlock, rows - first);
-      const uint8_t* panel = matrix->panel(item % panels);
       const int channel = item % panels * kPanel;
       float* to = out[first] + channel;
-      if (format == Format::bf16) {
-        kernels_.multiply_bf16(panel, x.width, x[first], x.stride, count, to, out.stride);
-      } else {
-        kernels_.multiply_quantized(panel, format, x.width, &activations_[first * groups], count, to,
-                                    out.stride, next_panel(product, ceil_div(rows, kRowBlock), item, thread));
-      }
+      matrix->multiply(item % panels, &prepared_[first * matrix->prepared_bytes()], count, to, out.stride,
+                       next_panel(product, ceil_div(rows, kRowBlock), item, thread));
       for (int row = 0; row < count && !bias.empty(); ++row, to += out.stride) {
         kernels_.add(to, &bias[channel], kPanel, to);
       }

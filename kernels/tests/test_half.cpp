@@ -19,7 +19,7 @@ TEST_EACH_SET(every_half_loads_exactly) {
   for (int bits = 0; bits < 1 << 16; ++bits) {
     float loaded;
     panel.set_scale(bits % kPanel, 0, Half(bits));
-    kernels.unpack_row(panel.bytes.data(), Format::q8, bits % kPanel, 1, &loaded);
+    kernels.unpack_row(panel.bytes.data(), Format::q8, bits % kPanel, 1, nullptr, &loaded);
     CHECK(same_bits(loaded, from_half(Half(bits))));
   }
 }

@@ -41,7 +41,12 @@ std::vector<float> products(const Kernels& kernels, const Panel& panel, const fl
                             int columns) {
   std::vector<float> out(rows * kOutStride, kUntouched);
   if (panel.format == Format::bf16) {
-    kernels.multiply_bf16(panel.bytes.data(), columns, x, columns, rows, out.data(), kOutStride);
+    std::vector<float> block(round_up(columns, kGroup) * rows);
+    for (int row = 0; row < rows; ++row) {
+      for (int i = 0; i < columns; ++i)
+        block[(i / kGroup * rows + row) * kGroup + i % kGroup] = x[row * columns + i];
+    }
+    kernels.multiply_bf16(panel.bytes.data(), columns, block.data(), rows, out.data(), kOutStride);
     return out;
   }
   std::vector<Activations> groups(ceil_div(columns, kGroup) * rows);

@@ -55,7 +55,7 @@ TEST_EACH_SET(packing_keeps_the_nearest_value_and_pads_with_zeros) {
 
         for (int channel = 0; channel < kPanel; ++channel) {
           std::vector<float> row(columns + 1, kUntouched);
-          kernels.unpack_row(panel.bytes.data(), format, channel, columns, row.data());
+          kernels.unpack_row(panel.bytes.data(), format, channel, columns, nullptr, row.data());
           CHECK(row[columns] == kUntouched);
           for (int column = 0; column < round_up(columns, kGroup); ++column) {
             if (column < columns) CHECK(same_bits(row[column], panel.weight(channel, column)));

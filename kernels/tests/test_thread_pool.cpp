@@ -111,10 +111,10 @@ TEST(a_held_worker_does_not_change_the_logits) {
   static Straggler* straggler;
   static size_t logit_stride;
   Kernels held_up = *instruction_sets()[0];
-  held_up.multiply_quantized = [](const uint8_t* panel, Format format, int columns, const Activations* x,
+  held_up.multiply_quantized = [](const uint8_t* panel, Layout layout, int columns, const Activations* x,
                                   int rows, float* out, size_t stride, const uint8_t* next_panel) {
     const auto work = [&] {
-      instruction_sets()[0]->multiply_quantized(panel, format, columns, x, rows, out, stride, next_panel);
+      instruction_sets()[0]->multiply_quantized(panel, layout, columns, x, rows, out, stride, next_panel);
     };
     stride == logit_stride ? straggler->do_item(work) : work();
   };

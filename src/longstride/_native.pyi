@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PANEL: int
+GROUP: int
 PAGE_SLOTS: int
 NOT_FINITE: int
 NOTHING_ALLOWED: int
@@ -23,6 +24,17 @@ class Format(enum.Enum):
     q8 = 0
     q4 = 1
     bf16 = 2
+
+class Scaling(enum.Enum):
+    half = 0
+    single = 1
+    half_zero = 2
+    single_zero = 3
+    half_minimum = 4
+    two_level = 5
+
+class Layout:
+    def __init__(self, format: Format, scaling: Scaling, span: int, /) -> None: ...
 
 class Dtype(enum.Enum):
     f32 = 0
@@ -45,10 +57,22 @@ class Runtime:
     def time_reading(self, matrices: Sequence[Matrix], streams: int, /) -> float: ...
 
 class Matrix:
-    def __init__(self, runtime: Runtime, format: Format, rows: int, columns: int, /) -> None: ...
+    def __init__(
+        self, runtime: Runtime, layout: Layout, rows: int, columns: int, order: Sequence[int], /
+    ) -> None: ...
     @staticmethod
-    def packed_bytes(format: Format, rows: int, columns: int, /) -> int: ...
+    def packed_bytes(layout: Layout, rows: int, packed_columns: int, /) -> int: ...
     def pack(self, first_row: int, data: NDArray[np.uint8], dtype: Dtype) -> bool: ...
+    def pack_grid(
+        self,
+        first_row: int,
+        rows: int,
+        codes: NDArray[np.uint8],
+        fields: Sequence[tuple[int, NDArray[np.int32]]],
+        shift: int,
+        scaling: NDArray[np.uint8],
+    ) -> None: ...
+    def unpack_row(self, row: int, /) -> list[float]: ...
 
 class KvStore:
     def __init__(self, layers: Sequence[tuple[int, int]], pages: int, /) -> None: ...
