@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from longstride import _native
+from longstride._native import Format
+from longstride.checkpoints.grid import Grid
 from longstride.checkpoints.tensor import Tensor
 from longstride.errors import ModelError
-
-# Packing a block at a time bounds resident memory, and lets Ctrl-C and the progress bar through.
-_BLOCK_BYTES = 32 << 20
 
 
 def whole_panels(rows: int) -> int:
@@ -17,17 +17,18 @@ def whole_panels(rows: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class StackedWeights:
-    """Matrices that read the same input, stacked so that one pass streams them all. Each starts a panel."""
+    """Matrices that read the same input, stacked so that one pass streams them all. Each starts a panel.
+
+    With a `grid`, they keep their own grids, which all stack with it. Without, they are rounded to `format`.
+    """
 
     tensors: tuple[Tensor, ...]
-    format: _native.Format
+    format: Format
+    grid: Grid | None = None
 
     @property
     def starts(self) -> list[int]:
-        starts = [0]
-        for tensor in self.tensors[:-1]:
-            starts.append(starts[-1] + whole_panels(tensor.shape[0]))
-        return starts
+        return list(accumulate((whole_panels(tensor.shape[0]) for tensor in self.tensors[:-1]), initial=0))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -36,34 +37,67 @@ class StackedWeights:
 
     @property
     def packed_bytes(self) -> int:
-        return _native.Matrix.packed_bytes(self.format, *self.shape)
+        rows, columns = self.shape
+        if self.grid and self.grid.order is not None:
+            columns = len(self.grid.order)
+        return _native.Matrix.packed_bytes(self._layout, rows, columns)
 
     def pack(self, runtime: _native.Runtime, advance: Callable[[float], None]) -> _native.Matrix:
         """`advance` is told of each further share of `packed_bytes` that is done."""
-        matrix = _native.Matrix(runtime, self.format, *self.shape)
+        order = self.grid.order.tolist() if self.grid and self.grid.order is not None else []
+        matrix = _native.Matrix(runtime, self._layout, *self.shape, order)
+        row_bytes = self.packed_bytes / self.shape[0]
         for tensor, start in zip(self.tensors, self.starts, strict=True):
-            row_bytes = len(tensor.data) // tensor.shape[0]
-            block_rows = whole_panels(-(-_BLOCK_BYTES // row_bytes))
-            for row in range(0, tensor.shape[0], block_rows):
-                block = tensor.data[row * row_bytes : (row + block_rows) * row_bytes]
-                if not matrix.pack(start + row, block, _native.Dtype[tensor.dtype]):
+            grid = self.grid and tensor.grid
+            for rows in tensor.blocks():
+                if not _pack_block(tensor, grid, rows, matrix, start + rows.start):
                     raise damaged(tensor)
-                advance(self.packed_bytes * (len(block) // row_bytes) / self.shape[0])
+                advance(row_bytes * (rows.stop - rows.start))
             tensor.release()
         return matrix
 
+    @property
+    def _layout(self) -> _native.Layout:
+        if self.grid is None:
+            return _native.Layout(self.format, _native.Scaling.half, 1)
+        return _native.Layout(self.format, self.grid.scaling, self.grid.span)
+
 
 def stack(
-    tensors: Sequence[Tensor], requested: _native.Format | None, *, vocabulary: bool = False
+    tensors: Sequence[Tensor], requested: Format | None, *, vocabulary: bool = False
 ) -> list[StackedWeights]:
-    """Matrices that read the same input, in order, in as few stacks as their formats allow."""
+    """Matrices that read the same input, in order, in as few stacks as their formats allow.
+
+    A tensor keeps its grid unless fewer bits, or bf16, are requested. Any other is rounded, by default to q8.
+    """
     # At 4 bits the vocabulary's matrices cost far more accuracy than they save time.
-    if requested is None or (vocabulary and requested is _native.Format.q4):
-        requested = _native.Format.q8
-    return [StackedWeights(tuple(tensors), requested)]
+    if requested is None or (vocabulary and requested is Format.q4):
+        requested = Format.q8
+    runs: list[tuple[Grid | None, list[Tensor]]] = []
+    for tensor in tensors:
+        grid = tensor.grid
+        if grid and requested not in (Format.q8, grid.format):
+            grid = None
+        if not runs or not _can_stack(runs[-1][0], grid):
+            runs.append((grid, []))
+        runs[-1][1].append(tensor)
+    return [StackedWeights(tuple(run), grid.format if grid else requested, grid) for grid, run in runs]
 
 
 def damaged(tensor: Tensor) -> ModelError:
     return ModelError(
         f"Tensor '{tensor.name}' holds NaN, infinite or absurdly large values: the checkpoint is damaged."
     )
+
+
+def _can_stack(a: Grid | None, b: Grid | None) -> bool:
+    return a.stacks_with(b) if a and b else a is b
+
+
+def _pack_block(tensor: Tensor, grid: Grid | None, rows: slice, matrix: _native.Matrix, at: int) -> bool:
+    if grid is None:
+        dtype, data = tensor.read_floats(rows)
+        return matrix.pack(at, data.reshape(-1), _native.Dtype[dtype])
+    codes, scaling = tensor.read_grid(rows)
+    matrix.pack_grid(at, len(codes), codes.reshape(-1), grid.fields, grid.shift, scaling.reshape(-1))
+    return grid.is_sound(scaling)

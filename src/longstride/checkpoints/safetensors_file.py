@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from longstride.checkpoints.tensor import DType, Tensor
+from longstride.checkpoints.tensor import DType, FloatTensor
 from longstride.errors import ModelError
 
 _DTYPES: dict[str, DType] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
@@ -32,7 +32,7 @@ class SafetensorsFile:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> FloatTensor:
         entry = self._entries[name]
         if entry["dtype"] not in _DTYPES:
             raise ModelError(
@@ -41,7 +41,7 @@ class SafetensorsFile:
             )
         start, end = (self._data_start + offset for offset in entry["data_offsets"])
         data = np.frombuffer(self._mapping, np.uint8)[start:end]
-        return Tensor(name, _DTYPES[entry["dtype"]], tuple(entry["shape"]), data, self._mapping, start)
+        return FloatTensor(name, tuple(entry["shape"]), data, self._mapping, start, _DTYPES[entry["dtype"]])
 
 
 def _validate_and_map(path: Path) -> mmap.mmap:

@@ -2,61 +2,180 @@
 
 import math
 import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from longstride import _native
+from longstride.checkpoints.grid import Grid
+
 DType = Literal["f32", "f16", "bf16"]
+Bytes: TypeAlias = NDArray[np.uint8]
+# Rows are counted through every dimension but the last.
+Rows: TypeAlias = slice | NDArray[np.intp]
+
+# Working a block at a time bounds resident memory, and lets Ctrl-C and the progress bar through.
+_BLOCK_WEIGHTS = 8 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
-    """`data` is the little-endian, row-major bytes: read-only, and possibly unaligned.
+class Tensor(ABC):
+    """Weights in any encoding, of which nothing is read until it is asked for. See also `FloatTensor`."""
+
+    name: str
+    shape: tuple[int, ...]
+
+    def to_float32(self) -> NDArray[np.float32]:
+        """An exact copy, aligned and writable."""
+        return widen(*self.read_floats(slice(None))).reshape(self.shape)
+
+    def rows(self, chosen: Rows) -> "Tensor":
+        """A matrix of some rows, counted through every dimension but the last. Copies nothing."""
+        kept = range(self.row_count)[chosen] if isinstance(chosen, slice) else chosen
+        return _SomeRows(self.name, (len(kept), self.shape[-1]), self, kept)
+
+    def columns(self, order: NDArray[np.intp]) -> "Tensor":
+        """The tensor whose column j is this one's column order[j]. Copies nothing, and keeps a grid."""
+        if not np.array_equal(np.sort(order), np.arange(self.shape[-1])):
+            raise ValueError("The order must name each column once.")
+        return _ReorderedColumns(self.name, self.shape, self, order)
+
+    def same_bytes(self, other: "Tensor") -> bool:
+        return self.shape == other.shape and all(
+            np.array_equal(self.read_floats(rows)[1], other.read_floats(rows)[1]) for rows in self.blocks()
+        )
+
+    @abstractmethod
+    def release(self, rows: Rows = slice(None)) -> None:
+        """Drops the tensor's pages from resident memory. It stays valid: a read brings them back."""
+
+    @abstractmethod
+    def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
+        """Exact values as little-endian bytes, contiguous with a row for each row, and possibly unaligned."""
+
+    @property
+    def grid(self) -> Grid | None:
+        """How the kernels hold a quantised tensor without rounding it again, if they can."""
+        return None
+
+    def read_grid(self, rows: Rows) -> tuple[Bytes, Bytes]:
+        """The codes and the scaling of a tensor that has a grid, each contiguous with a row for each row."""
+        raise TypeError(f"Tensor '{self.name}' has no grid.")
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    def blocks(self) -> Iterator[slice]:
+        """All the rows, a few megabytes at a time. Each block starts a panel."""
+        each = max(1, _BLOCK_WEIGHTS // (max(1, self.shape[-1]) * _native.PANEL)) * _native.PANEL
+        return (slice(row, min(row + each, self.row_count)) for row in range(0, self.row_count, each))
+
+
+@dataclass(frozen=True, eq=False)
+class RowMajorTensor(Tensor):
+    """`data` is the rows' bytes in order: read-only, and possibly unaligned.
 
     Where it is a view of a file, it starts at `offset` in `mapping` and keeps that mapping alive.
     """
 
-    name: str
-    dtype: DType
-    shape: tuple[int, ...]
-    data: NDArray[np.uint8] = field(repr=False)
+    data: Bytes = field(repr=False)
     mapping: mmap.mmap | None = field(default=None, repr=False)
     offset: int = field(default=0, repr=False)
 
-    def to_float32(self) -> NDArray[np.float32]:
-        """An exact copy, aligned and writable."""
-        if self.dtype == "bf16":
-            # A bfloat16 is the upper half of the float32 with the same value.
-            bits = self.data.view("<u2").astype(np.uint32)
-            bits <<= 16
-            return bits.view(np.float32).reshape(self.shape)
-        stored = self.data.view("<f2" if self.dtype == "f16" else "<f4")
-        return stored.astype(np.float32).reshape(self.shape)
+    def read_bytes(self, rows: Rows) -> Bytes:
+        return np.ascontiguousarray(self.data.reshape(self.row_count, self._row_bytes)[rows])
 
-    def rows(self, chosen: slice | NDArray[np.intp]) -> "Tensor":
-        """A matrix of some rows, counted through every dimension but the last. A slice copies nothing."""
-        table = self.data.reshape(math.prod(self.shape[:-1]), -1)
-        data = table[chosen]
-        part = Tensor(self.name, self.dtype, (len(data), self.shape[-1]), data.reshape(-1))
-        if isinstance(chosen, slice) and chosen.step is None:
-            start = chosen.indices(len(table))[0]
-            return replace(part, mapping=self.mapping, offset=self.offset + start * table.shape[1])
-        return part
+    def release(self, rows: Rows = slice(None)) -> None:
+        numbers = range(self.row_count)[rows] if isinstance(rows, slice) else np.sort(rows % self.row_count)
+        if len(numbers):
+            first, last = sorted((int(numbers[0]), int(numbers[-1])))
+            release_pages(
+                self.mapping, self.offset + first * self._row_bytes, (last + 1 - first) * self._row_bytes
+            )
 
-    def same_bytes(self, other: "Tensor") -> bool:
-        block = 1 << 22  # comparing whole would take as much memory again
-        return self.data.size == other.data.size and all(
-            np.array_equal(self.data[at : at + block], other.data[at : at + block])
-            for at in range(0, self.data.size, block)
-        )
+    @property
+    def _row_bytes(self) -> int:
+        return self.data.size // max(1, self.row_count)
 
-    def release(self) -> None:
-        """Drops the tensor's pages from resident memory. `data` stays valid: a read brings them back."""
-        if self.mapping is None or self.data.size == 0:
-            return
-        start = self.offset - self.offset % mmap.PAGESIZE
-        with suppress(OSError):  # only advice, which the system refuses for locked pages
-            self.mapping.madvise(mmap.MADV_DONTNEED, start, self.offset + self.data.size - start)
+
+@dataclass(frozen=True, eq=False)
+class FloatTensor(RowMajorTensor):
+    dtype: DType = "f32"
+
+    @classmethod
+    def of(cls, name: str, values: NDArray[np.floating]) -> "FloatTensor":
+        """A tensor of values that were computed, not stored."""
+        return cls(name, values.shape, np.ascontiguousarray(values, "<f4").reshape(-1).view(np.uint8))
+
+    def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
+        return self.dtype, self.read_bytes(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class _SomeRows(Tensor):
+    source: Tensor
+    kept: range | NDArray[np.intp]
+
+    def release(self, rows: Rows = slice(None)) -> None:
+        self.source.release(self._in_source(rows))
+
+    def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
+        return self.source.read_floats(self._in_source(rows))
+
+    @property
+    def grid(self) -> Grid | None:
+        return self.source.grid
+
+    def read_grid(self, rows: Rows) -> tuple[Bytes, Bytes]:
+        return self.source.read_grid(self._in_source(rows))
+
+    def _in_source(self, rows: Rows) -> Rows:
+        if not isinstance(self.kept, range):
+            return self.kept[rows]
+        if isinstance(rows, slice) and (run := self.kept[rows]).step == 1:
+            return slice(run.start, run.stop)
+        return np.arange(self.kept.start, self.kept.stop, self.kept.step)[rows]
+
+
+@dataclass(frozen=True, eq=False)
+class _ReorderedColumns(Tensor):
+    source: Tensor
+    order: NDArray[np.intp]
+
+    def release(self, rows: Rows = slice(None)) -> None:
+        self.source.release(rows)
+
+    def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
+        dtype, data = self.source.read_floats(rows)
+        return dtype, data.view("<u4" if dtype == "f32" else "<u2").take(self.order, axis=1).view(np.uint8)
+
+    @property
+    def grid(self) -> Grid | None:
+        grid = self.source.grid
+        return grid and grid.with_columns(self.order)
+
+    def read_grid(self, rows: Rows) -> tuple[Bytes, Bytes]:
+        return self.source.read_grid(rows)
+
+
+def widen(dtype: DType, data: Bytes) -> NDArray[np.float32]:
+    if dtype == "bf16":
+        # A bfloat16 is the upper half of the float32 with the same value.
+        bits = data.view("<u2").astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+    return data.view("<f2" if dtype == "f16" else "<f4").astype(np.float32)
+
+
+def release_pages(mapping: mmap.mmap | None, offset: int, size: int) -> None:
+    if mapping is None or size == 0:
+        return
+    start = offset - offset % mmap.PAGESIZE
+    with suppress(OSError):  # only advice, which the system refuses for locked pages
+        mapping.madvise(mmap.MADV_DONTNEED, start, offset + size - start)

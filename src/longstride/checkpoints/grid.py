@@ -1,0 +1,49 @@
+"""How the codes of a quantised tensor map onto the kernels' layouts, which kernels/layout.h describes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride._native import Format, Scaling
+
+_LARGEST_SCALE = 65504.0  # a half's limit, far above any real scale
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Each of `fields` is a number of bits and, for each packed column, where they lie in a row of codes.
+
+    Joined from the low bits up and with `shift` added, they make the kernels' code. Packed column i is the
+    tensor's column `order[i]`, or padding where that is -1. With no order, they are the tensor's own.
+    """
+
+    format: Format
+    scaling: Scaling
+    span: int
+    fields: tuple[tuple[int, NDArray[np.int32]], ...]
+    shift: int = 0
+    order: NDArray[np.int32] | None = None
+
+    def stacks_with(self, other: "Grid") -> bool:
+        if (self.format, self.scaling, self.span) != (other.format, other.scaling, other.span):
+            return False
+        if self.order is None or other.order is None:
+            return self.order is other.order
+        return np.array_equal(self.order, other.order)
+
+    def with_columns(self, order: NDArray[np.intp]) -> "Grid":
+        """The grid of a tensor whose column j is this one's column order[j]."""
+        moved_to = np.argsort(order).astype(np.int32)
+        if self.order is None:
+            return replace(self, order=moved_to)
+        return replace(self, order=np.where(self.order < 0, self.order, moved_to[self.order]))
+
+    def is_sound(self, scaling: NDArray[np.uint8]) -> bool:
+        """Whether every number in some rows' scaling is finite, and of a size that products can bear."""
+        if self.scaling in (Scaling.single, Scaling.single_zero):
+            return bool((np.abs(scaling.view("<f4")) <= _LARGEST_SCALE).all())
+        halves = scaling.view("<u2")
+        if self.scaling is Scaling.two_level:
+            halves = halves.reshape(-1, 8)[:, :2]
+        return bool((halves & 0x7C00 != 0x7C00).all())  # the exponent of infinity and NaN
