@@ -14,6 +14,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commit = COMMIT
         self.files = {}
         self.refusals = {}  # file name -> (status, error code)
         self.user_agents = []  # one per request
@@ -24,15 +25,15 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.user_agents.append(self.headers["User-Agent"])
-        file = path.removeprefix(f"/{MODEL}/resolve/{COMMIT}/")
+        file = path.removeprefix(f"/{MODEL}/resolve/{hub.commit}/")
         if path == f"/api/models/{MODEL}":
             listing = [{"rfilename": name, "size": len(content)} for name, content in hub.files.items()]
-            self.answer(200, as_json(id=MODEL, sha=COMMIT, siblings=listing))
+            self.answer(200, as_json(id=MODEL, sha=hub.commit, siblings=listing))
         elif file in hub.refusals:
             status, code = hub.refusals[file]
             self.answer(status, error_code=code)
         elif file in hub.files:
-            if self.command == "GET":
+            if self.command == "GET" and "Range" not in self.headers:  # which a server may ignore
                 hub.downloads.append(file)
             self.answer(200, hub.files[file])
         else:
@@ -44,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.commit)
         if error_code:
             self.send_header("X-Error-Code", error_code)
         self.end_headers()

@@ -132,7 +132,6 @@ BAD_FOLDERS = {
     "no config": (without(single_file(), "config.json"), "has no config.json"),
     "no weights": (NO_WEIGHTS, "has neither model.safetensors"),
     "pickle": (NO_WEIGHTS | {"pytorch_model.bin": b""}, "only pickle weights"),
-    "gguf": ({"model-Q4_0.gguf": b""}, "only GGUF weights"),
     "quantised": (single_file() | {"config.json": as_json(quantization_config=GPTQ)}, "quantised with gptq"),
 }
 
@@ -152,11 +151,10 @@ def test_bad_folder(folder_of, case):
         ("a/b/c", "no folder a/b/c"),
         ("~no-such-user/model", "no folder ~no-such-user"),
         ("config.json", "is a file. Give the folder"),
-        ("model.gguf", "is a GGUF file"),
         pytest.param("x" * 5000, "name too long|no folder", id="long"),
     ],
 )
 def test_bad_path(folder_of, monkeypatch, model, message):
-    monkeypatch.chdir(folder_of({"config.json": b"{}", "model.gguf": b""}))
+    monkeypatch.chdir(folder_of({"config.json": b"{}"}))
     with pytest.raises(ModelError, match=message):
         open_checkpoint(model)

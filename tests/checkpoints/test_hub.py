@@ -11,6 +11,7 @@ from huggingface_hub import close_session, constants, file_download, scan_cache_
 
 from longstride.checkpoints import open_checkpoint
 from longstride.errors import ModelError
+from tests.checkpoints.gguf_files import random_gguf
 from tests.checkpoints.mock_hub import MODEL, MockHub
 from tests.checkpoints.model_files import INDEX, MATRIX, SECOND, as_json, sharded, single_file, without
 
@@ -140,7 +141,6 @@ def test_gap_in_the_cache_is_filled(hub, file):
     ("files", "message"),
     [
         ({"config.json": b"{}", "pytorch_model.bin": b""}, "only pickle weights"),
-        ({"Q4_0/model.gguf": b""}, "only GGUF weights"),
         (sharded() | {"config.json": as_json(quantization_config={})}, "quantization_config"),
         (sharded() | {INDEX: as_json(weight_map={"a": "../a.safetensors"})}, "outside"),
         (without(sharded(), SECOND), f"lacks {SECOND}"),
@@ -195,3 +195,78 @@ def test_failed_write(hub, monkeypatch, code, message):
     monkeypatch.setattr(file_download, "http_get", fail)
     with pytest.raises(ModelError, match=f"{message}.*HF_HOME"):
         open_checkpoint(MODEL)
+
+
+SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+
+
+@pytest.fixture(scope="module")
+def gguf_files(tmp_path_factory):
+    """Each model is known by its context."""
+    folder = tmp_path_factory.mktemp("gguf")
+    random_gguf(folder, "Q8_0/m-Q8_0.gguf", metadata={"llama.context_length": 8}, split_max_tensors=12)
+    random_gguf(folder, "m-UD-Q4_0.gguf", metadata={"llama.context_length": 5})
+    root = random_gguf(folder, "m-Q4_0.gguf", metadata={"llama.context_length": 4}).parent
+    files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*.gguf")}
+    return files | dict.fromkeys(("config.json", "mmproj-Q8_0.gguf"), b"unwanted")
+
+
+def context(quant=""):
+    return open_checkpoint(f"{MODEL}:{quant}".rstrip(":")).config.integer("max_position_embeddings")
+
+
+@pytest.mark.parametrize(("quant", "files", "expected"), [("q4_0", ["m-Q4_0.gguf"], 4), ("Q8_0", SPLIT, 8)])
+def test_gguf_fetches_one_quantisation_once(hub, gguf_files, quant, files, expected):
+    hub.files = gguf_files | single_file()
+    assert (context(quant), hub.downloads) == (expected, files)
+    hub.user_agents.clear()
+    assert (context(quant.swapcase()), hub.user_agents) == (expected, [])
+    assert scan_cache_dir().warnings == []
+
+
+def test_gguf_without_a_quantisation(hub, gguf_files, monkeypatch):
+    hub.files = gguf_files
+    with pytest.raises(ModelError, match=f"several GGUF models: Q8_0, Q4_0, UD-Q4_0.*{MODEL}:Q8_0"):
+        context()
+    hub.files = without(gguf_files, "m-Q4_0.gguf", "m-UD-Q4_0.gguf")
+    assert (context(), hub.downloads) == (8, SPLIT)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert context() == 8
+
+
+def test_a_cached_near_match_does_not_hide_the_exact_one(hub, gguf_files):
+    hub.files = gguf_files
+    assert (context("UD-Q4_0"), context("Q4_0")) == (5, 4)
+
+
+def test_gguf_of_an_older_commit_opens_offline(hub, gguf_files):
+    hub.files = gguf_files
+    context("Q4_0")
+    hub.commit = "ab" * 20
+    context("Q8_0")
+    stop(hub)
+    assert (context("Q4_0"), context("Q8_0")) == (4, 8)
+
+
+def test_interrupted_gguf_download_continues(hub, gguf_files):
+    hub.files, hub.refusals = gguf_files, {SPLIT[1]: (403, None)}
+    with pytest.raises(ModelError, match="HTTP 403"):
+        context("Q8_0")
+    hub.refusals, hub.downloads = {}, []
+    assert (context("Q8_0"), hub.downloads) == (8, SPLIT[1:])
+
+
+def test_unusable_gguf_is_refused_before_its_download(hub, gguf_files, monkeypatch):
+    hub.files = without(gguf_files, SPLIT[1])
+    hub.files["m-Q4_0.gguf"] = hub.files["m-Q4_0.gguf"].replace(b"llama", b"mamba")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=150))
+    refusals = {
+        "Q4_0": "'mamba'",
+        "Q8_0": f"lacks {SPLIT[1]}",
+        "Q5_0": "It has Q8_0",
+        "UD-Q4_0": "150 B free",
+    }
+    for quant, message in refusals.items():
+        with pytest.raises(ModelError, match=message):
+            context(quant)
+    assert hub.downloads == []

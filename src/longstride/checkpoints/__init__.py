@@ -2,7 +2,8 @@
 
 from longstride.checkpoints.checkpoint import Checkpoint
 from longstride.checkpoints.config import Config
+from longstride.checkpoints.gguf_model.checkpoint import GgufCheckpoint
 from longstride.checkpoints.opening import open_checkpoint
 from longstride.checkpoints.tensor import Tensor
 
-__all__ = ["Checkpoint", "Config", "Tensor", "open_checkpoint"]
+__all__ = ["Checkpoint", "Config", "GgufCheckpoint", "Tensor", "open_checkpoint"]

@@ -1,4 +1,4 @@
-"""Typed, validated access to a checkpoint's JSON files."""
+"""Typed, validated access to a checkpoint's settings."""
 
 import json
 import reprlib
@@ -127,6 +127,11 @@ class Config:
         if isinstance(value, Mapping):
             return Config(value, self.source, prefix=f"{self._prefix}{key}.")
         raise self._invalid(key, "an object", value)
+
+    def under(self, prefix: str) -> "Config":
+        """The keys that start with `prefix`, without it: a section of a flat file."""
+        values = {key[len(prefix) :]: value for key, value in self._values.items() if key.startswith(prefix)}
+        return Config(values, self.source, prefix=self._prefix + prefix)
 
     def _as_integer(self, key: str, value: object, minimum: int) -> int:
         # Some exporters write whole numbers as 4096.0.

@@ -5,13 +5,18 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from longstride.checkpoints import layout
+from longstride.checkpoints.gguf_model import naming
+from longstride.checkpoints.gguf_model.checkpoint import require_architecture
+from longstride.checkpoints.gguf_model.header import peek_architecture
 from longstride.checkpoints.hub_cache import TOKENIZER_FILES, CachedRepository
 from longstride.errors import ModelError
 from longstride.machine import format_size
@@ -27,53 +32,106 @@ _SMALL_FILES = (
 )
 _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
 _LISTING_TIMEOUT_SECONDS = 30
+_PEEK_BYTES = 1 << 16
 _DISK_FIX = "Free some space, or set HF_HOME to a folder on a larger disk."
 
 
-def download(repo_id: str, *, progress: bool, check_folder: Callable[[Path], object]) -> Path:
-    """Completes the model's snapshot. `check_folder` may refuse it when only its config has been fetched."""
+def download(
+    repo_id: str, quant: str | None, *, progress: bool, check_folder: Callable[[Path], object]
+) -> Path:
+    """Completes the model's snapshot, and returns its folder or, for GGUF, its first file.
+
+    `check_folder` may refuse a folder when only its config has been fetched.
+    """
     constants.HF_HUB_DISABLE_TELEMETRY = True
     repository = CachedRepository(repo_id)
-    with _explained_failures(repo_id, repository):
-        commit, sizes = _list_files(repo_id)
-    layout.require_checkpoint_files(repo_id, sizes)
-    folder = repository.snapshot(commit)
+    try:
+        snapshot = _Snapshot(repo_id, repository, progress)
+    except ModelError:
+        if cached := repository.gguf_file(quant, exactly=False):
+            return cached
+        raise
+    if quant is not None or layout.is_gguf_only(snapshot.sizes):
+        return snapshot.complete_gguf(quant)
+    return snapshot.complete_folder(check_folder)
 
-    def fetch(file: str, *, show_bar: bool = False) -> None:
-        with _explained_failures(repo_id, repository), _progress_bars(show_bar):
-            hf_hub_download(repo_id, file, revision=commit, cache_dir=repository.cache)
 
-    fetch(layout.CONFIG)
-    check_folder(folder)
+class _Snapshot:
+    """The main branch as the Hub lists it now."""
 
-    weights = [layout.WEIGHTS]
-    if layout.WEIGHTS not in sizes:
-        fetch(layout.WEIGHTS_INDEX)
-        weights = sorted(set(layout.read_shard_map(folder).values()))
-        for shard in weights:
-            if shard not in sizes:
-                raise ModelError(f"{repo_id} lacks {shard}, which its index names. Use a complete copy.")
+    def __init__(self, repo_id: str, repository: CachedRepository, progress: bool) -> None:
+        self._repo_id = repo_id
+        self._repository = repository
+        self._progress = progress
+        self._explained = partial(_explained_failures, repo_id, repository)
+        with self._explained():
+            self._commit, self.sizes = _list_files(repo_id)
+        self._folder = repository.snapshot(self._commit)
 
-    wanted = [*filter(_NAMED_TEMPLATE.fullmatch, sizes), *_SMALL_FILES, *weights]
-    remaining = [file for file in wanted if file in sizes and not (folder / file).exists()]
-    size = sum(sizes[file] for file in remaining)
-    free = shutil.disk_usage(folder).free
-    if size > free:
-        raise ModelError(
-            f"{repo_id} needs {format_size(size)} of disk, but {repository.cache} "
-            f"has {format_size(free)} free. {_DISK_FIX}"
-        )
-    if progress and remaining:
-        print(f"Downloading {repo_id}" + (f" ({format_size(size)})" if size else ""), file=sys.stderr)
-    for file in remaining:
-        fetch(file, show_bar=progress and file in weights)
+    def complete_folder(self, check_folder: Callable[[Path], object]) -> Path:
+        layout.require_checkpoint_files(self._repo_id, self.sizes)
+        self._fetch(layout.CONFIG)
+        check_folder(self._folder)
 
-    with _explained_failures(repo_id, repository):
-        for file in TOKENIZER_FILES:
-            if file not in sizes:
-                repository.record_absent(commit, file)
-        repository.record_main(commit)
-    return folder
+        weights = [layout.WEIGHTS]
+        if layout.WEIGHTS not in self.sizes:
+            self._fetch(layout.WEIGHTS_INDEX)
+            weights = sorted(set(layout.read_shard_map(self._folder).values()))
+            for shard in weights:
+                if shard not in self.sizes:
+                    raise ModelError(
+                        f"{self._repo_id} lacks {shard}, which its index names. Use a complete copy."
+                    )
+        self._fetch_all([*filter(_NAMED_TEMPLATE.fullmatch, self.sizes), *_SMALL_FILES], weights)
+
+        with self._explained():
+            for file in TOKENIZER_FILES:
+                if file not in self.sizes:
+                    self._repository.record_absent(self._commit, file)
+            self._repository.record_main(self._commit)
+        return self._folder
+
+    def complete_gguf(self, quant: str | None) -> Path:
+        files = naming.choose(self._repo_id, self.sizes, quant)
+        first = self._folder / files[0]
+        if not first.exists() and (architecture := peek_architecture(self._first_bytes(files[0]))):
+            require_architecture(self._repo_id, architecture)
+        self._fetch_all([], files)
+        with self._explained():
+            self._repository.record_main(self._commit)
+        return first
+
+    def _first_bytes(self, file: str) -> bytes:
+        """Nothing, if the request fails: the download will meet the same fault, and explain it."""
+        headers = build_hf_headers() | {"Range": f"bytes=0-{_PEEK_BYTES - 1}"}
+        with suppress(Exception):
+            url = hf_hub_url(self._repo_id, file, revision=self._commit)
+            with get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=_LISTING_TIMEOUT_SECONDS
+            ) as response:
+                return bytes(next(response.iter_bytes(_PEEK_BYTES)))  # a mirror may ignore the range
+        return b""
+
+    def _fetch_all(self, small: list[str], weights: list[str]) -> None:
+        remaining = [f for f in (*small, *weights) if f in self.sizes and not (self._folder / f).exists()]
+        size = sum(self.sizes[file] for file in remaining)
+        with self._explained():
+            free = shutil.disk_usage(next(filter(Path.exists, self._folder.parents))).free
+        if size > free:
+            raise ModelError(
+                f"{self._repo_id} needs {format_size(size)} of disk, but {self._repository.cache} "
+                f"has {format_size(free)} free. {_DISK_FIX}"
+            )
+        if self._progress and remaining:
+            print(
+                f"Downloading {self._repo_id}" + (f" ({format_size(size)})" if size else ""), file=sys.stderr
+            )
+        for file in remaining:
+            self._fetch(file, show_bar=self._progress and file in weights)
+
+    def _fetch(self, file: str, *, show_bar: bool = False) -> None:
+        with self._explained(), _progress_bars(show_bar):
+            hf_hub_download(self._repo_id, file, revision=self._commit, cache_dir=self._repository.cache)
 
 
 def _list_files(repo_id: str) -> tuple[str, dict[str, int]]:

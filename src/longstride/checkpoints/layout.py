@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from longstride.checkpoints.config import Config
+from longstride.checkpoints.gguf_model.naming import is_gguf
 from longstride.errors import ModelError
 
 CONFIG = "config.json"
@@ -14,6 +15,10 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
+def is_gguf_only(files: Collection[str]) -> bool:
+    return WEIGHTS not in files and WEIGHTS_INDEX not in files and any(map(is_gguf, files))
+
+
 def require_checkpoint_files(model: str, files: Collection[str]) -> None:
     """Raises unless `files` has a config and safetensors weights, saying what it has instead."""
     if WEIGHTS in files or WEIGHTS_INDEX in files:
@@ -21,17 +26,11 @@ def require_checkpoint_files(model: str, files: Collection[str]) -> None:
             raise ModelError(f"{model} has no {CONFIG}. Use a complete model in the transformers format.")
         return
     suffixes = {PurePosixPath(file).suffix for file in files}
-    if ".safetensors" not in suffixes:
-        if ".gguf" in suffixes:
-            raise ModelError(
-                f"{model} has only GGUF weights, which are not supported yet. "
-                "Use the safetensors model that they were made from."
-            )
-        if suffixes.intersection(_PICKLE_SUFFIXES):
-            raise ModelError(
-                f"{model} has only pickle weights, which are never loaded because they can run code. "
-                "Use a safetensors version of the model."
-            )
+    if ".safetensors" not in suffixes and suffixes.intersection(_PICKLE_SUFFIXES):
+        raise ModelError(
+            f"{model} has only pickle weights, which are never loaded because they can run code. "
+            "Use a safetensors version of the model."
+        )
     raise ModelError(
         f"{model} has neither {WEIGHTS} nor {WEIGHTS_INDEX}. Use a complete model in the transformers format."
     )

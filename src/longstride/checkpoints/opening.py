@@ -8,6 +8,9 @@ from pathlib import Path
 from longstride.checkpoints import layout
 from longstride.checkpoints.checkpoint import Checkpoint, open_folder, read_config
 from longstride.checkpoints.config import Config
+from longstride.checkpoints.gguf_model import naming
+from longstride.checkpoints.gguf_model.checkpoint import GgufCheckpoint
+from longstride.checkpoints.gguf_model.header import MAGIC
 from longstride.checkpoints.hub_cache import CachedRepository
 from longstride.errors import ModelError
 
@@ -20,47 +23,86 @@ def open_checkpoint(
     progress: bool = True,
     check_config: Callable[[Config], object] | None = None,
 ) -> Checkpoint:
-    """Opens a folder or a Hugging Face id, downloading what the cache lacks.
+    """Opens a folder, a GGUF file or a Hugging Face id, downloading what the cache lacks.
 
-    `check_config` is called once, before any weights are fetched or opened, and raises to refuse the model.
+    A folder or an id may end in `:QUANT`, to pick one of its GGUF models. `check_config` is called once, and
+    raises to refuse the model: before any weights are fetched, unless the config is inside them.
     """
     name = os.fspath(model)
-    try:
-        folder = _find_folder(name, may_be_id=isinstance(model, str))
-        if folder is not None:
-            layout.require_checkpoint_files(name, [path.name for path in folder.iterdir()])
-    except OSError as error:
-        raise ModelError(f"Cannot read {error.filename or name}: {error.strerror}.") from error
+    if not name:
+        raise ModelError("The model name is empty. Give a folder, a GGUF file or a Hugging Face id.")
+    check = check_config or (lambda config: None)
 
     def check_folder(folder: Path) -> None:
-        config = read_config(name, folder)
-        if check_config is not None:
-            check_config(config)
+        check(read_config(name, folder))
 
-    if folder is None:
+    try:
+        place, quant = _split(name)
+        path = _find(place, quant, may_be_id=isinstance(model, str))
+    except OSError as error:
+        raise ModelError(f"Cannot read {error.filename or name}: {error.strerror}.") from error
+    if path is None:
         # Imported here because the HTTP client is slow to load, and a cached model has no use for it.
         from longstride.checkpoints.hub import download
 
-        folder = download(name, progress=progress, check_folder=check_folder)
-    else:
-        check_folder(folder)
-    return open_folder(name, folder)
-
-
-def _find_folder(name: str, *, may_be_id: bool) -> Path | None:
-    """The model's folder on this machine, or None for an id that has to be downloaded."""
-    if not name:
-        raise ModelError("The model name is empty. Give a folder or a Hugging Face id.")
-    # Path.expanduser raises on an unknown ~user, which is only one more mistyped path.
-    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+        path = download(place, quant, progress=progress, check_folder=check_folder)
+    elif path.is_dir():
+        check_folder(path)
     if path.is_dir():
-        return path
+        return open_folder(name, path)
+    checkpoint = GgufCheckpoint(name, path)
+    check(checkpoint.config)
+    return checkpoint
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    """A path may have a colon of its own."""
+    place, _, quant = name.rpartition(":")
+    return (place, quant) if place and quant and not _local(name).exists() else (name, None)
+
+
+def _local(name: str) -> Path:
+    # Path.expanduser raises on an unknown ~user, which is only one more mistyped path.
+    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+
+
+def _find(place: str, quant: str | None, *, may_be_id: bool) -> Path | None:
+    """The model's folder or GGUF file on this machine, or None for an id that has to be downloaded."""
+    path = _local(place)
+    if path.is_dir():
+        return _find_in_folder(place, path, quant)
     if path.exists():
-        if path.suffix == ".gguf":
-            raise ModelError(f"{name} is a GGUF file, which is not supported yet. Use a safetensors model.")
-        raise ModelError(f"{name} is a file. Give the folder that holds {layout.CONFIG} and the weights.")
-    if may_be_id and _HUB_ID.fullmatch(name):
-        return CachedRepository(name).complete_snapshot()
+        if not _is_gguf(path):
+            raise ModelError(
+                f"{place} is a file. Give the folder that holds {layout.CONFIG} and the weights, "
+                "or a GGUF file."
+            )
+        if quant is not None:
+            raise ModelError(f"{place} is a single GGUF model. Leave out ':{quant}'.")
+        return path
+    if place.endswith(".gguf") and quant is None:
+        raise ModelError(f"There is no file {place}. Check the path; on the Hub, use owner/name:FILE.gguf.")
+    if may_be_id and _HUB_ID.fullmatch(place):
+        repository = CachedRepository(place)
+        return repository.gguf_file(quant, exactly=True) if quant else repository.complete_snapshot()
     raise ModelError(
-        f"There is no folder {name}. Check the path, or give a Hugging Face id in the form owner/name."
+        f"There is no folder {place}. Check the path, or give a Hugging Face id in the form owner/name."
     )
+
+
+def _find_in_folder(place: str, folder: Path, quant: str | None) -> Path:
+    files = [path.name for path in folder.iterdir()]
+    if quant is not None:  # a repository keeps a split model in a folder of its own
+        files += [path.relative_to(folder).as_posix() for path in folder.glob("*/*.gguf")]
+    if quant is not None or layout.is_gguf_only(files):
+        return folder / naming.choose(place, files, quant)[0]
+    layout.require_checkpoint_files(place, files)
+    return folder
+
+
+def _is_gguf(path: Path) -> bool:
+    """Some tools store a model under its hash alone."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return naming.is_gguf(path.name) or file.read(len(MAGIC)) == MAGIC

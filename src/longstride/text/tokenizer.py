@@ -9,9 +9,10 @@ from typing import Any, Self
 
 import tokenizers
 
-from longstride.checkpoints import Checkpoint
+from longstride.checkpoints import Checkpoint, GgufCheckpoint
 from longstride.errors import RequestError
 from longstride.text.files import read_folder
+from longstride.text.gguf_tokenizer import read_gguf
 from longstride.text.guard import SpecialTokenGuard, new_marker
 from longstride.text.messages import check_text, check_tools, map_strings, normalise_messages
 from longstride.text.spelling import Spelling
@@ -63,7 +64,10 @@ class Tokenizer:
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "Tokenizer":
-        return cls.from_folder(checkpoint.folder)
+        if not isinstance(checkpoint, GgufCheckpoint):
+            return cls.from_folder(checkpoint.folder)
+        backend, special_tokens, templates = read_gguf(checkpoint.vocabulary)
+        return cls(backend, special_tokens=special_tokens, chat_template=templates)
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
@@ -150,8 +154,12 @@ class Tokenizer:
         return token
 
     def base_vocabulary(self) -> dict[str, int]:
-        """Each token's id, the added ones aside."""
+        """Each token's id, up to the last that is not an added one: formats differ on where those belong."""
         vocabulary: dict[str, int] = self._backend.get_vocab(with_added_tokens=False)
+        added, last = self._backend.get_added_tokens_decoder(), max(vocabulary.values(), default=-1)
+        while last in added:
+            vocabulary.pop(added[last].content, None)
+            last -= 1
         return vocabulary
 
     def to_json(self) -> str:

@@ -1,0 +1,66 @@
+"""A GGUF model as a checkpoint. Everything comes from the file, and nothing in it runs."""
+
+from pathlib import Path
+
+from longstride.checkpoints.checkpoint import Checkpoint
+from longstride.checkpoints.config import Config
+from longstride.checkpoints.gguf_model.container import Container
+from longstride.checkpoints.gguf_model.decoder import Decoder, Llama
+from longstride.checkpoints.gguf_model.header import ARCHITECTURE
+from longstride.checkpoints.gguf_model.vocabulary import Vocabulary
+from longstride.checkpoints.tensor import Tensor
+from longstride.errors import ModelError
+
+_ARCHITECTURES: dict[str, type[Decoder]] = {"llama": Llama, "qwen2": Decoder, "qwen3": Decoder}
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, name: str, path: Path) -> None:
+        container = Container(path)
+        metadata = container.metadata
+        architecture = metadata.text(ARCHITECTURE)
+        require_architecture(name, architecture)
+        _require_generative(name, metadata, architecture)
+        decoder = _ARCHITECTURES[architecture](container, architecture)
+        config = Config(decoder.config(), metadata.source)
+        self.vocabulary = Vocabulary(metadata)
+        self._decoder: Decoder | None = decoder
+
+        generation = {ours: metadata.get(f"general.sampling.{key}") for ours, key in _SAMPLING_KEYS.items()}
+        generation["eos_token_id"] = self.vocabulary.stop_tokens()
+        generation["pad_token_id"] = self.vocabulary.token_id("padding")
+        super().__init__(name, path.parent, config, Config(generation, metadata.source), decoder.tensors())
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self and self._decoder and (stored := self._decoder.stored_name(name)):
+            raise ModelError(f"{self.name} has no tensor '{stored}', which its settings imply.")
+        return super().tensor(name, shape)
+
+    def close(self) -> None:
+        super().close()
+        self._decoder = None
+
+
+def require_architecture(name: str, architecture: str) -> None:
+    if architecture not in _ARCHITECTURES:
+        raise ModelError(
+            f"{name} has the GGUF architecture {architecture!r:.80}, which is not supported. "
+            f"Longstride runs {', '.join(_ARCHITECTURES)}."
+        )
+
+
+def _require_generative(name: str, metadata: Config, architecture: str) -> None:
+    """These files have a supported architecture's tensors, and would load and give nonsense."""
+    if (kind := metadata.text("general.type", "model")) != "model":
+        raise ModelError(f"{name} is a GGUF {kind!r:.80}, not a model. Use a whole model.")
+    if not metadata.flag(f"{architecture}.attention.causal", True):
+        raise ModelError(f"{name} is an encoder, which cannot generate text.")
+    if "prism.hadamard.version" in metadata:
+        raise ModelError(f"{name} has Hadamard-rotated weights, which are not supported. Use another file.")

@@ -1,0 +1,89 @@
+"""What GGUF file names say. The same rules serve a folder and a repository's listing."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from longstride.errors import ModelError
+
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII | re.DOTALL)
+_QUANT = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)(?:_[A-Z0-9]+)*(?![A-Z0-9])"
+)
+# Vision encoders and draft heads are published beside the models.
+_COMPANION = re.compile(r"mmproj|^mtp-", re.IGNORECASE)
+_MOST_LISTED = 40
+
+
+def is_gguf(file: str) -> bool:
+    return file.lower().endswith(".gguf")
+
+
+def shards(file: str) -> list[str]:
+    """Every file of the model that `file` is part of, in order."""
+    match = _SHARD.fullmatch(file)
+    if match is None or not 1 <= int(match[2]) <= int(match[3]):
+        return [file]
+    stem, _, count, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def named(files: Collection[str], quant: str) -> list[str]:
+    """The first file of each model whose file name, or else quantisation, is exactly `quant`."""
+    wanted = quant.upper()
+    by_name = [file for file in files if wanted in (file.upper(), PurePosixPath(file).name.upper())]
+    return _first_files(by_name) or [file for file in _models(files) if _label(file) == wanted]
+
+
+def choose(place: str, files: Collection[str], quant: str | None) -> list[str]:
+    """The files of the one model that `quant` picks among those of a repository or folder."""
+    matches = models = _models(files)
+    if not models and not (quant and named(files, quant)):
+        raise ModelError(f"{place} has no GGUF model" + (f". Leave out ':{quant}'." if quant else "."))
+    if quant is not None:
+        part = re.compile(rf"(^|[-./]){re.escape(quant)}[-./]", re.IGNORECASE)
+        matches = named(files, quant) or list(filter(part.search, models))
+    if not matches:
+        raise ModelError(f"{place} has no GGUF model '{quant}'. It has {_listing(models)}.")
+    if len(matches) > 1:
+        raise ModelError(
+            f"{place} has several GGUF models{f' for {quant!r}' if quant else ''}: {_listing(matches)}. "
+            f"Choose one, as in {place}:{_choices(matches)[0]}"
+        )
+    wanted = shards(matches[0])
+    for file in wanted:
+        if file not in files:
+            raise ModelError(f"{place} lacks {file}, one of the model's {len(wanted)} parts.")
+    return wanted
+
+
+def _models(files: Collection[str]) -> list[str]:
+    return _first_files([file for file in files if not _is_companion(PurePosixPath(file).name)])
+
+
+def _is_companion(name: str) -> bool:
+    # So is an importance matrix. A model made with one may say so too, but it also names its type.
+    return bool(_COMPANION.search(name)) or ("imatrix" in name.lower() and _label(name) is None)
+
+
+def _first_files(files: Collection[str]) -> list[str]:
+    return sorted({_SHARD.sub(r"\1-00001-of-\3\4", file) for file in files if is_gguf(file)})
+
+
+def _label(file: str) -> str | None:
+    labels: list[str] = _QUANT.findall(file.upper())
+    return labels[-1] if labels else None
+
+
+def _choices(models: list[str]) -> list[str]:
+    """The shortest way to ask for each model."""
+    labels = [_label(file) for file in models]
+    return [
+        label if label and labels.count(label) == 1 else file
+        for label, file in zip(labels, models, strict=True)
+    ]
+
+
+def _listing(models: list[str]) -> str:
+    choices = _choices(models)
+    return ", ".join(choices[:_MOST_LISTED]) + (" and more" if len(choices) > _MOST_LISTED else "")
