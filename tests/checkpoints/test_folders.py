@@ -111,7 +111,7 @@ def test_wrong_tensor_is_an_error_only_when_asked_for(folder_of):
 
 DAMAGED = r"model\.safetensors is truncated or damaged"
 NO_WEIGHTS = without(single_file(), WEIGHTS)
-GPTQ = {"quant_method": "gptq"}
+FP8 = {"quant_method": "fp8"}
 BAD_FOLDERS = {
     "empty file": (with_weights(b""), DAMAGED),
     "cut in header": (with_weights(single_file()[WEIGHTS][:20]), DAMAGED),
@@ -132,7 +132,7 @@ BAD_FOLDERS = {
     "no config": (without(single_file(), "config.json"), "has no config.json"),
     "no weights": (NO_WEIGHTS, "has neither model.safetensors"),
     "pickle": (NO_WEIGHTS | {"pytorch_model.bin": b""}, "only pickle weights"),
-    "quantised": (single_file() | {"config.json": as_json(quantization_config=GPTQ)}, "quantised with gptq"),
+    "quantised": (single_file() | {"config.json": as_json(quantization_config=FP8)}, "quantised with fp8"),
 }
 
 

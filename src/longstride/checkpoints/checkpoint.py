@@ -1,11 +1,11 @@
 """A model's settings and named tensors, and how a folder in the transformers format provides them."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from longstride.checkpoints import layout
 from longstride.checkpoints.config import Config
+from longstride.checkpoints.quantized import present_tensors, read_scheme
 from longstride.checkpoints.safetensors_file import SafetensorsFile
 from longstride.checkpoints.tensor import Tensor
 from longstride.errors import ModelError
@@ -18,17 +18,25 @@ class Checkpoint:
     """Settings and tensors under transformers' names. `name` is the model as the user wrote it."""
 
     def __init__(
-        self, name: str, folder: Path, config: Config, generation_config: Config, tensors: TensorSource
+        self,
+        name: str,
+        folder: Path,
+        config: Config,
+        generation_config: Config,
+        tensors: TensorSource,
+        spare: Collection[str] = (),
     ) -> None:
         self.name = name
         self.folder = folder
         self.config = config
         self.generation_config = generation_config
         self._tensors = tensors
+        self._spare = spare
 
     @property
     def tensor_names(self) -> list[str]:
-        return list(self._tensors)
+        """All but the spare tensors, which a model may read or leave."""
+        return [name for name in self._tensors if name not in self._spare]
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -54,7 +62,7 @@ class Checkpoint:
 def read_config(name: str, folder: Path) -> Config:
     """A folder's config, unless it describes weights that cannot be read."""
     config = Config.read(folder / layout.CONFIG)
-    _refuse_quantized(name, config)
+    read_scheme(config, folder)
     return config
 
 
@@ -62,18 +70,9 @@ def open_folder(name: str, folder: Path) -> Checkpoint:
     """A model in the transformers format. Only JSON and safetensors are read, so nothing in it runs."""
     path = folder / layout.GENERATION_CONFIG
     generation_config = Config.read(path) if path.exists() else Config({}, str(path))
-    tensors = {tensor: partial(file.tensor, tensor) for tensor, file in _open_weights(folder).items()}
-    return Checkpoint(name, folder, read_config(name, folder), generation_config, tensors)
-
-
-def _refuse_quantized(name: str, config: Config) -> None:
-    for settings in (config, config.section("text_config")):
-        if "quantization_config" in settings:
-            method = settings.section("quantization_config").text("quant_method", "an unnamed method")
-            raise ModelError(
-                f"{name} is quantised with {method} (its config has a quantization_config), which is not "
-                "supported yet. Use the unquantised model, with weights q8 or q4."
-            )
+    config = Config.read(folder / layout.CONFIG)
+    tensors, spare = present_tensors(name, read_scheme(config, folder), _open_weights(folder))
+    return Checkpoint(name, folder, config, generation_config, tensors, spare)
 
 
 def _open_weights(folder: Path) -> dict[str, SafetensorsFile]:

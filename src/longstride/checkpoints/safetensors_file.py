@@ -2,15 +2,27 @@
 
 import json
 import mmap
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from longstride.checkpoints.tensor import DType, FloatTensor
+from longstride.checkpoints.tensor import DType, FloatTensor, release_pages
 from longstride.errors import ModelError
 
 _DTYPES: dict[str, DType] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
+_NUMPY_TYPES = {
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": "<u2",
+    "I8": "i1",
+    "I32": "<i4",
+    "U32": "<u4",
+    "I64": "<i8",
+}
 _LENGTH_BYTES = 8
 _LFS_POINTER_START = b"version https://git-lfs"
 
@@ -39,9 +51,25 @@ class SafetensorsFile:
                 f"Tensor '{name}' in {self.path} has type {entry['dtype']}. "
                 f"Use a checkpoint whose weights are one of {', '.join(_DTYPES)}."
             )
-        start, end = (self._data_start + offset for offset in entry["data_offsets"])
-        data = np.frombuffer(self._mapping, np.uint8)[start:end]
+        start, data = self._locate(name)
         return FloatTensor(name, tuple(entry["shape"]), data, self._mapping, start, _DTYPES[entry["dtype"]])
+
+    def array(self, name: str, dtypes: Sequence[str]) -> NDArray[Any]:
+        """A view of a tensor whose type is one of `dtypes`. bfloat16, which NumPy lacks, comes as uint16."""
+        entry = self._entries[name]
+        if entry["dtype"] not in dtypes:
+            raise ModelError(
+                f"Tensor '{name}' in {self.path} has type {entry['dtype']}, not {' or '.join(dtypes)}."
+            )
+        return self._locate(name)[1].view(_NUMPY_TYPES[entry["dtype"]]).reshape(entry["shape"])
+
+    def release(self, name: str) -> None:
+        start, data = self._locate(name)
+        release_pages(self._mapping, start, data.size)
+
+    def _locate(self, name: str) -> tuple[int, NDArray[np.uint8]]:
+        start, end = (self._data_start + offset for offset in self._entries[name]["data_offsets"])
+        return start, np.frombuffer(self._mapping, np.uint8)[start:end]
 
 
 def _validate_and_map(path: Path) -> mmap.mmap:

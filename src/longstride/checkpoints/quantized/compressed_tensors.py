@@ -1,0 +1,121 @@
+"""The `pack-quantized` format of compressed-tensors: signed integers, stored plus half their range."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from longstride.checkpoints.config import Config
+from longstride.checkpoints.quantized.integers import Indices, IntegerMatrix, unpack
+from longstride.checkpoints.quantized.module import (
+    FLOATS,
+    INTEGERS,
+    WORDS,
+    Module,
+    read_group_size,
+    unsupported,
+    words_for,
+)
+from longstride.checkpoints.tensor import Bytes
+
+_FORMAT = "pack-quantized"
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """How one of the config's groups quantises its modules."""
+
+    bits: int
+    group_size: int
+    symmetric: bool
+    act_order: bool
+
+    @classmethod
+    def read(cls, group: Config, default_format: str) -> "_Weights":
+        weights = group.section("weights")
+        if (layout := group.text("format", default_format)) != _FORMAT:
+            raise unsupported(group, f"compressed-tensors' '{layout}' format")
+        bits, kind = weights.integer("num_bits"), weights.text("type", "int")
+        if kind != "int" or bits > 8:
+            raise unsupported(group, f"compressed-tensors' {bits}-bit {kind} weights")
+        if group.get("input_activations") or group.get("output_activations"):
+            raise unsupported(group, "compressed-tensors' quantised activations")
+        size = read_group_size(weights, "group_size", -1)
+        strategy = weights.text("strategy", "group")
+        if strategy not in ("group", "channel", "tensor"):
+            raise unsupported(group, f"compressed-tensors' '{strategy}' strategy")
+        act_order = weights.get("actorder") in (True, "group", "dynamic")
+        return cls(bits, size if strategy == "group" else -1, weights.flag("symmetric", True), act_order)
+
+    def fits(self, columns: int, words: int, groups: int) -> bool:
+        implied = 1 if self.group_size == -1 else -(-columns // self.group_size)
+        return (words_for(columns, self.bits), implied) == (words, groups)
+
+
+@dataclass(frozen=True)
+class CompressedTensors:
+    choices: tuple[_Weights, ...]
+
+    parts = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
+
+    @classmethod
+    def read(cls, settings: Config) -> "CompressedTensors":
+        layout = settings.text("format", "dense")
+        if layout not in (_FORMAT, "mixed-precision"):
+            raise unsupported(settings, f"compressed-tensors' '{layout}' format")
+        if (sparsity := settings.section("sparsity_config").text("format", "dense")) != "dense":
+            raise unsupported(settings, f"compressed-tensors' '{sparsity}' format")
+        if settings.get("transform_config"):
+            raise unsupported(settings, "compressed-tensors' transforms")
+        groups = settings.section("config_groups")
+        return cls(tuple(_Weights.read(groups.section(name), layout) for name in groups))
+
+    def matrix(self, module: Module) -> IntegerMatrix:
+        rows, columns = module.array("weight_shape", INTEGERS, (2,)).tolist()
+        codes = module.array("weight_packed", WORDS, (rows, None)).view("<u4")
+        scales = module.array("weight_scale", FLOATS)
+        if scales.size == 1:
+            scales = np.broadcast_to(scales.reshape(1), (rows, 1))
+        else:
+            module.array("weight_scale", FLOATS, (rows, None))
+        groups = scales.shape[1]
+
+        # The shapes say which of the config's groups a module is in, so its patterns need not be run.
+        fitting = [choice for choice in self.choices if choice.fits(columns, codes.shape[1], groups)]
+        if len({choice.bits for choice in fitting}) != 1:
+            raise module.damaged(
+                f"has {columns} inputs in {codes.shape[1]} words and {groups} groups, "
+                "which no one of the config's groups implies"
+            )
+        bits = fitting[0].bits
+        # Older versions stored an index of -1 where there was none.
+        indexed = "weight_g_idx" in module and (module.array("weight_g_idx", INTEGERS) != -1).any()
+        if indexed or all(choice.act_order for choice in fitting):
+            group_of = module.group_index("weight_g_idx", columns, groups)
+        else:
+            group_of = module.even_groups(columns, fitting[0].group_size, groups)
+        zeros = None
+        if "weight_zero_point" in module or not any(choice.symmetric for choice in fitting):
+            zeros = _zeros(module, bits, rows, groups)
+        name = f"{module.name}.weight"
+        return IntegerMatrix(name, (rows, columns), module, bits, codes.__getitem__, zeros, scales, group_of)
+
+    def check(self, modules: Sequence[Module]) -> None:
+        pass
+
+
+def _zeros(module: Module, bits: int, rows: int, groups: int) -> Callable[[Indices], Bytes] | None:
+    stored = module.array("weight_zero_point", (*WORDS, "I8"))
+    if stored.dtype != np.int8:
+        words = module.array("weight_zero_point", WORDS, (words_for(rows, bits), groups)).view("<u4")
+        return lambda chosen: unpack(words.T, bits, chosen).T
+    # A whole tensor's zero is not packed, and older versions packed none.
+    signed = (
+        stored.reshape(1) if stored.size == 1 else module.array("weight_zero_point", ("I8",), (rows, groups))
+    )
+    middle = 1 << (bits - 1)
+    if not -middle <= int(signed.min()) <= int(signed.max()) < middle:
+        raise module.damaged(f"has zero points that do not fit {bits} bits")
+    if not signed.any():
+        return None
+    return lambda chosen: np.broadcast_to(signed, (rows, groups))[chosen].view(np.uint8) + np.uint8(middle)

@@ -1,0 +1,101 @@
+"""What the schemes share: a quantised module's stored parts, and what a scheme does with them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride.checkpoints.config import Config
+from longstride.checkpoints.safetensors_file import SafetensorsFile
+from longstride.checkpoints.tensor import Tensor
+from longstride.errors import ModelError
+
+WORDS = ("I32", "U32")
+INTEGERS = ("I32", "I64")
+FLOATS = ("F16", "BF16", "F32")
+
+
+class Module:
+    """The tensors named `<name>.<part>`."""
+
+    def __init__(self, model: str, name: str, file_of: Mapping[str, SafetensorsFile]) -> None:
+        self.name = name
+        self._model = model
+        self._file_of = file_of
+        self._read: dict[str, SafetensorsFile] = {}
+
+    def __contains__(self, part: str) -> bool:
+        return f"{self.name}.{part}" in self._file_of
+
+    def array(
+        self, part: str, dtypes: Sequence[str], shape: tuple[int | None, ...] | None = None
+    ) -> NDArray[Any]:
+        """A view of the file. None in `shape` allows any size but 0."""
+        if part not in self:
+            raise self.damaged(f"has no tensor '{part}'")
+        name = f"{self.name}.{part}"
+        self._read[name] = self._file_of[name]
+        array = self._read[name].array(name, dtypes)
+        if shape is not None and not (
+            array.ndim == len(shape)
+            and all(size and wanted in (size, None) for size, wanted in zip(array.shape, shape, strict=True))
+        ):
+            expected = str(shape).replace("None", "any")
+            raise self.damaged(f"has '{part}' of shape {array.shape}, where {expected} is implied")
+        return array
+
+    def group_index(self, part: str, columns: int, groups: int) -> NDArray[np.integer]:
+        index = self.array(part, INTEGERS, (columns,))
+        if index.min() < 0 or index.max() >= groups:
+            raise self.damaged(f"has '{part}' from {index.min()} to {index.max()}, but {groups} groups")
+        return index
+
+    def even_groups(self, columns: int, group_size: int, groups: int) -> NDArray[np.integer]:
+        """The group of each column, where they lie in order. A size of -1 is the whole row."""
+        index = np.arange(columns, dtype=np.int32) // (columns if group_size == -1 else group_size)
+        if index[-1] + 1 != groups:
+            raise self.damaged(
+                f"has scales for {groups} groups, but {columns} inputs and a group size of {group_size}"
+            )
+        return index
+
+    def release(self) -> None:
+        for name, file in self._read.items():
+            file.release(name)
+
+    def damaged(self, fault: str) -> ModelError:
+        return ModelError(
+            f"The quantised module '{self.name}' of {self._model} {fault}: the checkpoint is damaged, "
+            "or does not match its quantisation config."
+        )
+
+
+class Scheme(Protocol):
+    @property
+    def parts(self) -> Sequence[str]:
+        """What a module may store in place of `weight`."""
+
+    def matrix(self, module: Module) -> Tensor:
+        """The module's weights as (outputs, inputs). Checks the parts, but decodes none of the weights."""
+
+    def check(self, modules: Sequence[Module]) -> None:
+        """Raises for a fault that only shows across the model."""
+
+
+def unsupported(settings: Config, what: str) -> ModelError:
+    return ModelError(
+        f"{settings.source}: the model is quantised with {what}, which is not supported. "
+        "Use GPTQ, AWQ (GEMM), compressed-tensors' packed integers, GGUF, or the unquantised model."
+    )
+
+
+def read_group_size(settings: Config, key: str, default: int = 128) -> int:
+    size = settings.integer(key, default, minimum=-1)
+    if size == 0:
+        raise unsupported(settings, "a group size of 0")
+    return size
+
+
+def words_for(count: int, bits: int) -> int:
+    return -(-count * bits // 32)

@@ -1,0 +1,76 @@
+"""Finds a checkpoint's scheme from its config, and presents each quantised module as one matrix."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from longstride.checkpoints.config import Config
+from longstride.checkpoints.quantized.awq import Awq
+from longstride.checkpoints.quantized.compressed_tensors import CompressedTensors
+from longstride.checkpoints.quantized.gptq import Gptq
+from longstride.checkpoints.quantized.module import Module, Scheme, unsupported
+from longstride.checkpoints.safetensors_file import SafetensorsFile
+from longstride.checkpoints.tensor import Tensor
+
+# Where older checkpoints keep what is not in config.json, and the method that each file implies.
+QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+_READERS: dict[str, Callable[[Config], Scheme]] = {
+    "gptq": Gptq.read,
+    "awq": Awq.read,
+    "compressed-tensors": CompressedTensors.read,
+}
+_CACHE_SCALES = (".k_scale", ".v_scale")  # for an 8-bit cache, where ours has 16
+
+
+def read_scheme(config: Config, folder: Path) -> Scheme | None:
+    """None for a model that is not quantised. Needs no weights, so a refusal spares their download."""
+    for parent in (config, config.section("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            if key in parent:
+                return _read(parent.section(key), f"a {key} that names no method")
+    for file, method in QUANTIZER_CONFIGS.items():
+        if (folder / file).exists():
+            return _read(Config.read(folder / file), method)
+    return None
+
+
+def present_tensors(
+    model: str, scheme: Scheme | None, file_of: Mapping[str, SafetensorsFile]
+) -> tuple[dict[str, Callable[[], Tensor]], set[str]]:
+    """How to make each tensor, with `<module>.weight` for a module's parts; and the names of spare ones."""
+    tensors: dict[str, Callable[[], Tensor]] = {}
+    modules: dict[str, Module] = {}
+    for name, file in file_of.items():
+        prefix, _, part = name.rpartition(".")
+        # Scales beside an ordinary weight are not a quantised module's, unless its codes are there too.
+        if (
+            scheme
+            and part in scheme.parts
+            and (f"{prefix}.weight" not in file_of or f"{prefix}.{scheme.parts[0]}" in file_of)
+        ):
+            modules.setdefault(prefix, Module(model, prefix, file_of))
+        else:
+            tensors[name] = partial(file.tensor, name)
+    if scheme is None:
+        return tensors, set()
+    scheme.check(list(modules.values()))
+    spare = {name for name in tensors if name.endswith(_CACHE_SCALES)}
+    for prefix, module in modules.items():
+        tensors[f"{prefix}.weight"] = partial(scheme.matrix, module)
+        # AutoGPTQ gave a bias of zeros to modules that had none.
+        if "bias" in module and not tensors[f"{prefix}.bias"]().to_float32().any():
+            spare.add(f"{prefix}.bias")
+    return tensors, spare
+
+
+def _read(settings: Config, default_method: str) -> Scheme:
+    method = settings.text("quant_method", settings.text("method", default_method))
+    if method.lower() not in _READERS:
+        raise unsupported(settings, method)
+    # GPTQModel's options that change the arithmetic around the weights.
+    if settings.get("rotation"):
+        raise unsupported(settings, f"{method} and rotated activations")
+    if settings.get("activation"):
+        raise unsupported(settings, f"{method} and quantised activations")
+    return _READERS[method.lower()](settings)
