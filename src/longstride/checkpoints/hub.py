@@ -18,12 +18,14 @@ from longstride.checkpoints.gguf_model import naming
 from longstride.checkpoints.gguf_model.checkpoint import require_architecture
 from longstride.checkpoints.gguf_model.header import peek_architecture
 from longstride.checkpoints.hub_cache import TOKENIZER_FILES, CachedRepository
+from longstride.checkpoints.quantized import QUANTIZER_CONFIGS
 from longstride.errors import ModelError
 from longstride.machine import format_size
 
 # The files by which a snapshot is judged complete come last, so that an interruption is noticed.
 _SMALL_FILES = (
     layout.GENERATION_CONFIG,
+    *QUANTIZER_CONFIGS,
     "chat_template.jinja",
     "chat_template.json",
     "special_tokens_map.json",
