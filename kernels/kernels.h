@@ -41,6 +41,20 @@ struct AttentionTask {
   const int32_t* parents;
   int window;  // positions seen, the query's own included
   float scale;
+  int first = 0;  // earlier positions hold no keys
+};
+
+// One token's update of up to 32 columns of a delta-net head's state, which is [key_size][32].
+struct DeltaStep {
+  const float* from;
+  float* to;  // may be `from`
+  const float* key;
+  const float* query;
+  int key_size;
+  const float* value;
+  int columns;
+  float decay;
+  float beta;
 };
 
 LS_INLINE constexpr size_t score_stride(int slots) {
@@ -95,7 +109,22 @@ struct Kernels {
   // `rotation` is n / 2 cosines, then n / 2 sines. Element i pairs with i + n / 2.
   void (*rotate)(const float* x, const float* rotation, int n, float* out);
   void (*add)(const float* a, const float* b, int n, float* out);
+  void (*scale)(const float* x, float factor, int n, float* out);
+  // cap * tanh(x / cap)
+  void (*soft_cap)(const float* x, float cap, int n, float* out);
+  // Each is a function of `gate`, times `up`: SiLU, GELU by its tanh formula, and the sigmoid.
   void (*swiglu)(const float* gate, const float* up, int n, float* out);
+  void (*geglu)(const float* gate, const float* up, int n, float* out);
+  void (*sigmoid_gate)(const float* gate, const float* up, int n, float* out);
+  // Saturates, as the cache does. `out` has room for whole vectors.
+  void (*to_halves)(const float* x, int n, Half* out);
+  void (*from_halves)(const Half* x, int n, float* out);
+
+  // SiLU of the sum over taps of inputs[tap][i] * weights[tap * stride + i].
+  void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps, int n,
+                   float* out);
+  // state = decay * state; state += key x beta * (value - key . state); out = query . state
+  void (*delta_step)(const DeltaStep& step, float* out);
 
   void (*store_key_value)(const HeadCache& cache, int slot, const float* key, const float* value);
   void (*attend)(const AttentionTask& task, float* scratch);

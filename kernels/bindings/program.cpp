@@ -4,6 +4,8 @@
 namespace longstride {
 namespace {
 
+using SpanTuple = std::tuple<Tokens, int, Tokens, Tokens, int, int, std::vector<std::pair<int, int>>, Tokens>;
+
 std::vector<KvShape> shapes_of(const std::vector<std::pair<int, int>>& layers) {
   std::vector<KvShape> shapes;
   for (auto [heads, head_size] : layers) shapes.push_back({heads, head_size});
@@ -30,34 +32,60 @@ void bind_program(nb::module_& m) {
 
   nb::class_<View>(m, "View").def(nb::init<int, int, int>());
 
-  using SpanTuple = std::tuple<Tokens, int, Tokens, Tokens, int>;
+  nb::class_<Reach>(m, "Reach").def(nb::init<int, int, bool>());
+  nb::enum_<Gate>(m, "Gate")
+      .value("silu", Gate::silu)
+      .value("gelu", Gate::gelu)
+      .value("sigmoid", Gate::sigmoid);
+
+  using SharedMatrix = std::shared_ptr<Matrix>;
   nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<KvStore>, int, int>())
+      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<KvStore>, int, int, int>())
       .def("add_buffer", &Program::add_buffer)
       .def("embed", &Program::embed)
-      .def("rotations", &Program::rotations)
+      .def("rotations", [](Program& self, std::vector<float> frequencies, float magnitude, bool anchored,
+                           View out) { self.rotations(std::move(frequencies), magnitude, out, anchored); })
       .def("rms_norm", [](Program& self, View x, const Array<float>& weight, float epsilon,
                           View out) { self.rms_norm(x, copy_of(weight), epsilon, out); })
       .def("rotate", &Program::rotate)
-      .def("linear", [](Program& self, View x, std::shared_ptr<Matrix> matrix, const Array<float>& bias,
+      .def("linear", [](Program& self, View x, SharedMatrix matrix, const Array<float>& bias,
                         View out) { self.linear(x, std::move(matrix), copy_of(bias), out); })
       .def("add", &Program::add)
-      .def("swiglu", &Program::swiglu)
+      .def("scale", &Program::scale)
+      .def("soft_cap", &Program::soft_cap)
+      .def("gated", &Program::gated)
+      .def("pick_columns", &Program::pick_columns)
+      .def("narrow", &Program::narrow)
       .def("store_kv", &Program::store_kv)
       .def("attend", &Program::attend)
-      .def("narrow", &Program::narrow)
+      .def("store_vector", &Program::store_vector)
+      .def("previous_vector", &Program::previous_vector)
+      .def("convolve", [](Program& self, View x, const Array<float>& weights,
+                          View out) { self.convolve(x, copy_of(weights), out); })
+      .def("delta_rule", &Program::delta_rule)
+      .def("mix_experts",
+           [](Program& self, View x, View scores, int chosen, std::vector<float> gains,
+              const std::vector<std::pair<SharedMatrix, SharedMatrix>>& pairs, Gate function, View out) {
+             std::vector<Expert> experts;
+             for (const auto& [gate_up, down] : pairs) experts.push_back({gate_up, down});
+             self.mix_experts(x, scores, chosen, std::move(gains), std::move(experts), function, out);
+           })
+      .def("shortlisted", &Program::shortlisted)
+      .def("clustered", &Program::clustered)
       .def("output",
            [](std::shared_ptr<Program> self, View view) { return Output{self, self->rows_of(view)}; })
       .def(
           "run",
           [](Program& self, std::vector<SpanTuple> tuples) {
             std::vector<Span> spans;
-            for (auto& [tokens, chain, parents, pages, wanted] : tuples) {
-              spans.push_back({std::move(tokens), chain, std::move(parents), std::move(pages), wanted});
+            for (SpanTuple& fields : tuples) {
+              spans.push_back(std::apply([](auto&... field) { return Span{std::move(field)...}; }, fields));
             }
             return self.run(std::move(spans));
           },
           WithoutGil())
+      .def("keep_path", &Program::keep_path, WithoutGil())
+      .def("copy_state", &Program::copy_state, WithoutGil())
       .def("abandon", &Program::abandon)
       .def_prop_ro("seconds", &Program::seconds);
 

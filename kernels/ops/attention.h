@@ -16,9 +16,6 @@ LS_INLINE Half* page_of(const HeadCache& cache, int index) {
   return cache.base + size_t(cache.pages[index]) * cache.page_halves;
 }
 
-// The cache holds finite numbers only, even for NaN: zero times a masked value must be zero.
-LS_INLINE Floats saturate(Floats x) { return min(max(x, splat(-65504.0f)), splat(65504.0f)); }
-
 void store_key_value(const HeadCache& cache, int slot, const float* key, const float* value) {
   const int size = cache.head_size;
   Half* keys = page_of(cache, slot / kPageSlots);
@@ -40,12 +37,16 @@ int gather_path(float* scores, const int32_t* parents, int node) {
   return depth;
 }
 
+LS_INLINE int first_seen(const AttentionTask& task, const Query& query) {
+  return max(min(task.first, query.position), query.position - task.window + 1);
+}
+
 // Turns one query's scores for slots [begin, end) into weights, zero where masked. Returns their sum.
 LS_INLINE float softmax(const AttentionTask& task, const Query& query, int begin, int end, float* scores) {
   const int node = query.slot - task.chain;
   if (node >= 0) gather_path(scores + task.chain, task.parents, node);
 
-  const int first = max(0, query.position - task.window + 1), stop = query.position + 1;
+  const int first = first_seen(task, query), stop = query.position + 1;
   const int padded_stop = round_up(stop, kSumLanes);
   for (int i = begin; i < first; ++i) scores[i] = -kInfinity;
   for (int i = stop; i < padded_stop; ++i) scores[i] = -kInfinity;
@@ -70,8 +71,7 @@ void attend(const AttentionTask& task, float* scratch) {
   const int size = cache.head_size, padded_size = round_up(size, kPanel), count = task.count;
   const int end = task.queries[count - 1].slot + 1;
   int earliest = task.chain;  // draft nodes in the window may lie in any slot after the chain
-  for (int q = 0; q < count; ++q)
-    earliest = min(earliest, max(0, task.queries[q].position - task.window + 1));
+  for (int q = 0; q < count; ++q) earliest = min(earliest, first_seen(task, task.queries[q]));
   const int first_page = earliest / kPageSlots, last_page = (end - 1) / kPageSlots;
 
   float* vectors = scratch;  // [query][padded_size]: first the queries, then the weighted values

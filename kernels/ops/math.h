@@ -40,6 +40,15 @@ LS_INLINE Floats exp_nonpositive(Floats x) {
   return x < -80.0f ? Floats{} : series * power;
 }
 
+// y * sigmoid(x)
+LS_INLINE Floats times_sigmoid(Floats y, Floats x) {
+  const Floats decay = exp_nonpositive(-abs(x));
+  return (x < 0.0f ? y * decay : y) / (decay + 1.0f);
+}
+
+// The cache holds finite numbers only, even for NaN: zero times a masked value must be zero.
+LS_INLINE Floats saturate(Floats x) { return min(max(x, splat(-65504.0f)), splat(65504.0f)); }
+
 float maximum(const float* x, int n) {
   constexpr int kChains = 4;  // hides the comparison's latency
   Floats tops[kChains];

@@ -37,11 +37,40 @@ void add(const float* a, const float* b, int n, float* out) {
   elementwise(a, b, n, out, [](Floats x, Floats y) { return x + y; });
 }
 
-void swiglu(const float* gate, const float* up, int n, float* out) {
-  elementwise(gate, up, n, out, [](Floats x, Floats y) {
-    const Floats decay = exp_nonpositive(-abs(x));
-    return (x < 0.0f ? x * decay : x) / (decay + 1.0f) * y;
+void scale(const float* x, float factor, int n, float* out) {
+  elementwise(x, x, n, out, [&](Floats values, Floats) { return values * factor; });
+}
+
+void soft_cap(const float* x, float cap, int n, float* out) {
+  const float rate = -2.0f / cap;
+  elementwise(x, x, n, out, [&](Floats values, Floats) {
+    const Floats decay = exp_nonpositive(abs(values) * rate);
+    const Floats size = (1.0f - decay) / (1.0f + decay) * cap;
+    return (values < 0.0f ? -size : size) + values * 0.0f;  // an overflow stays visible, as NaN
   });
+}
+
+void swiglu(const float* gate, const float* up, int n, float* out) {
+  elementwise(gate, up, n, out, [](Floats x, Floats y) { return times_sigmoid(x, x) * y; });
+}
+
+// (1 + tanh(z)) / 2 is sigmoid(2z).
+void geglu(const float* gate, const float* up, int n, float* out) {
+  constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;  // 2 * sqrt(2 / pi)
+  elementwise(gate, up, n, out,
+              [](Floats x, Floats y) { return times_sigmoid(x, x * (x * x * kCubic + kLinear)) * y; });
+}
+
+void sigmoid_gate(const float* gate, const float* up, int n, float* out) {
+  elementwise(gate, up, n, out, [](Floats x, Floats y) { return times_sigmoid(y, x); });
+}
+
+void to_halves(const float* x, int n, Half* out) {
+  for (int i = 0; i < n; i += kLanes) store_halves(out + i, saturate(load_some(x + i, n - i)));
+}
+
+void from_halves(const Half* x, int n, float* out) {
+  for (int i = 0; i < n; i += kLanes) store_some(out + i, n - i, load_halves(x + i));
 }
 
 }  // namespace

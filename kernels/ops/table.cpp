@@ -8,6 +8,7 @@
 #include "ops/pack.h"
 #include "ops/quantize.h"
 #include "ops/read.h"
+#include "ops/recurrent.h"
 #include "ops/rowwise.h"
 
 namespace longstride::LONGSTRIDE_ISA {
@@ -23,7 +24,15 @@ constinit const Kernels kKernels = {
     .rms_norm = rms_norm,
     .rotate = rotate,
     .add = add,
+    .scale = scale,
+    .soft_cap = soft_cap,
     .swiglu = swiglu,
+    .geglu = geglu,
+    .sigmoid_gate = sigmoid_gate,
+    .to_halves = to_halves,
+    .from_halves = from_halves,
+    .convolve = convolve,
+    .delta_step = delta_step,
     .store_key_value = store_key_value,
     .attend = attend,
     .maximum = maximum,

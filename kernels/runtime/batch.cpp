@@ -22,12 +22,16 @@ Batch::Batch(std::vector<Span> given, const KvStore& store, int vocabulary) : sp
       require(parent >= -1 && parent < int(node_positions.size()), "a node must follow its parent");
       node_positions.push_back(parent < 0 ? span.chain : node_positions[parent] + 1);
     }
+    const int index = int(first_rows.size());
     first_rows.push_back(int(rows.size()));
+    first_wanted.push_back(int(wanted_rows.size()));
     for (int i = 0; i < count; ++i) {
       require(span.tokens[i] >= 0 && span.tokens[i] < vocabulary, "a token id is outside the vocabulary");
       if (i >= count - span.wanted) wanted_rows.push_back(int(rows.size()));
-      const int slot = slots - count + i;
-      rows.push_back({span.tokens[i], slot, slot < span.chain ? slot : node_positions[slot - span.chain]});
+      const int slot = slots - count + i, node = slot - span.chain;
+      rows.push_back(
+          node < 0 ? Row{span.tokens[i], slot, slot, slot - 1, index}
+                   : Row{span.tokens[i], slot, node_positions[node], span.chain + span.parents[node], index});
     }
     longest = std::max(longest, slots);
   }

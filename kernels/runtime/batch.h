@@ -1,6 +1,7 @@
 // The input of one pass: several sequences' tokens as flat rows.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "runtime/kv_store.h"
@@ -16,23 +17,39 @@ struct Span {
   std::vector<int32_t> parents;
   std::vector<int32_t> pages;
   int wanted;  // how many of the last rows go on to the output
+  // For recurrent layers. The state holds the slots before `tokens`, and is left at the end of the chain.
+  int state = 0;
+  std::vector<std::pair<int, int>> saves = {};  // (a length of the chain, a state to copy it to there)
+  std::vector<int32_t> shortlist = {};          // panels of the output head to score beside the common ones
+
+  int anchor() const { return chain < 2 ? 0 : chain - 2; }
+  int first_slot() const { return chain + int(parents.size()) - int(tokens.size()); }
 };
 
 struct Row {
   int32_t token;
   int slot;
   int position;
+  int parent_slot;  // -1 at the start of a sequence
+  int span;
 };
 
 struct Batch {
   // Throws std::invalid_argument for anything that would read or write out of bounds.
   Batch(std::vector<Span> spans, const KvStore& store, int vocabulary);
 
+  // The row in the batch that a row follows, or -1 if that one is cached.
+  int parent_row(int row) const {
+    const int parent = row - (rows[row].slot - rows[row].parent_slot);
+    return parent >= first_rows[rows[row].span] ? parent : -1;
+  }
+
   std::vector<Span> spans;
   std::vector<Row> rows;
   std::vector<int> first_rows;  // of each span
   std::vector<int> wanted_rows;
-  int longest = 0;  // the most slots of any span
+  std::vector<int> first_wanted;  // of each span, as an index into `wanted_rows`
+  int longest = 0;                // the most slots of any span
 };
 
 }  // namespace longstride

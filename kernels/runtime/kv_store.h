@@ -8,6 +8,7 @@
 
 namespace longstride {
 
+// A layer with no heads holds one plain vector of `head_size` for each slot: a hidden state, for a drafter.
 struct KvShape {
   int heads;
   int head_size;
@@ -23,6 +24,7 @@ class KvStore {
   int pages() const { return pages_; }
   KvShape shape(int layer) const { return layers_.at(layer); }
   HeadCache head(int layer, int head, const int32_t* page_table) const;
+  Half* vector(int layer, const int32_t* page_table, int slot) const;
 
   void copy_page(int from, int to);
 

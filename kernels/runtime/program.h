@@ -1,6 +1,7 @@
 // A model's forward pass as a list of ops, recorded once and replayed for every batch.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <limits>
@@ -10,6 +11,8 @@
 
 namespace longstride {
 
+struct ExpertScratch;
+
 // Some columns of a buffer.
 struct View {
   int buffer;
@@ -17,11 +20,29 @@ struct View {
   int width;
 };
 
+// Which keys a query sees.
+struct Reach {
+  int window;     // positions, the query's own included
+  int first = 0;  // earlier positions hold no keys
+  // Every query of a span stands at the position before its chain's last, whatever its depth: the last that
+  // the model has computed, when this program drafts for it.
+  bool anchored = false;
+};
+
+enum class Gate { silu, gelu, sigmoid };
+
+// The two matrices of one expert. `gate_up` is the gate's rows and then, from a new panel, the others.
+struct Expert {
+  std::shared_ptr<Matrix> gate_up;
+  std::shared_ptr<Matrix> down;
+};
+
 class Program {
  public:
   enum Phase { kMatmul, kAttention, kOther, kPhases };
 
-  Program(std::shared_ptr<Runtime> runtime, std::shared_ptr<KvStore> store, int max_rows, int max_wanted);
+  Program(std::shared_ptr<Runtime> runtime, std::shared_ptr<KvStore> store, int max_rows, int max_wanted,
+          int states = 0);
 
   // A buffer has a row for each row of the batch or, if `narrowed`, for each wanted row.
   int add_buffer(int width, bool narrowed);
@@ -29,22 +50,54 @@ class Program {
   // Each appends one op, which runs over the rows of `out`. All throw if the shapes disagree.
   void embed(std::shared_ptr<Matrix> table, View out);
   // The cosines, then the sines, of position * frequencies, times `magnitude`.
-  void rotations(std::vector<float> frequencies, float magnitude, View out);
+  void rotations(std::vector<float> frequencies, float magnitude, View out, bool anchored = false);
   // Normalises each run of weight.size() columns by itself.
   void rms_norm(View x, std::vector<float> weight, float epsilon, View out);
-  void rotate(View x, View rotations, View out);
+  // Rotates the start of each head, which may be wider than the rotations.
+  void rotate(View x, View rotations, int head_size, View out);
   // `out` covers the matrix's whole panels. `bias` is empty, or as wide as `out`.
   void linear(View x, std::shared_ptr<Matrix> matrix, std::vector<float> bias, View out);
   void add(View a, View b, View out);
-  void swiglu(View gate, View up, View out);
-  void store_kv(View keys, View values, int layer);
-  void attend(View queries, int layer, int window, float scale, View out);
+  void scale(View x, float factor, View out);
+  void soft_cap(View x, float cap, View out);
+  // A function of `gate`, times `up`. A gate of one column serves them all.
+  void gated(View gate, View up, Gate function, View out);
+  // Copies the first `size` of every `period` columns.
+  void pick_columns(View x, int size, int period, View out);
   void narrow(View x, View out);
+
+  void store_kv(View keys, View values, int layer);
+  void attend(View queries, int layer, Reach reach, float scale, View out);
+  // Puts each row in its slot of a layer of plain vectors; fetches that of the slot which each row follows.
+  void store_vector(View x, int layer);
+  void previous_vector(int layer, View out);
+
+  // A causal convolution of each column by itself, then SiLU. `weights` is [tap][column], oldest first.
+  void convolve(View x, std::vector<float> weights, View out);
+  // The gated delta rule. For each value head, beta = sigmoid(b) and decay = exp(-exp(log_rate) * softplus(a
+  // + bias)).
+  void delta_rule(View queries, View keys, View values, View b, View a, std::vector<float> log_rates,
+                  std::vector<float> biases, int key_size, View out);
+
+  // Each row's `chosen` best-scoring experts, weighted by the softmax of those scores and by `gains`.
+  void mix_experts(View x, View scores, int chosen, std::vector<float> gains, std::vector<Expert> experts,
+                   Gate function, View out);
+  // Two output heads that score some tokens, and give the rest minus infinity. The first scores the leading
+  // `common` panels and the span's shortlist. In the second, row i of the matrix is token `order[i]`, and
+  // the rows fall into as many equal clusters as there are scores, of which the `chosen` best are scored.
+  void shortlisted(View x, std::shared_ptr<Matrix> matrix, int common, View out);
+  void clustered(View x, View scores, int chosen, std::shared_ptr<Matrix> matrix, std::vector<int32_t> order,
+                 View out);
 
   // Returns false, with the outputs and the new cache slots undefined, once `abandon` has been called.
   bool run(std::vector<Span> spans);
   // From any thread: makes this and every later run return at its next op.
   void abandon() { abandoned_ = true; }
+
+  // Advances a recurrent state over some of the draft nodes that it had in the last run, a path from the
+  // root.
+  void keep_path(int state, const std::vector<int32_t>& path);
+  void copy_state(int from, int to);
 
   // Seconds that the last run spent in each phase.
   const std::array<double, kPhases>& seconds() const { return seconds_; }
@@ -60,6 +113,13 @@ class Program {
     int count(const Batch& batch) const {
       return int(narrowed ? batch.wanted_rows.size() : batch.rows.size());
     }
+    const Row& source(const Batch& batch, int row) const {
+      return batch.rows[narrowed ? batch.wanted_rows[row] : row];
+    }
+    int first(const Batch& batch, int span) const {
+      return (narrowed ? batch.first_wanted : batch.first_rows)[span];
+    }
+    int count(const Span& span) const { return narrowed ? span.wanted : int(span.tokens.size()); }
   };
   Rows rows_of(View view) const;
 
@@ -78,6 +138,21 @@ class Program {
     int first;  // queries count through a span's rows, and within a row through the heads of one group
     int count;
   };
+  // What one recurrent op carries for each sequence.
+  struct Recurrence {
+    Memory memory;
+    size_t floats;
+    // Applies the journal's entries for `nodes` of the last batch to a state.
+    std::function<void(float* state, const std::vector<int>& nodes)> replay;
+
+    float* operator[](int state) const { return reinterpret_cast<float*>(memory.get()) + state * floats; }
+  };
+  // A span's draft nodes, numbered through the batch.
+  struct Nodes {
+    int state;
+    int first;
+    int count;
+  };
   using Binary = void (*)(const float*, const float*, int, float*);
 
   void append(Phase phase, std::function<void(const Batch&)> run) { ops_.push_back({phase, std::move(run)}); }
@@ -85,16 +160,26 @@ class Program {
   void elementwise(Binary kernel, View a, View b, View out);
   void prepare(const Matrix& matrix, const Rows& x, int rows);
   const uint8_t* next_panel(size_t product, int blocks, int item, int thread) const;
-  void plan_attention(const Batch& batch, int heads, int group);
+  Binary gate_kernel(Gate function) const;
+  void plan_attention(const Batch& batch, const Rows& rows, int heads, int group);
+  Recurrence add_recurrence(size_t floats, decltype(Recurrence::replay) replay);
+  void plan_recurrence(const Batch& batch);
   // Calls work(row) for each row, on several threads if the rows are wide enough to repay them.
   template <class Work>
-  void for_rows(int rows, int width, const Work& work);
+  void for_rows(int rows, int width, const Work& work) {
+    constexpr int kFloatsPerItem = 4096;  // about the microsecond that handing out an item costs
+    const int each = ceil_div(kFloatsPerItem, width);
+    runtime_->pool.run(ceil_div(rows, each), [&](int item, int) {
+      for (int row = item * each; row < std::min(rows, (item + 1) * each); ++row) work(row);
+    });
+  }
 
   std::shared_ptr<Runtime> runtime_;
   const Kernels& kernels_;
   std::shared_ptr<KvStore> store_;
   int max_rows_;
   int max_wanted_;
+  int states_;
   int vocabulary_ = std::numeric_limits<int>::max();
   std::vector<Buffer> buffers_;
   std::vector<Op> ops_;
@@ -103,6 +188,12 @@ class Program {
   std::vector<QueryBlock> query_blocks_;
   Memory attention_scratch_;
   size_t scratch_floats_ = 0;  // for each thread
+  std::vector<Recurrence> recurrences_;
+  std::vector<Nodes> nodes_;   // of each span in the last batch
+  std::vector<int> branches_;  // for each of those nodes, which scratch copy of its span's state it advances
+  Memory branch_scratch_;
+  size_t branch_floats_ = 0;  // for each copy
+  std::shared_ptr<ExpertScratch> expert_scratch_;
   std::array<double, kPhases> seconds_{};
   std::atomic<bool> abandoned_ = false;
 };

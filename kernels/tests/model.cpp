@@ -48,14 +48,14 @@ Model::Model(const Kernels& kernels, Format format, int threads)
   for (int layer = 0; layer < 2; ++layer) {
     const View projected = linear(normed(hidden, kHidden), kQueryWidth + 2 * kKeyWidth, true);
     const View rotated = normed(columns_of(projected, 0, kQueryWidth + kKeyWidth), kHeadSize);
-    program.rotate(rotated, rotations, rotated);
+    program.rotate(rotated, rotations, rotations.width, rotated);
     program.store_kv(columns_of(rotated, kQueryWidth, kKeyWidth),
                      columns_of(projected, rotated.width, kKeyWidth), layer);
-    program.attend(columns_of(rotated, 0, kQueryWidth), layer, kLayerWindows[layer], 0.22f, mixed);
+    program.attend(columns_of(rotated, 0, kQueryWidth), layer, {kLayerWindows[layer]}, 0.22f, mixed);
     program.add(hidden, linear(mixed, kHidden), hidden);
 
     const View inner = linear(normed(hidden, kHidden), 2 * kInner), gate = columns_of(inner, 0, kInner);
-    program.swiglu(gate, columns_of(inner, kInner, kInner), gate);
+    program.gated(gate, columns_of(inner, kInner, kInner), Gate::silu, gate);
     program.add(hidden, linear(gate, kHidden), hidden);
   }
   const View wanted = buffer(kHidden, true);

@@ -169,7 +169,7 @@ TEST_EACH_SET(a_program_gives_each_query_head_its_groups_keys) {
     const View keys = buffer(kKvWidth), values = buffer(kKvWidth), queries = buffer(kGroupSize * kKvWidth),
                out = buffer(kGroupSize * kKvWidth);
     program.store_kv(keys, values, 1);
-    program.attend(queries, 1, kWindow, kScoreScale, out);
+    program.attend(queries, 1, {kWindow}, kScoreScale, out);
 
     std::vector<Head> heads;
     for (int i = 0; i < 2 * kKvHeads; ++i) {

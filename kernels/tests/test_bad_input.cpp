@@ -75,25 +75,25 @@ TEST(bad_views_and_shapes_are_refused) {
     CHECK_REFUSED(program.embed(matrix, bad));
     CHECK_REFUSED(program.rotations(std::vector<float>(16), 1, bad));
     CHECK_REFUSED(program.rms_norm(b, std::vector<float>(32), 1, bad));
-    CHECK_REFUSED(program.rotate(bad, b, b));
-    CHECK_REFUSED(program.rotate(b, bad, b));
+    CHECK_REFUSED(program.rotate(bad, b, b.width, b));
+    CHECK_REFUSED(program.rotate(b, bad, b.width, b));
     CHECK_REFUSED(program.linear(bad, matrix, {}, b));
     CHECK_REFUSED(program.linear(b, matrix, {}, bad));
     CHECK_REFUSED(program.add(bad, b, b));
-    CHECK_REFUSED(program.swiglu(b, bad, b));
+    CHECK_REFUSED(program.gated(b, bad, Gate::silu, b));
     CHECK_REFUSED(program.store_kv(bad, bad, 0));
     CHECK_REFUSED(program.store_kv(b, bad, 0));
-    CHECK_REFUSED(program.attend(bad, 0, 1, 1, bad));
-    CHECK_REFUSED(program.attend(bad, 0, 1, 1, b));
+    CHECK_REFUSED(program.attend(bad, 0, {1}, 1, bad));
+    CHECK_REFUSED(program.attend(bad, 0, {1}, 1, b));
     CHECK_REFUSED(program.narrow(bad, narrowed));
   }
   describe("good views");
   for (int layer : {-1, 1}) {
     CHECK_REFUSED(program.store_kv(a, b, layer));
-    CHECK_REFUSED(program.attend(a, layer, 1, 1, b));
+    CHECK_REFUSED(program.attend(a, layer, {1}, 1, b));
   }
-  CHECK_REFUSED(program.attend(a, 0, 0, 1, b));
-  CHECK_REFUSED(program.attend(a, 0, 1, NAN, b));
+  CHECK_REFUSED(program.attend(a, 0, {0}, 1, b));
+  CHECK_REFUSED(program.attend(a, 0, {1}, NAN, b));
   CHECK_REFUSED(program.rotations(std::vector<float>(16, NAN), 1, a));
   CHECK_REFUSED(program.rms_norm(a, {}, 1, b));
   CHECK_REFUSED(program.rms_norm(a, std::vector<float>(5), 1, b));

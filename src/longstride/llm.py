@@ -39,7 +39,7 @@ class LLM:
         context: The most tokens in a prompt and its answer. By default the model's, if the cache holds it.
         cache_memory: The most that the KV cache may grow to, in bytes or as in "2GB".
         drafters: auto, none, or a list of names and of callables from a token array to a token array.
-        draft: A smaller model with the same vocabulary, to guess for this one.
+        draft: To guess for this model: a smaller one with the same vocabulary, or its Gemma 4 assistant.
         max_draft: The most guesses to check for a sequence in a step. By default 32.
         progress: Whether downloads and loading report on standard error.
     """

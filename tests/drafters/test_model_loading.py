@@ -82,4 +82,4 @@ def test_the_drafter_needs_a_model():
 
 def test_a_drafter_named_twice_runs_once_and_in_its_turn():
     options = EngineOptions(drafters=["model", "auto", len, "lookup"], draft="small")
-    assert options.drafter_choices() == [len, "lookup", "prediction", "recycle", "grammar", "model"]
+    assert options.drafter_choices() == [len, "lookup", "prediction", "recycle", "grammar", "mtp", "model"]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+from longstride.cache import PagePool
 from longstride.drafters import ROOT, Drafter, ModelDrafter
 from tests.support.engine import scribble
 
@@ -33,8 +34,8 @@ def model_drafter(model, monkeypatch, *, pages=None):
     """A drafter with an empty cache, and its program. Only the latest of a model may run."""
     scribble(model.draft.program)
     program = DraftProgram(model.draft.program)
-    monkeypatch.setattr("longstride.drafters.model.time", SimpleNamespace(perf_counter=lambda: program.now))
-    drafter = ModelDrafter(program, model.draft.context)
+    monkeypatch.setattr("longstride.drafters.scoring.time", SimpleNamespace(perf_counter=lambda: program.now))
+    drafter = ModelDrafter(program, PagePool.of(program), model.draft.context)
     drafter.pool.size = pages or drafter.pool.size
     program.passes.clear()
     return drafter, program

@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 
 from longstride import SamplingParams
-from longstride.cache import PAGE_SLOTS, PagePool, pages_for
+from longstride.cache import PAGE_SLOTS, PagePool, StatePool, pages_for
 from longstride.drafters import ROOT
 from longstride.engine.costs import StepCosts
 from longstride.engine.loading import load_model
 from longstride.engine.options import EngineOptions
 from longstride.engine.planner import Plan, Planner
-from longstride.engine.scheduler import Limits, Scheduler
+from longstride.engine.scheduler import Limits
 from longstride.engine.sequence import Failure, Sequence
 from longstride.engine.speculator import Speculator
 from longstride.engine.step import Engine
+from longstride.graph import Span
 
 _MOST_STEPS = 20_000  # an engine that stops advancing fails the test instead of hanging it
 
@@ -33,7 +34,7 @@ def all_logits(model, tokens, chunk=64):
     pages, rows = range(pages_for(len(tokens))), []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
-        assert model.program.run([(part, start + len(part), (), pages, len(part))])
+        assert model.program.run([Span(part, start + len(part), (), pages, len(part))])
         rows.append(model.program.logits.array()[: len(part)].copy())
     return np.concatenate(rows)
 
@@ -118,15 +119,15 @@ class Rig:
     It writes over the model's cache, so only the latest rig of a model may run.
     """
 
-    def __init__(self, model, *drafters, pages=None, **limits):
+    def __init__(self, model, *drafters, pages=None, states=None, **limits):
         self.model, self.seen = model, Counter()
         scribble(model.program)
         self.limits = replace(Limits(), **limits)
         planner = CheckEverything(StepCosts({1: 1.0}))
         self.speculator = _WatchedSpeculator(drafters, planner, self.limits.draft_nodes, self.seen)
-        self.engine = Engine(model.program, self.speculator if drafters else None, self.limits)
-        self.pool = self.engine.pool = _WatchedPool(model.program.store, pages, self.seen)
-        self.scheduler = self.engine.scheduler = Scheduler(self.pool, self.limits)
+        self.pool = _WatchedPool(model, pages, states, self.seen)
+        self.engine = Engine(model.program, self.pool, self.speculator if drafters else None, self.limits)
+        self.scheduler = self.engine.scheduler
 
     def add(self, prompt, params=None, *, sample=0, salt=None, truth=(), **settings):
         tokens = self.model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
@@ -148,13 +149,13 @@ class Rig:
                 break
             self.engine.step()
         assert not self.engine.busy
-        assert self.pool.free + self.pool.cached == self.pool.size
+        assert_idle(self.pool)
         assert not self.speculator._open_guesses
         for account in self.speculator._accounts:
             assert not account.dropped_for
             for held in vars(account.drafter).values():  # what it has learned may stay, but no sequence
                 if isinstance(held, PagePool):
-                    assert held.free + held.cached == held.size
+                    assert_idle(held)
                 elif isinstance(held, dict | set):
                     assert not any(isinstance(key, Sequence) for key in held)
         self.seen["request preempted"] = self.scheduler.preemptions
@@ -165,6 +166,11 @@ class Rig:
         return sequence
 
 
+def assert_idle(pool):
+    assert pool.free + pool.cached == pool.size
+    assert pool.states is None or pool.states.spare == pool.states.size
+
+
 def plain(model, prompt, params=None, **arguments):
     """The answer of a request run alone, with no drafter and nothing cached."""
     return Rig(model).run(prompt, params, **arguments).answer
@@ -172,9 +178,11 @@ def plain(model, prompt, params=None, **arguments):
 
 def scribble(program):
     """Or the pages that an earlier run left would hold the right values by luck."""
-    program.run([([0] * PAGE_SLOTS, PAGE_SLOTS, (), (0,), 1)])
+    program.run([Span([0] * PAGE_SLOTS, PAGE_SLOTS, (), (0,), 1)])
     for page in range(1, min(program.store.pages, 32)):
         program.store.copy_page(0, page)
+    for state in range(1, min(program.states, 32)):
+        program.copy_state(0, state)
 
 
 class _WatchedSpeculator(Speculator):
@@ -199,8 +207,12 @@ class _WatchedSpeculator(Speculator):
 
 
 class _WatchedPool(PagePool):
-    def __init__(self, store, pages, seen):
-        super().__init__(store)
+    def __init__(self, model, pages, states, seen):
+        program = model.program
+        count = min(program.states, states or program.states)
+        super().__init__(
+            program.store, StatePool(count, program.copy_state, model.defaults.eos_tokens) if count else None
+        )
         self.size = min(self.size, pages or self.size)
         self._seen = seen
 

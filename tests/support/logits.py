@@ -11,7 +11,7 @@ class Logits:
 
     def __init__(self, values, isa=None):
         self.runtime = _native.Runtime(isa or _native.instruction_sets()[0], 1)
-        program = _native.Program(self.runtime, _native.KvStore([(1, 2)], 1), 1, 1)
+        program = _native.Program(self.runtime, _native.KvStore([(1, 2)], 1), 1, 1, 0)
         self.output = program.output(_native.View(program.add_buffer(len(values), True), 0, len(values)))
         self.output.array()[0] = values
         self.values = self.output.array()[0].astype(np.float64)

@@ -34,6 +34,7 @@ def measure_drafters(
     model: Model, engine: Engine, options: EngineOptions, requests: list[Request]
 ) -> list[DrafterGain]:
     used = {"grammar": any(r.grammar for r in requests), "prediction": any(r.prediction for r in requests)}
+    used |= {"mtp": model.head is not None, "model": model.draft is not None}
     names = [name for name in options.drafter_choices() if isinstance(name, str) and used.get(name, True)]
     if engine.speculator is None:
         return []

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from statistics import median
 
 from longstride.benchmark import driver
-from longstride.cache import PAGE_SLOTS
+from longstride.cache import PAGE_SLOTS, PageTable
 from longstride.engine.model import Model
 from longstride.engine.sequence import Sequence
 from longstride.engine.step import Engine
 from longstride.errors import OptionError
-from longstride.graph import Program
 from longstride.sampling import SamplingParams
 
 _PASS_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -70,7 +69,7 @@ def measure_speeds(model: Model, engine: Engine, rounds: int) -> Speeds:
         prefills.append(time.perf_counter() - start)
         engine.pool.grow(sequence.table, length + max(_PASS_ROWS))
         for rows, costs in passes.items():
-            costs.append(_time_pass(program, prompt, sequence.table.ids, rows))
+            costs.append(_time_pass(engine, prompt, sequence.table, rows))
         engine.remove(sequence)
         bursts += _decode(engine, model, salt=f"decode {index}")
 
@@ -100,12 +99,14 @@ def _start_plain(engine: Engine, model: Model, prompt: list[int], salt: str) -> 
     return driver.start(engine, model, model.request(prompt, params, cache_salt=salt))
 
 
-def _time_pass(program: Program, prompt: list[int], pages: list[int], rows: int) -> tuple[float, ...]:
+def _time_pass(engine: Engine, prompt: list[int], table: PageTable, rows: int) -> tuple[float, ...]:
     """The fields of a PassCost, for a chain of guesses that all get logits. Passes of one row flank it."""
 
     def run(count: int) -> list[float]:
-        program.run([(prompt[:count], len(prompt) + 1, range(-1, count - 2), pages, count)])
-        return [1e3 * seconds for seconds in program.seconds]
+        engine.program.run(
+            [engine.pool.span(table, prompt[:count], len(prompt) + 1, range(-1, count - 2), count)]
+        )
+        return [1e3 * seconds for seconds in engine.program.seconds]
 
     before, phases, after = run(1), run(rows), run(1)
     return sum(phases), *phases, 1.0 if rows == 1 else 2 * sum(phases) / (sum(before) + sum(after))

@@ -45,7 +45,7 @@ def measure(name: str, options: EngineOptions, rounds: int, cases: list[Case] | 
     program = model.program
     return Report(
         model=model.name,
-        weights=options.weight_format().name,
+        weights=options.weights,
         cpu=machine.cpu_name(),
         isa=program.runtime.isa,
         threads=program.runtime.threads,

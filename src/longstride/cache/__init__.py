@@ -1,5 +1,6 @@
 """Which page of the KV cache holds what, and the sharing of prefixes."""
 
 from longstride.cache.pages import PAGE_SLOTS, PagePool, PageTable, pages_for
+from longstride.cache.states import StatePool
 
-__all__ = ["PAGE_SLOTS", "PagePool", "PageTable", "pages_for"]
+__all__ = ["PAGE_SLOTS", "PagePool", "PageTable", "StatePool", "pages_for"]

@@ -5,9 +5,13 @@ others take a copy. Equal tokens give equal bits, so which copy a sequence reads
 """
 
 from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from typing import Self
 
 from longstride import _native
 from longstride.cache.prefixes import Page, PrefixTrie
+from longstride.cache.states import State, StatePool
+from longstride.graph import Program, Span
 
 PAGE_SLOTS = _native.PAGE_SLOTS
 
@@ -19,24 +23,34 @@ def pages_for(slots: int) -> int:
 class PageTable:
     """One sequence's pages, in order."""
 
-    __slots__ = ("ids", "pages", "salt", "sealed")
+    __slots__ = ("ids", "pages", "salt", "sealed", "state")
 
     def __init__(self, salt: str | None = None) -> None:
         self.salt = salt
         self.pages: list[Page] = []
         self.ids: list[int] = []
         self.sealed = 0  # leading pages that are full and in the trie
+        self.state: State | None = None  # if the model has recurrent layers
 
 
 class PagePool:
-    def __init__(self, store: _native.KvStore) -> None:
+    def __init__(self, store: _native.KvStore, states: StatePool | None = None) -> None:
         self.size = store.pages
+        self.states = states
         self._store = store
         self._trie = PrefixTrie()
         self._untouched = 0  # pages from here up have never been used, and take no memory
         self._recycled: list[Page] = []
         # Oldest first. Tables let go from their end, so a page always comes before its parent.
         self._cached: OrderedDict[Page, None] = OrderedDict()
+
+    @classmethod
+    def of(cls, program: Program, turn_ends: Collection[int] = ()) -> Self:
+        """`turn_ends` are the tokens that end a message."""
+        return cls(
+            program.store,
+            StatePool(program.states, program.copy_state, turn_ends) if program.states else None,
+        )
 
     @property
     def free(self) -> int:
@@ -52,14 +66,14 @@ class PagePool:
 
         None, with nothing changed, if that would not leave `spare` pages for others.
         """
-        shared: list[Page] = []
-        parent, hit = self._trie.root(table.salt), 0
-        while True:
-            closest, count = parent.closest_child(tuple(tokens[hit : min(hit + PAGE_SLOTS, reusable)]))
-            hit += count
-            if closest is None or count < PAGE_SLOTS:
-                break
-            shared.append(parent := closest)
+        if self.states and not self.states.spare:
+            return None
+        shared, closest, hit = self._match(table.salt, tokens, reusable)
+        parted = hit
+        if self.states:
+            shared, closest, hit = self._match(
+                table.salt, tokens, self.states.longest(table.salt, tokens, hit)
+            )
         in_use = sum(page.users > 0 for page in shared)
         if pages_for(len(tokens)) - in_use + spare > self.free + self.cached:
             return None
@@ -71,7 +85,28 @@ class PagePool:
         self.grow(table, len(tokens))
         if closest is not None:  # even if `grow` evicted it, nothing has been written over it yet
             self._store.copy_page(closest.id, table.ids[len(shared)])
+        if self.states:
+            table.state = self.states.open(table.salt, tokens, hit, parted)
         return hit
+
+    def close(self, table: PageTable, tokens: list[int], count: int) -> None:
+        """Empties a table. Its first `count` slots, which hold those of `tokens`, are kept for others."""
+        if count:
+            self.share(table, tokens, count)
+        self.shrink(table, 0)
+        if self.states and table.state:
+            self.states.close(table.state, table.salt, tokens[:count])
+            table.state = None
+
+    def span(
+        self, table: PageTable, tokens: Sequence[int], chain: int, parents: Sequence[int], wanted: int
+    ) -> Span:
+        """A table's part of the next pass. The recurrent states that it saves are offered by `share`."""
+        if not (self.states and table.state):
+            return Span(tokens, chain, parents, table.ids, wanted)
+        return Span(
+            tokens, chain, parents, table.ids, wanted, table.state.id, self.states.plan(table.state, chain)
+        )
 
     def grow(self, table: PageTable, slots: int) -> int:
         """Makes room for `slots`, or for as many as it can. Returns the room that the table then has."""
@@ -100,6 +135,19 @@ class PagePool:
                 table.pages[index], table.ids[index] = self._hold(twin), twin.id
                 self._let_go(page)
         table.sealed = count // PAGE_SLOTS
+        if self.states and table.state:
+            self.states.commit(table.state, table.salt, tokens, count)
+
+    def _match(self, salt: str | None, tokens: list[int], most: int) -> tuple[list[Page], Page | None, int]:
+        """The full pages that `tokens` start with, one that continues them in part, and the tokens in all."""
+        shared: list[Page] = []
+        parent, hit = self._trie.root(salt), 0
+        while True:
+            closest, count = parent.closest_child(tuple(tokens[hit : min(hit + PAGE_SLOTS, most)]))
+            hit += count
+            if closest is None or count < PAGE_SLOTS:
+                return shared, closest, hit
+            shared.append(parent := closest)
 
     def _take(self) -> Page | None:
         if self._recycled:

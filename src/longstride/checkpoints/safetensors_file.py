@@ -46,6 +46,8 @@ class SafetensorsFile:
 
     def tensor(self, name: str) -> FloatTensor:
         entry = self._entries[name]
+        if entry["dtype"] in ("I32", "I64") and len(entry["shape"]) == 1:  # token ids, which floats hold
+            return FloatTensor.of(name, self.array(name, ("I32", "I64")))
         if entry["dtype"] not in _DTYPES:
             raise ModelError(
                 f"Tensor '{name}' in {self.path} has type {entry['dtype']}. "

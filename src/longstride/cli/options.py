@@ -34,11 +34,15 @@ def _engine_options(
         str,
         Option(
             metavar="auto|none|NAME,...",
-            help="The sources of guesses: lookup, prediction, recycle, grammar, model.",
+            help="The sources of guesses: lookup, prediction, recycle, grammar, mtp, model.",
         ),
     ] = "auto",
     draft: Annotated[
-        str | None, Option(metavar="MODEL", help="A smaller model with the same vocabulary, to make guesses.")
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="To make guesses: a smaller model with the same vocabulary, or a Gemma 4 assistant.",
+        ),
     ] = None,
     max_draft: Annotated[
         int | None, Option(metavar="N", help="A ceiling on one answer's guesses in a step. [default: 32]")

@@ -5,6 +5,7 @@ from longstride.drafters.draft import Draft, DraftSubject
 from longstride.drafters.grammar import GrammarDrafter
 from longstride.drafters.lookup import LookupDrafter
 from longstride.drafters.model import ModelDrafter
+from longstride.drafters.mtp import MtpDrafter
 from longstride.drafters.prediction import PredictionDrafter
 from longstride.drafters.protocol import Drafter, Market
 from longstride.drafters.recycle import RecycleDrafter
@@ -22,6 +23,7 @@ __all__ = [
     "LookupDrafter",
     "Market",
     "ModelDrafter",
+    "MtpDrafter",
     "Odds",
     "PredictionDrafter",
     "RecycleDrafter",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from longstride.cache import PagePool, PageTable
 from longstride.drafters.tree import ROOT, DraftTree
 from longstride.errors import GenerationError
 from longstride.sampling import Picker
@@ -32,6 +33,10 @@ class DraftSubject(Protocol):
     def cache_salt(self) -> str | None: ...
 
     @property
+    def table(self) -> PageTable:
+        """Holds all its tokens but the last. A drafter may grow it for a step, and write past those."""
+
+    @property
     def prediction(self) -> Sequence[int]:
         """What the caller expects the answer to be."""
 
@@ -52,6 +57,7 @@ class Draft:
     max_nodes: int  # for each drafter
     max_depth: int  # deeper guesses would pass the request's token limit
     tree: DraftTree = field(default_factory=DraftTree)
+    pool: PagePool | None = None  # the model's, for a drafter that works in its cache
     _guides: dict[int, Guide | None] = field(default_factory=dict)
     _forced: dict[int, list[int]] = field(default_factory=dict)
 

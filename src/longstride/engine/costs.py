@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from longstride.graph import Program
+from longstride.graph import Program, Span
 
 # Row counts with a cost of their own; those between are interpolated.
 _KNOTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256)
@@ -44,12 +44,12 @@ class StepCosts:
 
     @classmethod
     def measure(cls, program: Program) -> "StepCosts":
-        """Writes over page 0, so it must come before the cache holds anything."""
+        """Writes over page 0 and state 0, so it must come before the cache holds anything."""
         best = dict.fromkeys((min(rows, program.max_rows) for rows in _CALIBRATION_ROWS), math.inf)
         deadline = time.perf_counter() + _CALIBRATION_SECONDS
         for _ in range(3):
             for rows in best:
-                program.run([([0] * rows, rows, (), (0,), rows)])
+                program.run([Span([0] * rows, rows, (), (0,), rows)])
                 best[rows] = min(best[rows], sum(program.seconds))
             if time.perf_counter() > deadline:
                 break

@@ -4,17 +4,17 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
-from longstride import _native, machine
-from longstride.checkpoints import Checkpoint, open_checkpoint
+from longstride import machine
+from longstride.cache import PagePool
 from longstride.drafters import (
     CallableDrafter,
     Drafter,
     GrammarDrafter,
     LookupDrafter,
     ModelDrafter,
+    MtpDrafter,
     PredictionDrafter,
     RecycleDrafter,
 )
@@ -23,34 +23,16 @@ from longstride.engine.costs import StepCosts
 from longstride.engine.model import DraftModel, Model
 from longstride.engine.options import EngineOptions
 from longstride.engine.planner import Planner
+from longstride.engine.recording import Recording, record_model
 from longstride.engine.scheduler import Limits
 from longstride.engine.speculator import Speculator
 from longstride.engine.step import Engine
-from longstride.errors import ModelError, OptionError
-from longstride.graph import Graph, Program, Value
-from longstride.models import read_architecture, record
+from longstride.errors import OptionError
+from longstride.graph import Program, packed_bytes
+from longstride.models import text_config
 from longstride.sampling import SamplingDefaults
 from longstride.sampling.grammar import GrammarCompiler
-from longstride.text import Tokenizer
 from longstride.text.reasoning import ReasoningStyle
-
-
-@dataclass(frozen=True)
-class _Recorded:
-    """A checkpoint that has been checked and sized, but not yet packed."""
-
-    checkpoint: Checkpoint
-    tokenizer: Tokenizer
-    graph: Graph
-    logits: Value
-    max_positions: int
-
-    def sampling_defaults(self) -> SamplingDefaults:
-        generation, config = self.checkpoint.generation_config, self.checkpoint.config
-        eos_tokens = generation.integers("eos_token_id") or config.integers("eos_token_id")
-        if self.tokenizer.eos_token_id is not None:
-            eos_tokens.append(self.tokenizer.eos_token_id)
-        return SamplingDefaults.read(generation, eos_tokens, self.logits.width)
 
 
 def load_model(
@@ -60,52 +42,53 @@ def load_model(
     max_rows: int = Limits().rows,
     progress: bool = True,
 ) -> Model:
-    target = _record(name, options.weight_format(), progress)
-    defaults, parts = target.sampling_defaults(), [target]
-    if options.draft is not None and options.speculates() and "model" in options.drafter_choices():
-        # Never cut to 4 bits: a small model would lose 15% of its tokens a step, to save 6% of the step.
-        parts.append(_record(options.draft, None, progress))
-        _check_vocabularies(*parts)
-
-    weight_bytes = sum(part.graph.weight_bytes for part in parts)
+    recording = record_model(name, options, progress)
+    target, draft, head, tokenizer = recording.target, recording.draft, recording.head, recording.tokenizer
+    defaults = _sampling_defaults(recording)
+    weight_bytes = packed_bytes([part.graph for part in (target, draft, head) if part])
     fitted = budget.fit(
         options,
         weight_bytes=weight_bytes,
-        page_bytes=sum(part.graph.page_bytes for part in parts),
+        page_bytes=sum(part.graph.page_bytes for part in (target, draft) if part),
+        state_bytes=sum(part.graph.state_bytes for part in (target, draft) if part),
         max_positions=target.max_positions,
         available=machine.available_memory(),
     )
     try:
         with _progress_bar(weight_bytes, shown=progress and sys.stderr.isatty()) as advance:
             runtime = options.make_runtime()
-            program, *drafts = [
-                Program(
-                    part.graph, part.logits, runtime, pages=fitted.pages, max_rows=max_rows, advance=advance
-                )
-                for part in parts
-            ]
+            build = partial(
+                Program, pages=fitted.pages, states=fitted.states, max_rows=max_rows, advance=advance
+            )
+            program = build(target.graph, target.logits, runtime)
+            draft_model = (
+                DraftModel(build(draft.graph, draft.logits, runtime), draft.max_positions) if draft else None
+            )
+            head_program = build(head.graph, head.logits, runtime, beside=program) if head else None
     except MemoryError as error:
         raise OptionError(
             f"Not enough memory: the system refused room for {machine.format_size(weight_bytes)} of weights "
             "and the cache. Try weights q4, or less cache memory."
         ) from error
     return Model(
-        target.checkpoint.name,
+        recording.checkpoint.name,
         program,
-        target.tokenizer,
+        tokenizer,
         defaults,
         fitted.context,
         fitted.advice,
-        GrammarCompiler(target.tokenizer, program.vocabulary, defaults.eos_tokens),
-        ReasoningStyle.find(target.tokenizer),
-        DraftModel(drafts[0], parts[1].max_positions) if drafts else None,
+        GrammarCompiler(tokenizer, program.vocabulary, defaults.eos_tokens),
+        ReasoningStyle.find(tokenizer),
+        draft_model,
+        head_program,
     )
 
 
 def make_engine(model: Model, options: EngineOptions) -> Engine:
-    if not options.speculates():
-        return Engine(model.program, None, Limits())
-    return Engine(model.program, make_speculator(model, options, StepCosts.measure(model.program)), Limits())
+    speculator = (
+        make_speculator(model, options, StepCosts.measure(model.program)) if options.speculates() else None
+    )
+    return Engine(model.program, PagePool.of(model.program, model.defaults.eos_tokens), speculator, Limits())
 
 
 def make_speculator(model: Model, options: EngineOptions, costs: StepCosts) -> Speculator:
@@ -114,26 +97,13 @@ def make_speculator(model: Model, options: EngineOptions, costs: StepCosts) -> S
     )
 
 
-def _record(name: str | os.PathLike[str], weight_format: _native.Format | None, progress: bool) -> _Recorded:
-    checkpoint = open_checkpoint(name, progress=progress, check_config=read_architecture)
-    architecture = read_architecture(checkpoint.config)
-    graph = Graph(checkpoint, weight_format)
-    logits = record(architecture, checkpoint, graph)
-    return _Recorded(
-        checkpoint, Tokenizer.from_checkpoint(checkpoint), graph, logits, architecture.max_positions
-    )
-
-
-def _check_vocabularies(target: _Recorded, draft: _Recorded) -> None:
-    """Padding and added tokens may differ, as they do within one family."""
-    ours, theirs = target.tokenizer.base_vocabulary(), draft.tokenizer.base_vocabulary()
-    if ours != theirs:
-        differing = sum(theirs.get(text) != token for text, token in ours.items())
-        raise ModelError(
-            f"{draft.checkpoint.name} cannot draft for {target.checkpoint.name}: its vocabulary has "
-            f"{len(theirs)} tokens and the model's has {len(ours)}, of which {differing} differ. "
-            "Use a smaller model of the same family."
-        )
+def _sampling_defaults(recording: Recording) -> SamplingDefaults:
+    generation, config = recording.checkpoint.generation_config, recording.checkpoint.config
+    sources = (generation, config, text_config(config))
+    eos_tokens = next(filter(None, (source.integers("eos_token_id") for source in sources)), [])
+    if recording.tokenizer.eos_token_id is not None:
+        eos_tokens.append(recording.tokenizer.eos_token_id)
+    return SamplingDefaults.read(generation, eos_tokens, recording.target.logits.width)
 
 
 def _make_drafters(model: Model, options: EngineOptions) -> list[Drafter]:
@@ -143,12 +113,16 @@ def _make_drafters(model: Model, options: EngineOptions) -> list[Drafter]:
         "recycle": partial(RecycleDrafter, model.program.runtime),
         "grammar": GrammarDrafter,
     }
+    if model.head:
+        makers["mtp"] = partial(MtpDrafter, model.head)
     if model.draft:
-        makers["model"] = partial(ModelDrafter, model.draft.program, model.draft.context)
+        pool = PagePool.of(model.draft.program, model.defaults.eos_tokens)
+        makers["model"] = partial(ModelDrafter, model.draft.program, pool, model.draft.context)
     drafters: dict[str, Drafter] = {}
     for choice in options.drafter_choices():
         if isinstance(choice, str):
-            drafters[choice] = makers[choice]()
+            if choice in makers:
+                drafters[choice] = makers[choice]()
             continue
         name = getattr(choice, "__name__", type(choice).__name__)
         while name in drafters or name in makers:

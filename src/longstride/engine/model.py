@@ -32,6 +32,13 @@ class Model:
     grammars: GrammarCompiler
     reasoning_style: ReasoningStyle | None
     draft: DraftModel | None
+    head: Program | None  # multi-token prediction, in `program`'s cache
+
+    @property
+    def programs(self) -> list[Program]:
+        return [
+            program for program in (self.program, self.draft and self.draft.program, self.head) if program
+        ]
 
     def request(
         self,

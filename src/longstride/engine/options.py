@@ -9,8 +9,8 @@ from longstride import _native, machine
 from longstride.drafters import DraftFunction
 from longstride.errors import OptionError
 
-# In the order that they run, after users' own. The last three build on the guesses of those before them.
-_BUILT_IN_DRAFTERS = ("lookup", "prediction", "recycle", "grammar", "model")
+# In the order that they run, after users' own. The last four build on the guesses of those before them.
+_BUILT_IN_DRAFTERS = ("lookup", "prediction", "recycle", "grammar", "mtp", "model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class EngineOptions:
             if value is not None and not (is_integer and low <= value <= high):
                 raise OptionError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
         self.cache_bytes()
-        if self.draft is None and "model" in self.drafter_choices():
+        if self.draft is None and "model" in self.drafter_choices(auto=False):
             raise OptionError("The drafter 'model' needs a draft model: name one with --draft, or draft=.")
         instruction_set()
 
@@ -54,7 +54,8 @@ class EngineOptions:
     def speculates(self) -> bool:
         return self.max_draft != 0 and bool(self.drafter_choices())
 
-    def drafter_choices(self) -> list[str | DraftFunction]:
+    def drafter_choices(self, *, auto: bool = True) -> list[str | DraftFunction]:
+        """`auto` stands for every built-in drafter, whether or not the model has it; or else for none."""
         given = self.drafters
         items = (
             given.split(",") if isinstance(given, str) else given if isinstance(given, Sequence) else [given]
@@ -63,7 +64,7 @@ class EngineOptions:
         for item in items:
             name = item.strip() if isinstance(item, str) else None
             if name == "auto":
-                choices += [name for name in _BUILT_IN_DRAFTERS if name != "model" or self.draft is not None]
+                choices += _BUILT_IN_DRAFTERS if auto else ()
             elif name in _BUILT_IN_DRAFTERS:
                 choices.append(name)
             elif callable(item):

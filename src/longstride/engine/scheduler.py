@@ -61,8 +61,7 @@ class Scheduler:
             del self.waiting[sequence]
         elif sequence in self.running:
             self.running.remove(sequence)
-            self._pool.share(sequence.table, sequence.tokens, sequence.cursor)
-            self._pool.shrink(sequence.table, 0)
+            self._pool.close(sequence.table, sequence.tokens, sequence.cursor)
             sequence.cursor = 0
 
     def _preempt_youngest(self) -> Sequence:

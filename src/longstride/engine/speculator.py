@@ -8,6 +8,7 @@ from collections.abc import Sequence as Several
 from dataclasses import dataclass, field
 
 from longstride import _native
+from longstride.cache import PagePool
 from longstride.drafters import ROOT, Draft, Drafter, DraftSubject, DraftTree, Market
 from longstride.engine.planner import Load, Planner
 from longstride.engine.sequence import Sequence
@@ -51,7 +52,7 @@ class Speculator:
         # Guesses that the output has not yet contradicted: each a tree, and the node reached in it.
         self._open_guesses: dict[Sequence, list[tuple[DraftTree, int]]] = {}
 
-    def draft(self, batch: list[Work], max_rows: int) -> None:
+    def draft(self, batch: list[Work], max_rows: int, pool: PagePool) -> None:
         """Hangs the guesses that are worth checking off each decoding sequence."""
         decoding = [work for work in batch if work.decoding]
         willing = [w for w in decoding if w.sequence.request.params.speculate and w.sequence.tokens_left > 1]
@@ -59,7 +60,10 @@ class Speculator:
             return
         rows = sum(work.count for work in batch)
         load = Load(len(decoding), sum(len(work.sequence.tokens) for work in decoding), rows, max_rows - rows)
-        drafts = [Draft(work.sequence, self._max_nodes, work.sequence.tokens_left - 1) for work in willing]
+        drafts = [
+            Draft(work.sequence, self._max_nodes, work.sequence.tokens_left - 1, pool=pool)
+            for work in willing
+        ]
         plain, market = self.planner.plain_seconds(load), self.planner.market(load)
         for account in self._accounts:
             account.credit = min(account.credit + _ALLOWANCE * plain, _MOST_CREDIT_STEPS * plain)

@@ -10,16 +10,18 @@ from longstride.engine.sequence import Sequence
 from longstride.engine.speculator import Speculator
 from longstride.engine.work import Work
 from longstride.errors import GenerationError
-from longstride.graph import Program
+from longstride.graph import Program, Span
 from longstride.sampling.grammar import MaskFiller
 
 
 class Engine:
     """Not thread-safe: one thread calls it."""
 
-    def __init__(self, program: Program, speculator: Speculator | None, limits: Limits) -> None:
+    def __init__(
+        self, program: Program, pool: PagePool, speculator: Speculator | None, limits: Limits
+    ) -> None:
         self.program = program
-        self.pool = PagePool(program.store)
+        self.pool = pool
         self.scheduler = Scheduler(self.pool, limits)
         self.speculator = speculator
         self._masks = MaskFiller(program.vocabulary, limits.sequences, program.runtime.threads)
@@ -41,18 +43,19 @@ class Engine:
     def step(self) -> None:
         batch = self._plan()
         started = time.perf_counter()
-        if not self.program.run([work.span() for work in batch]):
+        spans = [work.span(self.pool) for work in batch]
+        if not self.program.run(spans):
             return
         if self.speculator:
             self._record_cost(self.speculator, batch, time.perf_counter() - started)
         self._walk(batch)
-        for work in batch:
-            self._commit(work)
+        for work, span in zip(batch, spans, strict=True):
+            self._commit(work, span)
 
     def _plan(self) -> list[Work]:
         batch = [Work(sequence, count) for sequence, count in self.scheduler.schedule()]
         if self.speculator:
-            self.speculator.draft(batch, self.program.max_rows)
+            self.speculator.draft(batch, self.program.max_rows, self.pool)
             for work in batch:
                 if work.nodes:  # guesses take what room there is, and never preempt
                     room = self.pool.grow(work.sequence.table, work.end + len(work.nodes))
@@ -72,11 +75,12 @@ class Engine:
     def _advance(self, work: Work, row: int) -> bool:
         return work.advance(self._masks.take(work.sequence.guide, row))
 
-    def _commit(self, work: Work) -> None:
+    def _commit(self, work: Work, span: Span) -> None:
         sequence, table = work.sequence, work.sequence.table
+        if work.path:
+            self.program.keep_path(span, work.path)
         sequence.cursor = work.end + len(work.path)
-        if work.nodes:
-            self.program.store.keep_path(table.ids, work.end, work.path)
+        if work.tree is not None:
             self.pool.shrink(table, len(sequence.tokens))
         if sequence.cursor // PAGE_SLOTS > table.sealed or not work.decoding:
             self.pool.share(table, sequence.tokens, sequence.cursor)

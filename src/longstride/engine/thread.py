@@ -63,9 +63,8 @@ class EngineThread:
         with self._closing:
             self._closed = True
             self._inbox.put(None)
-        self.model.program.abandon()
-        if self.model.draft:
-            self.model.draft.program.abandon()
+        for program in self.model.programs:
+            program.abandon()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from longstride.cache import PagePool
 from longstride.drafters import ROOT, DraftTree
 from longstride.engine.sequence import Sequence
 from longstride.graph import Span
@@ -36,7 +37,7 @@ class Work:
         self._children: dict[tuple[int, int], int] = {}  # (parent's place, token) -> place
         self.root_row = 0
 
-    def span(self) -> Span:
+    def span(self, pool: PagePool) -> Span:
         sequence = self.sequence
         tokens, parents = sequence.tokens[sequence.cursor : self.end], []
         if self.tree is not None:
@@ -46,7 +47,7 @@ class Work:
                 tokens.append(self.tree.tokens[node])
                 parents.append(places[self.tree.parents[node]])
                 self._children[parents[-1], tokens[-1]] = place
-        return tokens, self.end, parents, sequence.table.ids, self.wanted + len(parents)
+        return pool.span(sequence.table, tokens, self.end, parents, self.wanted + len(parents))
 
     def read_prompt(self, first_row: int) -> bool:
         """Takes the prompt's logits, which start at `first_row`. Returns whether a walk follows."""

@@ -2,16 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple
+
+import numpy as np
 
 from longstride import _native
 from longstride.checkpoints.packing import StackedWeights
-from longstride.graph.recorder import Buffer, Graph, Value
+from longstride.graph.ops import Buffer, Experts, Value
+from longstride.graph.recorder import Graph, packed_bytes
 
-# One sequence's part of a pass: (tokens, chain, parents, page table, wanted).
-# Its slots hold `chain` tokens in order, then a draft node for each of `parents` (an earlier node, or -1 for
-# the end of the chain). `tokens` are those of its last slots, and the last `wanted` of them get logits.
-Span: TypeAlias = tuple[Sequence[int], int, Sequence[int], Sequence[int], int]
+
+class Span(NamedTuple):
+    """One sequence's part of a pass.
+
+    Its slots hold `chain` tokens in order, then a draft node for each of `parents`: an earlier node, or -1
+    for the end of the chain. `tokens` are those of its last slots, and the last `wanted` of them get logits.
+    """
+
+    tokens: Sequence[int]
+    chain: int
+    parents: Sequence[int]
+    pages: Sequence[int]
+    wanted: int
+    state: int = 0  # for recurrent layers. It holds the slots before `tokens`, and is left at the chain's end
+    saves: Sequence[tuple[int, int]] = ()  # a length of the chain, and a state to copy it to there
+    shortlist: Sequence[int] = ()  # panels of the output head, for a program that scores only some
 
 
 class Program:
@@ -25,17 +40,26 @@ class Program:
         *,
         pages: int,
         max_rows: int,
+        states: int = 1,
+        beside: "Program | None" = None,
         advance: Callable[[float], None] = lambda _: None,
     ) -> None:
+        """A program `beside` another shares its cache, and the weights that both read."""
         self.runtime = runtime
-        self.store = _native.KvStore(graph.kv_layers, pages)
+        self.store: _native.KvStore = (
+            beside.store if beside else _native.KvStore(list(graph.cache_layers.values()), pages)
+        )
         self.vocabulary = logits.width
+        self.common_tokens = graph.common_tokens
         self.max_rows = max_rows
-        self.weight_bytes, self.page_bytes = graph.weight_bytes, graph.page_bytes
-        self._native = _native.Program(runtime, self.store, max_rows, max_rows)
-        matrices = {
-            weights: weights.pack(runtime, advance) for stacks in graph.weights.values() for weights in stacks
-        }
+        self.weight_bytes, self.page_bytes = packed_bytes([graph]), graph.page_bytes
+        self.states = states if graph.state_bytes else 0
+        self._native = _native.Program(runtime, self.store, max_rows, max_rows, self.states)
+        self._matrices: dict[StackedWeights, _native.Matrix] = dict(beside._matrices) if beside else {}
+        for op in graph.ops:
+            for weights in op.weights():
+                if weights not in self._matrices:
+                    self._matrices[weights] = weights.pack(runtime, advance)
         buffers = self._share_buffers(graph, logits)
 
         def view(value: Value) -> _native.View:
@@ -44,25 +68,37 @@ class Program:
         def bind(argument: object) -> object:
             if isinstance(argument, Value):
                 return view(argument)
-            return matrices[argument] if isinstance(argument, StackedWeights) else argument
+            if isinstance(argument, Experts):
+                return [tuple(self._matrices[weights] for weights in pair) for pair in argument.pairs]
+            return self._matrices[argument] if isinstance(argument, StackedWeights) else argument
 
         for op in graph.ops:
             op.method(self._native, *map(bind, op.arguments))
         self.logits = self._native.output(view(logits))
+        self._lookups = [(table, self._native.output(view(value)).array()) for table, value in graph.lookups]
 
-        # Every pass reads these whole; an embedding that is not also the head is only looked up.
+        # What a pass of one row reads whole. An embedding that is not also the head is only looked up.
+        products = (_native.Program.linear, _native.Program.mix_experts)
         streamed = [
-            argument
-            for op in graph.ops
-            for argument in op.arguments
-            if op.method == _native.Program.linear and isinstance(argument, StackedWeights)
+            weights for op in graph.ops if op.method in products for weights in op.weights(for_one_row=True)
         ]
-        self.streamed_matrices = [matrices[weights] for weights in streamed]
+        self.streamed_matrices = [self._matrices[weights] for weights in streamed]
         self.streamed_bytes = sum(weights.packed_bytes for weights in streamed)
 
     def run(self, spans: Sequence[Span]) -> bool:
         """One pass, without the GIL. False if it was abandoned."""
+        for table, rows in self._lookups:
+            tokens = np.array([token for span in spans for token in span.tokens], np.intp)
+            rows[: len(tokens)] = table.rows(tokens).to_float32()
         return self._native.run(spans)
+
+    def keep_path(self, span: Span, path: Sequence[int]) -> None:
+        """Makes a path of nodes, from a span of the last pass, the next tokens of its chain."""
+        self.store.keep_path(span.pages, span.chain, path)
+        self._native.keep_path(span.state, path)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._native.copy_state(source, target)
 
     def abandon(self) -> None:
         """From any thread: cuts this pass and all later ones short."""
@@ -75,12 +111,12 @@ class Program:
 
     def _share_buffers(self, graph: Graph, output: Value) -> dict[Buffer, int]:
         """Gives each buffer the memory of one that is no longer read, so that activations stay in cache."""
-        used_by_op = [
+        used_by_op = [dict.fromkeys(value.buffer for _, value in graph.lookups)] + [
             dict.fromkeys(argument.buffer for argument in op.arguments if isinstance(argument, Value))
             for op in graph.ops
         ]
         last_use = {buffer: index for index, used in enumerate(used_by_op) for buffer in used}
-        last_use[output.buffer] = len(graph.ops)
+        last_use[output.buffer] = len(used_by_op)
         spare: dict[tuple[int, bool], list[int]] = defaultdict(list)
         placed: dict[Buffer, int] = {}
         for index, used in enumerate(used_by_op):

@@ -1,147 +1,241 @@
 """Records a model's forward pass. Nothing is packed or computed here, so sizes are known before loading."""
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longstride import _native
-from longstride.checkpoints import Checkpoint
-from longstride.checkpoints.packing import StackedWeights, damaged, stack, whole_panels
+from longstride._native import Gate
+from longstride._native import Program as Native
+from longstride.checkpoints import Tensor
+from longstride.checkpoints.packing import whole_panels
+from longstride.graph.ops import Buffer, Experts, Op, Value
+from longstride.graph.weights import Weights
 
 _NO_WINDOW = 2**31 - 1
 
 
-@dataclass(frozen=True, eq=False)
-class Buffer:
-    """What one op writes: float32, a row for each token of the batch or, if `narrowed`, each wanted one."""
-
-    width: int
-    narrowed: bool
-
-
-@dataclass(frozen=True)
-class Value:
-    """Some columns of a buffer."""
-
-    buffer: Buffer
-    start: int
-    width: int
-
-
-@dataclass(frozen=True)
-class Op:
-    """A method of the native program, and its arguments: values, weights and constants."""
-
-    method: Callable[..., None]
-    arguments: tuple[object, ...]
-
-
 class Graph:
-    """Weights are named as the checkpoint names them, less `.weight`."""
+    """The ops that models are written in. kernels/runtime/program.h says what each computes."""
 
-    def __init__(self, checkpoint: Checkpoint, weight_format: _native.Format | None) -> None:
+    def __init__(self, weights: Weights, beside: "Graph | None" = None) -> None:
+        """A graph `beside` another reads and writes that one's cache."""
+        self.weights = weights
         self.ops: list[Op] = []
-        self.kv_layers: list[tuple[int, int]] = []  # heads and head size
-        self.weights: dict[tuple[str, ...], list[StackedWeights]] = {}
-        self.tensors_read: set[str] = set()
-        self._checkpoint = checkpoint
-        self._format = weight_format
+        self.lookups: list[tuple[Tensor, Value]] = []
+        self.common_tokens: int | None = None  # if the output head scores only those and a shortlist
+        # Heads and head size, by name. A layer with no heads holds one vector for each token.
+        self.cache_layers: dict[str, tuple[int, int]] = beside.cache_layers if beside else {}
 
-    @property
-    def weight_bytes(self) -> int:
-        return sum(weights.packed_bytes for stacks in self.weights.values() for weights in stacks)
+    def reading(self, weights: Weights) -> "Graph":
+        """The same graph, for ops whose weights come from elsewhere."""
+        view = copy.copy(self)
+        view.weights = weights
+        return view
 
     @property
     def page_bytes(self) -> int:
-        return _native.KvStore.page_bytes(self.kv_layers)
+        return _native.KvStore.page_bytes(list(self.cache_layers.values()))
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * sum(op.state_floats for op in self.ops)
+
+    # The vocabulary
 
     def embed(self, name: str, vocabulary: int, width: int) -> Value:
-        (table,) = self._stacks({name: vocabulary}, width, vocabulary=True)
-        return self._record(_native.Program.embed, Buffer(width, narrowed=False), table)
+        (table,) = self.weights.stacks({name: vocabulary}, width, vocabulary=True)
+        return self._record(Native.embed, Buffer(width, narrowed=False), table)
 
-    def logits(self, x: Value, name: str, vocabulary: int, tied_to: str | None = None) -> Value:
-        """The output head. It shares the matrix that it is tied to, unless the checkpoint stores another."""
-        if tied_to is not None and f"{name}.weight" in self._checkpoint:
-            head, table = (
-                self._checkpoint.tensor(f"{n}.weight", (vocabulary, x.width)) for n in (name, tied_to)
-            )
-            self.tensors_read.add(head.name)
-            tied_to = tied_to if head.same_bytes(table) else None
-        return self._multiply(x, {tied_to or name: vocabulary}, vocabulary=True)[0]
+    def look_up(self, name: str, vocabulary: int, width: int) -> Value:
+        """As `embed`, from a table that stays in its file."""
+        out = Value(Buffer(width, narrowed=False), 0, width)
+        self.lookups.append((self.weights.tensor(f"{name}.weight", vocabulary, width), out))
+        return out
 
-    def linear(self, x: Value, prefix: str, *, bias: bool = False, **widths: int) -> list[Value]:
-        """One projection of `x` for each name in `widths`."""
-        return self._multiply(x, {f"{prefix}.{name}": n for name, n in widths.items()}, bias=bias)
+    def logits(self, x: Value, vocabulary: int, *, tied: bool, common: int | None = None) -> Value:
+        """The output head. With `common`, only for that many leading tokens and each span's shortlist."""
+        name = self.weights.head_name("lm_head", "model.embed_tokens" if tied else None, vocabulary, x.width)
+        (head,) = self.weights.stacks({name: vocabulary}, x.width, vocabulary=True)
+        out = Buffer(whole_panels(vocabulary), x.buffer.narrowed)
+        if common is None or common >= vocabulary:
+            return self._record(Native.linear, out, x, head, np.zeros(0, np.float32)).columns(0, vocabulary)
+        self.common_tokens = common
+        return self._record(Native.shortlisted, out, x, head, common // _native.PANEL).columns(0, vocabulary)
 
-    def rms_norm(self, x: Value, name: str, epsilon: float, size: int | None = None) -> Value:
-        """With `size`, each head of that size is normalised by itself."""
-        weight = self._vector(f"{name}.weight", size or x.width)
-        return self._record(_native.Program.rms_norm, _like(x), x, weight, epsilon)
+    def clustered_logits(
+        self, x: Value, scores: Value, chosen: int, head: Tensor, order: NDArray[np.intp]
+    ) -> Value:
+        """The output head, only for the `chosen` best of the equal runs of `order` that `scores` score."""
+        (matrix,) = self.weights.stack([head.rows(order)], vocabulary=True)
+        out = Buffer(len(order), x.buffer.narrowed)
+        return self._record(Native.clustered, out, x, scores, chosen, matrix, order.tolist())
 
-    def rotations(self, frequencies: Sequence[float], magnitude: float) -> Value:
-        """Each row's rotary position embedding, for `rotate`."""
-        out = Buffer(2 * len(frequencies), narrowed=False)
-        return self._record(_native.Program.rotations, out, frequencies, magnitude)
+    # Products
 
-    def rotate(self, x: Value, rotations: Value) -> Value:
-        return self._record(_native.Program.rotate, _like(x), x, rotations)
-
-    def add(self, a: Value, b: Value) -> Value:
-        return self._record(_native.Program.add, _like(a), a, b)
-
-    def swiglu(self, gate: Value, up: Value) -> Value:
-        return self._record(_native.Program.swiglu, _like(gate), gate, up)
-
-    def cache(self, keys: Value, values: Value, head_size: int) -> int:
-        """Stores keys and values in a new layer of the cache, and returns its number."""
-        self.kv_layers.append((keys.width // head_size, head_size))
-        layer = len(self.kv_layers) - 1
-        self.ops.append(Op(_native.Program.store_kv, (keys, values, layer)))
-        return layer
-
-    def attend(self, queries: Value, layer: int, scale: float, window: int | None = None) -> Value:
-        """Causal attention over a layer of the cache. The window counts the query's own position."""
-        return self._record(
-            _native.Program.attend, _like(queries), queries, layer, window or _NO_WINDOW, scale
-        )
-
-    def wanted_rows(self, x: Value) -> Value:
-        """Drops the rows whose logits nobody asked for."""
-        return self._record(_native.Program.narrow, Buffer(x.width, narrowed=True), x)
-
-    def _multiply(
-        self, x: Value, widths: dict[str, int], *, bias: bool = False, vocabulary: bool = False
+    def linear(
+        self, x: Value, prefix: str, *, bias: bool = False, precise: bool = False, **widths: int
     ) -> list[Value]:
-        parts, names = [], iter(widths)
-        for weights in self._stacks(widths, x.width, vocabulary=vocabulary):
+        """One projection of `x` for each name in `widths`. `precise` is for small ones that steer a layer."""
+        rows = {f"{prefix}.{name}" if prefix else name: width for name, width in widths.items()}
+        parts, names = [], iter(rows)
+        for weights in self.weights.stacks(rows, x.width, precise=precise):
             out = Buffer(whole_panels(weights.shape[0]), x.buffer.narrowed)
             biases = np.zeros(out.width if bias else 0, np.float32)
             for start, name in zip(weights.starts, names, strict=False):
-                parts.append(Value(out, start, widths[name]))
+                parts.append(Value(out, start, rows[name]))
                 if bias:
-                    biases[start : start + widths[name]] = self._vector(f"{name}.bias", widths[name])
-            self._record(_native.Program.linear, out, x, weights, biases)
+                    biases[start : start + rows[name]] = self.weights.vector(f"{name}.bias", rows[name])
+            self._record(Native.linear, out, x, weights, biases)
         return parts
 
-    def _stacks(self, rows: dict[str, int], columns: int, *, vocabulary: bool) -> list[StackedWeights]:
-        tensors = [self._checkpoint.tensor(f"{name}.weight", (n, columns)) for name, n in rows.items()]
-        self.tensors_read.update(f"{name}.weight" for name in rows)
-        return self.weights.setdefault(tuple(rows), stack(tensors, self._format, vocabulary=vocabulary))
+    def mlp(self, x: Value, name: str, inner: int, function: Gate, *, bias: bool = False) -> Value:
+        gate, up = self.linear(x, name, bias=bias, gate_proj=inner, up_proj=inner)
+        return self.linear(self.gated(gate, up, function), name, bias=bias, down_proj=x.width)[0]
 
-    def _vector(self, name: str, size: int) -> NDArray[np.float32]:
-        tensor = self._checkpoint.tensor(name, (size,))
-        self.tensors_read.add(name)
-        values = tensor.to_float32()
-        if not np.isfinite(values).all():
-            raise damaged(tensor)
-        return values
+    def experts(
+        self,
+        x: Value,
+        scores: Value,
+        name: str,
+        inner: int,
+        chosen: int,
+        function: Gate,
+        gains: Sequence[float] = (),
+    ) -> Value:
+        experts = Experts(self.weights.experts(name, scores.width, x.width, inner), chosen)
+        gains = gains or [1.0] * scores.width
+        return self._record(Native.mix_experts, _like(x), x, scores, chosen, gains, experts, function)
 
-    def _record(self, method: Callable[..., None], out: Buffer, *arguments: object) -> Value:
+    # A row at a time
+
+    def rms_norm(
+        self,
+        x: Value,
+        weight: str | NDArray[np.float32],
+        epsilon: float,
+        size: int | None = None,
+        *,
+        plus: float = 0,
+    ) -> Value:
+        """Each run of columns as long as the weight, or `size`, is normalised by itself."""
+        if isinstance(weight, str):
+            weight = self.weights.vector(f"{weight}.weight", size or x.width)
+        return self._record(
+            Native.rms_norm, _like(x), x, weight + np.float32(plus) if plus else weight, epsilon
+        )
+
+    def rotations(self, frequencies: Sequence[float], magnitude: float, *, anchored: bool = False) -> Value:
+        """Each row's rotary position embedding, for `rotate`."""
+        out = Buffer(2 * len(frequencies), narrowed=False)
+        return self._record(Native.rotations, out, frequencies, magnitude, anchored)
+
+    def rotate(self, x: Value, rotations: Value, head_size: int) -> Value:
+        return self._record(Native.rotate, _like(x), x, self.rows_like(rotations, x), head_size)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._record(Native.add, _like(b), self.rows_like(a, b), b)
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return self._record(Native.scale, _like(x), x, factor)
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        """In place."""
+        self.ops.append(Op(Native.soft_cap, (x, cap, x)))
+        return x
+
+    def gated(self, gate: Value, up: Value, function: Gate) -> Value:
+        return self._record(
+            Native.gated, Buffer(up.width, gate.buffer.narrowed), gate, self.rows_like(up, gate), function
+        )
+
+    def deinterleave(self, x: Value, size: int) -> tuple[Value, Value]:
+        """The even runs of `size` columns, and the odd."""
+        even, odd = (
+            self._record(
+                Native.pick_columns,
+                Buffer(x.width // 2, x.buffer.narrowed),
+                x.columns(at, x.width - at),
+                size,
+                2 * size,
+            )
+            for at in (0, size)
+        )
+        return even, odd
+
+    def concatenate(self, a: Value, b: Value) -> Value:
+        out = Value(Buffer(a.width + b.width, a.buffer.narrowed), 0, a.width + b.width)
+        for x, at in ((a, 0), (b, a.width)):
+            self.ops.append(Op(Native.pick_columns, (x, x.width, x.width, out.columns(at, x.width))))
+        return out
+
+    def wanted_rows(self, x: Value) -> Value:
+        """Drops the rows whose logits nobody asked for."""
+        return x if x.buffer.narrowed else self._record(Native.narrow, Buffer(x.width, narrowed=True), x)
+
+    def rows_like(self, x: Value, other: Value) -> Value:
+        return self.wanted_rows(x) if other.buffer.narrowed else x
+
+    # Across tokens
+
+    def cache(self, layer: str, keys: Value, values: Value, head_size: int) -> None:
+        self.cache_layers.setdefault(layer, (keys.width // head_size, head_size))
+        self.ops.append(Op(Native.store_kv, (keys, values, self._number(layer))))
+
+    def attend(
+        self,
+        layer: str,
+        queries: Value,
+        scale: float,
+        window: int | None = None,
+        *,
+        first: int = 0,
+        anchored: bool = False,
+    ) -> Value:
+        """Causal attention over a layer of the cache. The window counts the query's own position."""
+        reach = _native.Reach(window or _NO_WINDOW, first, anchored)
+        return self._record(Native.attend, _like(queries), queries, self._number(layer), reach, scale)
+
+    def remember(self, layer: str, x: Value) -> None:
+        """Keeps each row in the cache, at 16 bits."""
+        self.cache_layers.setdefault(layer, (0, x.width))
+        self.ops.append(Op(Native.store_vector, (x, self._number(layer))))
+
+    def previous(self, layer: str) -> Value:
+        """What was remembered for the token before each row's: zeros at the start of a sequence."""
+        out = Buffer(self.cache_layers[layer][1], narrowed=False)
+        return self._record(Native.previous_vector, out, self._number(layer))
+
+    def convolve(self, x: Value, name: str, taps: int) -> Value:
+        weights = self.weights.vector(f"{name}.weight", x.width, 1, taps)[:, 0].T.flatten()
+        return self._record(Native.convolve, _like(x), x, weights, state_floats=(taps - 1) * x.width)
+
+    def delta_rule(self, q: Value, k: Value, v: Value, b: Value, a: Value, name: str, key_size: int) -> Value:
+        heads = b.width
+        rates, biases = (
+            self.weights.vector(f"{name}.{part}", heads).tolist() for part in ("A_log", "dt_bias")
+        )
+        floats = heads * key_size * whole_panels(v.width // heads)
+        return self._record(
+            Native.delta_rule, _like(v), q, k, v, b, a, rates, biases, key_size, state_floats=floats
+        )
+
+    def _number(self, layer: str) -> int:
+        return list(self.cache_layers).index(layer)
+
+    def _record(
+        self, method: Callable[..., None], out: Buffer, *arguments: object, state_floats: int = 0
+    ) -> Value:
         value = Value(out, 0, out.width)
-        self.ops.append(Op(method, (*arguments, value)))
+        self.ops.append(Op(method, (*arguments, value), state_floats))
         return value
+
+
+def packed_bytes(graphs: Sequence[Graph]) -> int:
+    """Of all their weights, each counted once."""
+    return sum(w.packed_bytes for w in {w for graph in graphs for op in graph.ops for w in op.weights()})
 
 
 def _like(x: Value) -> Buffer:

@@ -1,5 +1,17 @@
 """One short file per architecture: its config and its maths."""
 
-from longstride.models.registry import Architecture, read_architecture, record
+from longstride.models.gemma4_assistant import read as read_assistant
+from longstride.models.protocols import Architecture, Head
+from longstride.models.registry import built_in_head, is_assistant, read_architecture, record
+from longstride.models.settings import text_config
 
-__all__ = ["Architecture", "read_architecture", "record"]
+__all__ = [
+    "Architecture",
+    "Head",
+    "built_in_head",
+    "is_assistant",
+    "read_architecture",
+    "read_assistant",
+    "record",
+    "text_config",
+]

@@ -1,46 +1,61 @@
-"""Finds a checkpoint's architecture, and checks that the two agree."""
+"""Finds a checkpoint's architecture and its head, and records their passes."""
 
 from collections.abc import Callable
-from typing import Protocol
 
-from longstride.checkpoints import Checkpoint, Config
+from longstride.checkpoints import Config
 from longstride.errors import ModelError
-from longstride.graph import Graph, Value
-from longstride.models import llama, mistral, qwen2, qwen3
+from longstride.graph import Graph, Value, Weights
+from longstride.models import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5
+from longstride.models.protocols import Architecture, Head
+from longstride.models.qwen3_5_mtp import MtpHead
 
-
-class Architecture(Protocol):
-    @property
-    def max_positions(self) -> int: ...
-
-    def forward(self, g: Graph) -> Value:
-        """Records the pass from tokens to the logits of the wanted rows. Runs once, at load."""
-
-
+# A text-only checkpoint of a multimodal family has `_text` after the name.
 _READERS: dict[str, Callable[[Config], Architecture]] = {
     "llama": llama.read,
     "mistral": mistral.read,
     "ministral": mistral.read,
     "qwen2": qwen2.read,
     "qwen3": qwen3.read,
+    "qwen3_5": qwen3_5.read,
+    "qwen3_5_moe": qwen3_5.read,
+    "gemma3": gemma3.read,
+    "gemma4": gemma4.read,
+    "gemma4_unified": gemma4.read,
 }
 
-_REDUNDANT = "rotary_emb.inv_freq"  # some exporters store it, though it follows from the config
+
+def is_assistant(config: Config) -> bool:
+    return config.text("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
 
 
 def read_architecture(config: Config) -> Architecture:
     name = config.text("model_type")
-    if name not in _READERS:
+    if is_assistant(config):
+        raise ModelError(
+            "This is an assistant, which drafts for a Gemma 4 model and cannot run alone. "
+            "Name it with --draft, or draft=."
+        )
+    if (read := _READERS.get(name.removesuffix("_text"))) is None:
         raise ModelError(
             f"The architecture '{name}' is not supported. Longstride runs {', '.join(_READERS)}."
         )
-    return _READERS[name](config)
+    return read(config)
 
 
-def record(architecture: Architecture, checkpoint: Checkpoint, graph: Graph) -> Value:
-    """The architecture's logits. A tensor left unread means that the config describes another model."""
-    logits = architecture.forward(graph)
-    for name in checkpoint.tensor_names:
-        if name not in graph.tensors_read and not name.endswith(_REDUNDANT):
-            raise ModelError(f"{checkpoint.name} has a tensor '{name}' for which its config has no place.")
+def built_in_head(architecture: Architecture, weights: Weights) -> Head | None:
+    return (
+        MtpHead(architecture)
+        if isinstance(architecture, qwen3_5.Qwen35) and "mtp.fc.weight" in weights
+        else None
+    )
+
+
+def record(architecture: Architecture, graph: Graph, head: Head | None = None) -> Value:
+    """The pass from tokens to the logits of the wanted rows, with what `head` needs of it."""
+    graph.weights.ignore("mtp.")
+    states = architecture.states(graph, every_row=head is not None and head.reads_every_row)
+    if head is not None:
+        head.follow(graph, states)
+    logits = architecture.logits(graph, graph.wanted_rows(states))
+    graph.weights.require_all_read()
     return logits

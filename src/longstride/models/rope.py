@@ -17,17 +17,27 @@ class Rope:
     stretched_positions: int = 0  # the context that scaling reaches, where the config may not say so
 
 
-def read_rope(config: Config, head_size: int, max_positions: int) -> Rope:
+def read_rope(config: Config, head_size: int, max_positions: int, rotated_share: float | None = None) -> Rope:
+    """`rotated_share` is the usual part of a head that rotates, where an architecture allows a part."""
     # transformers 5 moved theta and the scaling into one section.
     settings = config.section("rope_scaling") or config.section("rope_parameters")
-    theta = settings.number("rope_theta", config.number("rope_theta", 10_000.0, minimum=2), minimum=2)
+    share = settings.number(
+        "partial_rotary_factor", config.number("partial_rotary_factor", rotated_share or 1)
+    )
+    if share > 1 or (share < 1 and rotated_share is None):
+        raise ModelError(
+            f"{config.source}: 'partial_rotary_factor' is not supported at {share} for this architecture."
+        )
+    theta = config.number("rope_theta", 10_000.0, minimum=2)
+    return scaled_rope(settings, theta, int(head_size * share), max_positions)
+
+
+def scaled_rope(settings: Config, default_theta: float, head_size: int, max_positions: int) -> Rope:
+    theta = settings.number("rope_theta", default_theta, minimum=2)
     if head_size % 2 or not 0 < head_size <= _LARGEST_HEAD:
         raise ModelError(
-            f"{config.source}: the head size, {head_size}, must be even and at most {_LARGEST_HEAD}."
+            f"{settings.source}: the head size, {head_size}, must be even and at most {_LARGEST_HEAD}."
         )
-    if settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) != 1:
-        raise ModelError(f"{config.source}: 'partial_rotary_factor' is not supported for this architecture.")
-
     plain = [exp(-log(theta) * pair / head_size) for pair in range(0, head_size, 2)]
     # GGUF stores Llama 3's scaling only as its result, one divisor for each frequency.
     if (divisors := settings.numbers("frequency_divisors", len(plain))) is not None:
@@ -35,9 +45,13 @@ def read_rope(config: Config, head_size: int, max_positions: int) -> Rope:
     kind = settings.text("rope_type", settings.text("type", "default"))
     if kind in ("default", "dynamic"):  # dynamic scaling starts only past max_position_embeddings
         return Rope(plain)
+    if kind == "proportional":  # only the fastest pairs turn
+        turning = settings.number("partial_rotary_factor", 1.0) * head_size // 2
+        factor = settings.number("factor", 1.0, minimum=1)
+        return Rope([frequency / factor * (pair < turning) for pair, frequency in enumerate(plain)])
     if kind not in ("linear", "llama3", "yarn"):
         raise ModelError(
-            f"{config.source}: rope scaling '{kind}' is not supported; linear, llama3 and yarn are."
+            f"{settings.source}: rope scaling '{kind}' is not supported; linear, llama3 and yarn are."
         )
     factor = settings.number("factor", minimum=1)
     trained = settings.integer("original_max_position_embeddings", max_positions)

@@ -1,0 +1,104 @@
+"""A checkpoint's text model, as the matrices and vectors that graphs ask for."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride import _native
+from longstride.checkpoints import Checkpoint, Tensor
+from longstride.checkpoints.packing import StackedWeights, damaged, stack
+from longstride.errors import ModelError
+
+# Where multimodal checkpoints keep their text model.
+_NESTED = re.compile(r"^(?:model\.language_model|language_model\.model)\.|^language_model\.(?=lm_head\.)")
+_BESIDE_NESTED = ("lm_head.", "mtp.")
+_REDUNDANT = "rotary_emb.inv_freq"  # some exporters store it, though it follows from the config
+
+
+class Weights:
+    """Tensors go by the names of a text-only checkpoint. Matrices go by those less `.weight`."""
+
+    def __init__(self, checkpoint: Checkpoint, weight_format: _native.Format | None) -> None:
+        self.model = checkpoint.name
+        self._checkpoint = checkpoint
+        self._format = weight_format
+        names = checkpoint.tensor_names
+        if any(map(_NESTED.match, names)):  # the rest is for images and sound
+            names = [name for name in names if _NESTED.match(name) or name.startswith(_BESIDE_NESTED)]
+        self._stored_as = {_NESTED.sub("" if "lm_head." in name else "model.", name): name for name in names}
+        self._unread = {name: None for name in self._stored_as if not name.endswith(_REDUNDANT)}
+        self._stacks: dict[tuple[str, ...], list[StackedWeights]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored_as
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        self._unread.pop(name, None)
+        return self._checkpoint.tensor(self._stored_as.get(name, name), shape)
+
+    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        tensor = self.tensor(name, *shape)
+        values = tensor.to_float32()
+        if not np.isfinite(values).all():
+            raise damaged(tensor)
+        return values
+
+    def stacks(
+        self, rows: dict[str, int], columns: int, *, vocabulary: bool = False, precise: bool = False
+    ) -> list[StackedWeights]:
+        """Matrices that read one input. Asking again gives the same, so that graphs share them."""
+        key = tuple(rows)
+        if key not in self._stacks:
+            tensors = [self.tensor(f"{name}.weight", count, columns) for name, count in rows.items()]
+            self._stacks[key] = self.stack(tensors, vocabulary=vocabulary, precise=precise)
+        return self._stacks[key]
+
+    def stack(
+        self, tensors: list[Tensor], *, vocabulary: bool = False, precise: bool = False
+    ) -> list[StackedWeights]:
+        return stack(tensors, _native.Format.bf16 if precise else self._format, vocabulary=vocabulary)
+
+    def head_name(self, name: str, tied_to: str | None, *shape: int) -> str:
+        """The output head is the matrix that it is tied to, unless the checkpoint stores another."""
+        if tied_to is None or (name,) in self._stacks:
+            return name
+        if f"{name}.weight" not in self._unread:
+            return tied_to
+        head, table = (self.tensor(f"{each}.weight", *shape) for each in (name, tied_to))
+        return tied_to if head.same_bytes(table) else name
+
+    def experts(self, name: str, count: int, outer: int, inner: int) -> list[tuple[StackedWeights, ...]]:
+        """Each one's gate and up projections, and its down projection. They are stored fused, or apart."""
+        parts: Callable[[int], list[Tensor]]
+        if f"{name}.gate_up_proj" in self:
+            both = self.tensor(f"{name}.gate_up_proj", count, 2 * inner, outer)
+            down = self.tensor(f"{name}.down_proj", count, outer, inner)
+
+            def parts(index: int) -> list[Tensor]:
+                halves = (slice(half * inner, (half + 1) * inner) for half in (2 * index, 2 * index + 1))
+                return [*map(both.rows, halves), down.rows(slice(index * outer, (index + 1) * outer))]
+        else:
+
+            def parts(index: int) -> list[Tensor]:
+                shapes = {"gate": (inner, outer), "up": (inner, outer), "down": (outer, inner)}
+                return [self.tensor(f"{name}.{index}.{part}_proj.weight", *shapes[part]) for part in shapes]
+
+        experts = []
+        for gate, up, down_part in map(parts, range(count)):
+            stacks = (*self.stack([gate, up]), *self.stack([down_part]))
+            if len(stacks) > 2:
+                raise ModelError(f"{self.model} quantises '{gate.name}' and '{up.name}' differently.")
+            experts.append(stacks)
+        return experts
+
+    def ignore(self, *prefixes: str) -> None:
+        self._unread = {name: None for name in self._unread if not name.startswith(prefixes)}
+
+    def require_all_read(self) -> None:
+        """A tensor left unread means that the config describes another model."""
+        for name in self._unread:
+            raise ModelError(
+                f"{self.model} has a tensor '{self._stored_as[name]}' for which its config has no place."
+            )

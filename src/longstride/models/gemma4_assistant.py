@@ -1,0 +1,98 @@
+"""Gemma 4's assistant: a few layers of queries over the model's own keys and values, with no cache."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from longstride.checkpoints import Config
+from longstride.errors import ModelError
+from longstride.graph import Graph, Value, Weights
+from longstride.models import gemma4, settings
+from longstride.models.gemma import Gemma
+from longstride.models.protocols import Architecture
+
+_STATES = "assistant.states"
+
+
+@dataclass(frozen=True)
+class Assistant:
+    own: Gemma
+    target: Gemma
+    target_weights: Weights
+    clusters: tuple[int, int] | None  # how many the vocabulary has, and how many are scored
+    reads_every_row: bool = False
+
+    def follow(self, g: Graph, states: Value) -> None:
+        g.remember(_STATES, states)
+
+    def logits(self, g: Graph) -> Value:
+        own, target = self.own, self.target
+        x = g.concatenate(target.embed(g.reading(self.target_weights)), g.previous(_STATES))
+        (x,) = g.linear(x, "", pre_projection=own.hidden)
+        keys = {kind.name: target.cache_layer(index) for index, kind in enumerate(target.layers)}
+        rotations = {
+            kind: g.rotations(kind.rope.frequencies, kind.rope.magnitude, anchored=True)
+            for kind in dict.fromkeys(own.layers)
+        }
+        for index, kind in enumerate(own.layers):
+            x = own.finish_layer(
+                g, x, index, own.queries(g, x, index), rotations[kind], keys[kind.name], anchored=True
+            )
+            x = own.scale_layer(g, x, index)
+        x = g.wanted_rows(own.norm(g, x, "model.norm"))
+        g.remember(_STATES, *g.linear(x, "", post_projection=target.hidden))
+        return self._score(g, x)
+
+    def _score(self, g: Graph, x: Value) -> Value:
+        vocabulary, weights = self.own.vocabulary, g.weights
+        if not self.own.tied_head:
+            weights.ignore("model.embed_tokens.")
+        if self.clusters is None:
+            return g.logits(x, vocabulary, tied=self.own.tied_head)
+        count, chosen = self.clusters
+        order = weights.vector("masked_embedding.token_ordering", vocabulary)
+        if not np.array_equal(np.sort(order), np.arange(vocabulary)):
+            raise ModelError(f"{weights.model}: 'masked_embedding.token_ordering' must name each token once.")
+        name = weights.head_name(
+            "lm_head", "model.embed_tokens" if self.own.tied_head else None, vocabulary, x.width
+        )
+        head = weights.tensor(f"{name}.weight", vocabulary, x.width)
+        (scores,) = g.linear(x, "masked_embedding", centroids=count)
+        return g.clustered_logits(x, scores, chosen, head, order.astype(np.intp))
+
+
+def read(config: Config, name: str, target: Architecture, target_weights: Weights) -> Assistant:
+    """`name` is the assistant's, for errors."""
+    own = gemma4.read(config)
+    own = replace(own, shared_layers=len(own.layers))
+    refusal = f"{name} cannot draft for {target_weights.model}"
+    if not isinstance(target, Gemma) or target.third_generation:
+        raise ModelError(f"{refusal}: it is an assistant for Gemma 4, which that model is not.")
+    sizes = {
+        "hidden size": (config.integer("backbone_hidden_size", 1536), target.hidden),
+        "vocabulary size": (own.vocabulary, target.vocabulary),
+    }
+    theirs = {kind.name: kind for kind in target.layers}
+    for kind in own.layers:
+        if kind.name not in theirs:
+            raise ModelError(f"{refusal}: it reads {kind.name} layers, and the model has none.")
+        sizes[f"{kind.name} head size"] = kind.head_size, theirs[kind.name].head_size
+        sizes[f"{kind.name} key-value head count"] = kind.kv_heads, theirs[kind.name].kv_heads
+    for what, (expected, found) in sizes.items():
+        if expected != found:
+            raise ModelError(
+                f"{refusal}: it expects a {what} of {expected}, and the model's is {found}. "
+                "Use the assistant that was released with the model."
+            )
+    return Assistant(own, target, target_weights, _read_clusters(config, own.vocabulary))
+
+
+def _read_clusters(config: Config, vocabulary: int) -> tuple[int, int] | None:
+    if not config.flag("use_ordered_embeddings", False):
+        return None
+    count = config.integer("num_centroids", 2048)
+    if vocabulary % count:
+        raise ModelError(
+            f"{config.source}: {vocabulary} tokens cannot be shared equally by {count} centroids."
+        )
+    return count, settings.chosen_of(config, "centroid_intermediate_top_k", count, 32)

@@ -1,0 +1,47 @@
+"""Reading the settings that several architectures share."""
+
+from collections.abc import Collection
+
+from longstride.checkpoints import Config
+from longstride.errors import ModelError
+
+_MOST_LAYERS = 4096
+
+
+def text_config(config: Config) -> Config:
+    """A multimodal checkpoint nests its text model's settings."""
+    return config.section("text_config") or config
+
+
+def layer_kinds(config: Config, usual: str, full_every: int) -> list[str]:
+    """What `layer_types` says of each layer; without it, `usual` but for every so many."""
+    layers = config.integer("num_hidden_layers")
+    if layers > _MOST_LAYERS:
+        raise ModelError(f"{config.source}: {layers} layers are more than the {_MOST_LAYERS} supported.")
+    kinds = config.texts("layer_types")
+    if kinds is None:
+        return [usual if (index + 1) % full_every else "full_attention" for index in range(layers)]
+    if len(kinds) != layers or not set(kinds) <= {"full_attention", usual}:
+        raise ModelError(
+            f"{config.source}: 'layer_types' must be full_attention or {usual} for each of {layers} layers."
+        )
+    return kinds
+
+
+def require_shared_heads(config: Config, heads: int, shared: int, kind: str = "attention") -> None:
+    if heads % shared:
+        raise ModelError(f"{config.source}: {heads} {kind} heads cannot share {shared} key-value heads.")
+
+
+def require_activation(config: Config, key: str, supported: Collection[str]) -> None:
+    usual = next(iter(supported))
+    if (activation := config.text(key, usual)) not in supported:
+        raise ModelError(f"{config.source}: the activation '{activation}' is not supported; only {usual} is.")
+
+
+def chosen_of(config: Config, key: str, count: int, default: int | None = None) -> int:
+    """How many of `count` experts or clusters a token takes."""
+    chosen = config.integer(key) if default is None else config.integer(key, default)
+    if chosen > count:
+        raise ModelError(f"{config.source}: '{key}' is {chosen}, but there are only {count} to choose from.")
+    return chosen
