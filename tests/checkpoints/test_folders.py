@@ -98,10 +98,10 @@ def test_release_lowers_resident_memory(folder_of):
 
 
 def test_wrong_tensor_is_an_error_only_when_asked_for(folder_of):
-    content = raw_safetensors(bytes(16), ids=("I64", [1], 0, 8), w=("F32", [2], 8, 16))
+    content = raw_safetensors(bytes(16), ids=("F64", [1], 0, 8), w=("F32", [2], 8, 16))
     checkpoint = open_checkpoint(folder_of(with_weights(content)))
     assert checkpoint.tensor("w", (2,)).to_float32().tolist() == [0, 0]
-    with pytest.raises(ModelError, match=r"'ids'.*I64"):
+    with pytest.raises(ModelError, match=r"'ids'.*F64"):
         checkpoint.tensor("ids", (1,))
     with pytest.raises(ModelError, match=r"'w'.*\(2,\).*\(1, 2\)"):
         checkpoint.tensor("w", (1, 2))
