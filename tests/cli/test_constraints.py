@@ -24,6 +24,11 @@ def test_a_regex_holds_the_answer(longstride, tiny_folder):
     assert longstride("run", tiny_folder, "--regex", "a{3}/b", stdin=b"hi")[:2] == (0, "aaa/b")
 
 
+def test_choices_filters_and_stop_strings_are_flags_too(longstride, tiny_folder):
+    flags = "--choice one,two --choice one;two --stop , --stop ; --top-k 5 --top-p 0.9 --min-p 0.1"
+    assert longstride("run", tiny_folder, "-p", "hi", *flags.split())[:2] == (0, "one")
+
+
 def test_an_answer_that_is_cut_short_says_so(longstride, tiny_folder):
     code, out, err = longstride("run", tiny_folder, "-p", "hi", "--regex", "a{9}", "--max-tokens", "3")
     assert (code, out) == (0, "aaa")

@@ -3,13 +3,17 @@
 import inspect
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 from typer import Argument, Option
 
+from longstride.cli.files import read_text
+
 Model = Annotated[str, Argument(help="A Hugging Face id or a folder.")]
 
 EngineArguments: TypeAlias = dict[str, Any]  # keywords for LLM and EngineOptions
+SamplingArguments: TypeAlias = dict[str, Any]  # keywords for SamplingParams: those given, with files read
 
 
 def _engine_options(
@@ -51,15 +55,71 @@ def _engine_options(
     """Only its signature is used."""
 
 
+def _sampling_options(
+    *,
+    max_tokens: Annotated[int | None, Option(metavar="N", help="[default: until the answer ends]")] = None,
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="0 is greedy. [default: the model's, or 1]")
+    ] = None,
+    top_k: Annotated[int | None, Option(metavar="N", help="Pick among the N likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, Option(metavar="P", help="Pick among the likeliest tokens that add up to P.")
+    ] = None,
+    min_p: Annotated[
+        float | None, Option(metavar="P", help="Drop tokens less than P times as likely as the best.")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="The same seed gives the same answer.")] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="End the answer before this text. May be repeated.")
+    ] = None,
+    json_schema: Annotated[
+        Path | None, Option(metavar="FILE", help="Answer in JSON under this schema.")
+    ] = None,
+    regex: Annotated[
+        str | None, Option(metavar="PATTERN", help="Answer with a match of this regular expression.")
+    ] = None,
+    choice: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Answer with one of these. Repeat it for each.")
+    ] = None,
+    grammar: Annotated[
+        Path | None, Option(metavar="FILE", help="Answer in this Lark or GBNF grammar.")
+    ] = None,
+) -> None:
+    """Only its signature is used."""
+
+
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the engine's flags, which it receives together as `engine`."""
-    own, shared = inspect.signature(command), inspect.signature(_engine_options).parameters
+    return _with_flags(command, _engine_options, "engine", dict)
+
+
+def with_sampling_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the sampling and constraint flags, which it receives together as `sampling`."""
+    return _with_flags(command, _sampling_options, "sampling", _sampling_arguments)
+
+
+def _sampling_arguments(flags: dict[str, Any]) -> SamplingArguments:
+    return {
+        name: read_text(value) if isinstance(value, Path) else value
+        for name, value in flags.items()
+        if value is not None
+    }
+
+
+def _with_flags(
+    command: Callable[..., None],
+    flags: Callable[..., None],
+    group: str,
+    convert: Callable[[dict[str, Any]], dict[str, Any]],
+) -> Callable[..., None]:
+    own, shared = inspect.signature(command), inspect.signature(flags).parameters
 
     @wraps(command)
     def gather(**arguments: Any) -> None:
-        command(engine={name: arguments.pop(name) for name in shared}, **arguments)
+        values = convert({name: arguments.pop(name) for name in shared})
+        command(**{group: values}, **arguments)
 
-    parameters = [*(p for p in own.parameters.values() if p.name != "engine"), *shared.values()]
+    parameters = [*(p for p in own.parameters.values() if p.name != group), *shared.values()]
     vars(gather)["__signature__"] = own.replace(parameters=parameters)
     gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return gather

@@ -20,23 +20,15 @@ if TYPE_CHECKING:
 
 
 @options.with_engine_options
+@options.with_sampling_options
 def run(
     engine: options.EngineArguments,
+    sampling: options.SamplingArguments,
     model: options.Model = DEFAULT_MODEL,
     prompt: Annotated[str | None, Option("--prompt", "-p", help="[default: standard input]")] = None,
-    max_tokens: Annotated[int | None, Option(metavar="N", help="[default: until the answer ends]")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy. [default: the model's, or 1]")] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="The same seed gives the same answer.")] = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
-    json_schema: Annotated[
-        Path | None, Option(metavar="FILE", help="Answer in JSON under this schema.")
-    ] = None,
-    regex: Annotated[str | None, Option(help="Answer with a match of this regular expression.")] = None,
-    grammar: Annotated[
-        Path | None, Option(metavar="FILE", help="Answer in this Lark or GBNF grammar.")
-    ] = None,
     prediction: Annotated[
         Path | None,
         Option(metavar="FILE", help="Text that the answer should mostly repeat. It only adds speed."),
@@ -45,15 +37,7 @@ def run(
     """Stream the answer to one prompt."""
     from longstride import LLM, SamplingParams
 
-    params = SamplingParams(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        seed=seed,
-        json_schema=read_text(json_schema) if json_schema else None,
-        regex=regex,
-        prediction=read_text(prediction) if prediction else None,
-        grammar=read_text(grammar) if grammar else None,
-    )
+    params = SamplingParams(**sampling, prediction=read_text(prediction) if prediction else None)
     text = _read_prompt(raw) if prompt is None else prompt
     if not text:
         raise RequestError("The prompt is empty. Give one with -p, or on standard input.")
