@@ -11,6 +11,7 @@ from statistics import median
 
 from longstride.benchmark import driver
 from longstride.cache import PAGE_SLOTS, PageTable
+from longstride.drafters import Draft, Market, MtpDrafter
 from longstride.engine.model import Model
 from longstride.engine.sequence import Sequence
 from longstride.engine.step import Engine
@@ -43,6 +44,7 @@ class Speeds:
     decode_share_of_read_limit: float
     outside_forward_share: float
     passes: list[PassCost]
+    head_step_share: float | None  # of a plain pass: one draft step of a multi-token-prediction head
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ def measure_speeds(model: Model, engine: Engine, rounds: int) -> Speeds:
 
     prefills: list[float] = []
     bursts: list[_Burst] = []
+    head_shares: list[float] = []
+    head = MtpDrafter(model.head) if model.head else None
     passes: dict[int, list[tuple[float, ...]]] = {rows: [] for rows in _PASS_ROWS}
     for index in range(rounds):
         prompt = random.Random(index).choices(range(program.vocabulary), k=length)
@@ -70,6 +74,9 @@ def measure_speeds(model: Model, engine: Engine, rounds: int) -> Speeds:
         engine.pool.grow(sequence.table, length + max(_PASS_ROWS))
         for rows, costs in passes.items():
             costs.append(_time_pass(engine, prompt, sequence.table, rows))
+        if head:
+            head_shares += (_time_head(engine, head, sequence) for _ in range(_DECODE_BURSTS))
+            head.release(sequence)
         engine.remove(sequence)
         bursts += _decode(engine, model, salt=f"decode {index}")
 
@@ -83,6 +90,7 @@ def measure_speeds(model: Model, engine: Engine, rounds: int) -> Speeds:
         decode_share_of_read_limit=median(burst.reads[best] / burst.step for burst in bursts),
         outside_forward_share=median(1 - burst.forward / burst.step for burst in bursts),
         passes=[PassCost(rows, *map(median, zip(*costs, strict=True))) for rows, costs in passes.items()],
+        head_step_share=median(head_shares) if head else None,
     )
 
 
@@ -110,6 +118,16 @@ def _time_pass(engine: Engine, prompt: list[int], table: PageTable, rows: int) -
 
     before, phases, after = run(1), run(rows), run(1)
     return sum(phases), *phases, 1.0 if rows == 1 else 2 * sum(phases) / (sum(before) + sum(after))
+
+
+def _time_head(engine: Engine, head: MtpDrafter, sequence: Sequence) -> float:
+    """Its Python included. The plain pass comes first, and leaves the processor's caches as a step would."""
+    engine.program.run([engine.pool.span(sequence.table, sequence.tokens[-1:], len(sequence.tokens), (), 1)])
+    start = time.perf_counter()
+    head.propose(
+        [Draft(sequence, max_nodes=1, max_depth=1, pool=engine.pool)], Market(0, 1, 1, lambda _: 1e6)
+    )
+    return (time.perf_counter() - start) / sum(engine.program.seconds)
 
 
 def _decode(engine: Engine, model: Model, salt: str) -> list[_Burst]:

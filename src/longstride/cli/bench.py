@@ -47,6 +47,8 @@ def _table(report: "Report") -> str:
         "  weights streamed at": f"{speeds.decode_share_of_read_limit:.0%} of the read limit",
         "  outside the forward call": f"{speeds.outside_forward_share:.1%} of a step, sampling with top-p",
     }
+    if speeds.head_step_share is not None:
+        figures["one step of the mtp head"] = f"{speeds.head_step_share:.1%} of a plain pass"
     return "\n".join(
         [
             f"{report.model}: {report.weights}, {report.weight_bytes / 1e9:.2f} GB read for each pass",
