@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from longstride import _native
 from longstride._native import Format
+from longstride.checkpoints import ggml
 from longstride.checkpoints import tensor as tensor_module
 from longstride.checkpoints.ggml import ggml_tensor
 from longstride.checkpoints.packing import stack
@@ -31,6 +33,7 @@ THROUGH_Q8 = [
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(tensor_module, "_BLOCK_WEIGHTS", 1)
+    monkeypatch.setattr(ggml, "_CACHED_BLOCKS", 50)
 
 
 def random_tensor(name, rows=70, blocks=3):
@@ -51,6 +54,30 @@ def test_a_grid_reaches_the_kernels_unrounded(name, bits):
     assert np.array_equal(tensor.to_float32(), values)
     assert np.array_equal(packed_weights(tensor), values)
     assert bits_per_weight(tensor.rows(slice(64))) == bits
+
+
+def products(tensor, x, isa, threads, chunk):
+    runtime, (weights,) = _native.Runtime(isa, threads), stack([tensor], None)
+    program = _native.Program(runtime, _native.KvStore([(1, 2)], 3), len(x), 1)
+    inputs, out = (_native.View(program.add_buffer(n, False), 0, n) for n in tensor.shape[::-1])
+    program.linear(inputs, weights.pack(runtime, lambda _: None), np.zeros(0, np.float32), out)
+    parts = []
+    for rows in np.split(x, range(chunk, len(x), chunk)):
+        program.output(inputs).array()[: len(rows)] = rows
+        assert program.run([([0] * len(rows), len(rows), (), range(3), 0)])
+        parts.append(program.output(out).array()[: len(rows)].copy())
+    return np.concatenate(parts)
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_products_are_right_and_the_same_however_they_are_computed(name):
+    tensor, values = random_tensor(name, rows=96, blocks=9)
+    x = np.random.default_rng(0).normal(size=(70, values.shape[1])).astype(np.float32)
+    expected, exact = products(tensor, x, "portable", 1, 1), x @ values.T
+    assert np.linalg.norm(expected - exact) < 0.012 * np.linalg.norm(exact)
+    for isa in _native.instruction_sets():
+        for threads, chunk in [(1, 1), (2, 7), (3, 70)]:
+            assert products(tensor, x, isa, threads, chunk).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("name", THROUGH_Q8)

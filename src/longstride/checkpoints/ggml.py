@@ -8,6 +8,7 @@ from functools import cache
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
 
 from longstride._native import GROUP, Format, Scaling
 from longstride.checkpoints.grid import Grid
@@ -15,6 +16,7 @@ from longstride.checkpoints.tensor import Bytes, DType, FloatTensor, RowMajorTen
 from longstride.errors import ModelError
 
 _FLOATS: dict[Type, DType] = {Type.F32: "f32", Type.F16: "f16", Type.BF16: "bf16"}
+_CACHED_BLOCKS = 500  # decoded at a time, which keeps the temporaries in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ class _BlockTensor(RowMajorTensor):
         if data.size == 0:
             return "f32", np.empty((len(data), 4 * self.shape[-1]), np.uint8)
         with np.errstate(all="ignore"):  # whoever uses the values reports those that are not finite
-            return "f32", gguf.dequantize(data, self.kind).view(np.uint8)
+            values = _decode_q6_k(data) if self.kind is Type.Q6_K else gguf.dequantize(data, self.kind)
+        return "f32", values.view(np.uint8)
 
     @property
     def grid(self) -> Grid | None:
@@ -104,6 +107,26 @@ def _grid(kind: Type, columns: int) -> Grid:
         fields = [(4, start + weights + nibbles), (1, start + fifth_bits)]
     kept_as = Format.q4 if block.bits == 4 else Format.q8
     return Grid(kept_as, block.scaling, weights // GROUP, tuple(fields), block.shift)
+
+
+def _decode_q6_k(data: Bytes) -> NDArray[np.float32]:
+    """The gguf package's values, several times sooner: nearly every quantised file has Q6_K matrices.
+
+    A block is 128 bytes of low nibbles, 64 of high pairs of bits, 16 signed scales, and their unit.
+    """
+    each_byte = np.uint64(0x0101010101010101)
+    all_blocks = data.reshape(-1, 210)
+    values = np.empty((len(all_blocks), 16, 16), np.float32)
+    for at in range(0, len(all_blocks), _CACHED_BLOCKS):
+        blocks, out = all_blocks[at : at + _CACHED_BLOCKS], values[at : at + _CACHED_BLOCKS]
+        # Blocks go last, so that each operation is one long loop: [half of the block][quarter][word][block].
+        words = np.ascontiguousarray(blocks[:, :192].view("<u8").T)
+        low, high = words[:16].reshape(2, 2, 4, -1), words[16:].reshape(2, 1, 4, -1)
+        codes = np.concatenate([low, low >> 4], axis=1) & 15 * each_byte
+        codes |= np.concatenate([high << 4, high << 2, high, high >> 2], axis=1) & 48 * each_byte
+        out[:] = (np.ascontiguousarray(codes.reshape(32, -1).T).view(np.int8) - 32).reshape(-1, 16, 16)
+        out *= (blocks[:, 208:].view("<f2").astype(np.float32) * blocks[:, 192:208].view(np.int8))[..., None]
+    return values.reshape(len(data), -1)
 
 
 @cache
