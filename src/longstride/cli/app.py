@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from longstride.cli.batch import batch
 from longstride.cli.bench import bench
 from longstride.cli.run import run
 from longstride.cli.serve import serve
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(serve)
+app.command()(batch)
 app.command()(bench)
 
 

@@ -1,0 +1,5 @@
+"""The offline job: a file of requests in, a file of the server's replies out, resumable at any point.
+
+`source` reads items, `requests` puts each to the server's backend, and `output` keeps the records. The output
+is the only state: each of its records says which job it belongs to, in the terms of `identity`.
+"""

@@ -1,0 +1,200 @@
+"""A job from start to end: check all that can be checked, load the model, keep the engine fed."""
+
+import asyncio
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import aclosing, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from longstride.batch import records
+from longstride.batch.identity import Identity, differences, identify
+from longstride.batch.items import Item
+from longstride.batch.output import Output, Tally
+from longstride.batch.requests import Call, custom_id, read_request
+from longstride.batch.source import Source
+from longstride.batch.template import Template
+from longstride.checkpoints import open_checkpoint
+from longstride.engine.options import EngineOptions
+from longstride.engine.scheduler import Limits
+from longstride.errors import OptionError, RequestError
+from longstride.models import read_architecture
+from longstride.sampling import SamplingParams
+from longstride.server.backend import Query
+from longstride.server.errors import ApiError
+from longstride.server.local import LocalBackend
+from longstride.server.protocols.fields import Json
+
+# A second batch waits behind the one that runs, so that a place is filled in the step after it is freed.
+_WINDOW = 2 * Limits().sequences
+_CHARACTERS_A_PLACE = 1 << 16  # a huge request takes several places, which bounds the text in memory
+_TICK_SECONDS = 0.5
+_SYNC_SECONDS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    model: str
+    engine: EngineOptions
+    input: Path
+    output: Path
+    sampling: dict[str, Any]  # keywords for SamplingParams
+    template: str | None = None
+    raw: bool = False
+
+
+@dataclass
+class Survey:
+    """What one pass over the input finds, before any time is spent on it."""
+
+    total: int = 0
+    unreadable: int = 0
+    first_fault: str = ""
+    has_prompts: bool = False
+
+
+class Observer(Protocol):
+    def surveyed(self, survey: Survey, tally: Tally) -> None:
+        """The job is sound. `tally` is kept up to date from here on."""
+
+    def started(self) -> None:
+        """The model is loaded. A job with nothing left to do never starts."""
+
+    def advanced(self, tokens: int) -> None:
+        """Called often, with the number of tokens generated in this run."""
+
+    def failed(self, line: int, message: str) -> None: ...
+
+
+def run(job: Job, observer: Observer) -> Tally:
+    params = SamplingParams(**job.sampling)
+    flags = {name: getattr(params, name) for name in job.sampling}
+    template = None if job.template is None else Template(job.template)
+    with Output(job.output) as output:
+        output.read()
+        with output.explained():
+            source = Source(job.input, output.scratch(), template)
+        survey = _survey(source, job.raw)
+        identity = _identify(job, flags, source, output)
+        if output.last_index >= survey.total:
+            raise OptionError(f"{output.name} has records of requests that {source.name} does not hold.")
+        observer.surveyed(survey, output.tally)
+        output.repair()
+        if output.tally.done < survey.total:
+            # By default the context depends on free memory, and it decides where long answers end.
+            engine = replace(job.engine, context=identity.get("context", job.engine.context))
+            with closing(LocalBackend(job.model, engine)) as backend:
+                if survey.has_prompts and not (job.raw or backend.has_chat_template):
+                    raise OptionError("This model has no chat template. Add --raw to continue the prompts.")
+                gc.freeze()  # or each full collection would walk the libraries' objects, holding the GIL
+                identity["context"] = backend.context
+                asyncio.run(_Feeder(backend, source, output, identity, flags, job.raw).run(observer))
+        output.check_place()
+        output.finish()
+        return output.tally
+
+
+def _survey(source: Source, raw: bool) -> Survey:
+    survey = Survey()
+    for item in source.items():
+        survey.total += 1
+        try:
+            survey.has_prompts |= read_request(item, source.template, raw).from_prompt
+        except RequestError as error:
+            survey.unreadable += 1
+            survey.first_fault = survey.first_fault or f"Line {item.line}: {error}"
+    if survey.unreadable == survey.total:
+        usable = " that can be read" if survey.total else ""
+        raise RequestError(f"{source.name} holds no requests{usable}. {survey.first_fault}".rstrip())
+    return survey
+
+
+def _identify(job: Job, flags: dict[str, Any], source: Source, output: Output) -> Identity:
+    """Refuses to add to another job's records."""
+    checkpoint = open_checkpoint(job.model, check_config=read_architecture)
+    context = job.engine.context or (output.job or {}).get("context")
+    others = {"template": job.template, "raw": job.raw, "context": context}
+    given = flags | {name: value for name, value in others.items() if value}
+    with closing(checkpoint):
+        identity = identify(source.digest(), checkpoint, job.engine.weights, given)
+    if output.job is not None and (changes := differences(output.job, identity)):
+        raise OptionError(
+            f"{output.name} was begun by a different job: {', and '.join(changes)}. "
+            "Undo that to resume it, or choose another output."
+        )
+    return identity
+
+
+@dataclass(frozen=True)
+class _Feeder:
+    backend: LocalBackend
+    source: Source
+    output: Output
+    identity: Identity
+    flags: dict[str, Any]
+    raw: bool
+
+    async def run(self, observer: Observer) -> None:
+        """Only this task writes, so nothing that an interruption causes is recorded as a line's failure."""
+        await self._check_constraint()
+        observer.started()
+        pending = self._pending()
+        running: dict[asyncio.Future[Json], int] = {}  # with the places that each takes
+        synced = time.monotonic()
+        while True:
+            room = _WINDOW - sum(running.values())
+            while room > 0 and (entry := next(pending, None)):
+                future, places = self._start(*entry)
+                running[future] = places
+                room -= places
+            if not running:
+                return
+            done, _ = await asyncio.wait(running, timeout=_TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            for future in [future for future in running if future in done]:
+                del running[future]
+                self.output.append(record := future.result())
+                if record["error"]:
+                    observer.failed(record["line"], record["error"]["message"])
+            observer.advanced((await self.backend.stats()).generated_tokens)
+            if time.monotonic() > synced + _SYNC_SECONDS:
+                self.output.check_place()
+                self.output.sync()
+                synced = time.monotonic()
+
+    async def _check_constraint(self) -> None:
+        """A flag that cannot be enforced is one error, not one for each line."""
+        params = replace(SamplingParams(**self.flags), max_tokens=0)
+        if params.constrained:
+            try:
+                async with aclosing(self.backend.generate(Query([[0]], params))) as batches:
+                    await anext(batches)
+            except ApiError as error:
+                raise RequestError(str(error), error.param) from None
+
+    def _pending(self) -> Iterator[tuple[int, Item]]:
+        return ((index, item) for index, item in enumerate(self.source.items()) if index not in self.output)
+
+    def _start(self, index: int, item: Item) -> tuple[asyncio.Future[Json], int]:
+        place = records.Place(index, item.line, custom_id(item))
+        try:
+            call = Call(read_request(item, self.source.template, self.raw), self.flags, index)
+        except RequestError as error:
+            return _ready(records.unreadable(place, self.identity, str(error), error.param)), 1
+        except ApiError as error:
+            return _ready(records.refused(place, self.identity, error)), 1
+        places = max(call.query.choices, item.characters // _CHARACTERS_A_PLACE)
+        return asyncio.create_task(self._answer(place, call)), places
+
+    async def _answer(self, place: records.Place, call: Call) -> Json:
+        try:
+            return records.answered(place, self.identity, await call.reply(self.backend))
+        except ApiError as error:
+            return records.refused(place, self.identity, error)
+
+
+def _ready(record: Json) -> asyncio.Future[Json]:
+    future: asyncio.Future[Json] = asyncio.Future()
+    future.set_result(record)
+    return future

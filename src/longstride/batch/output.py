@@ -1,0 +1,214 @@
+"""The output file, which is also all that a job needs to resume.
+
+A record is appended as soon as it is ready, so a slow request holds nothing up and a kill loses only the
+answers in progress. When all are there, a copy in the input's order takes the file's place.
+"""
+
+import codecs
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Self
+
+from longstride.batch import records
+from longstride.batch.identity import Identity
+from longstride.errors import LongstrideError, OptionError
+from longstride.server.protocols.fields import Json
+
+_SLOT_BYTES = 8
+
+
+@dataclass
+class Tally:
+    done: int = 0  # the failed among them
+    failed: int = 0
+    cut_short: int = 0
+
+
+class Output:
+    """Holds the file's lock while it is open. Nothing in the file changes before `repair`."""
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self.tally = Tally()
+        self.job: Identity | None = None  # that of the records found
+        self._path = Path(os.path.realpath(path))
+        self._end = 0  # of the last whole record
+        self._in_order = True
+        self._files = ExitStack()
+        if self.name == "-" or (path.exists() and not path.is_file()):
+            raise OptionError(f"The output must be a file, from which the job can resume, not {path}.")
+
+    def __enter__(self) -> Self:
+        with ExitStack() as self._files, self.explained():
+            self._file = self._lock()
+            # Where each request's record starts, plus one, or 0. On disk, so that memory is flat.
+            self._slots = self.scratch().fileno()
+            self._files = self._files.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):  # a scratch file's last flush, on a full disk
+            self._files.close()
+
+    def scratch(self) -> IO[bytes]:
+        """A nameless file beside the output, since the usual folder for them is often in memory."""
+        return self._files.enter_context(tempfile.TemporaryFile(dir=self._path.parent))
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            advice = " Its records are safe, and the same command resumes." if self.tally.done else ""
+            raise LongstrideError(f"Cannot write {self.name}: {error.strerror}.{advice}") from error
+
+    def read(self) -> None:
+        """Finds what an earlier run has done."""
+        with self.explained(), self._reader() as file:
+            if not _opens_like_a_record(file.read(1024)):
+                raise OptionError(
+                    f"{self.name} exists, and longstride batch did not write it. Choose another output."
+                )
+            file.seek(0)
+            for number, line in enumerate(file, 1):
+                record = _parse(line)
+                if record is not None:
+                    self._check(record, number)
+                    self._note(record, self._end)
+                elif not line.endswith(b"\n") and _opens_like_a_record(line):
+                    break  # torn
+                elif line.strip():
+                    raise self._damaged(number, "is not a whole record")
+                self._end += len(line)
+
+    def repair(self) -> None:
+        """Drops a torn last line, or ends a whole one."""
+        with self.explained():
+            if os.fstat(self._file).st_size > self._end:
+                os.ftruncate(self._file, self._end)
+            if self._end and os.pread(self._file, 1, self._end - 1) != b"\n":
+                self._end += os.write(self._file, b"\n")
+
+    def __contains__(self, index: int) -> bool:
+        return self._start_of(index) is not None
+
+    def append(self, record: Json) -> None:
+        data = records.encode(record)
+        with self.explained():
+            try:
+                rest = memoryview(data)
+                while rest:
+                    rest = rest[os.write(self._file, rest) :]
+                self._note(record, self._end)
+            except OSError:
+                os.ftruncate(self._file, self._end)
+                raise
+        self._end += len(data)
+
+    def sync(self) -> None:
+        with self.explained():
+            os.fsync(self._file)
+
+    def finish(self) -> None:
+        """Puts the records in the input's order. The file is whole at every moment."""
+        self.sync()
+        if self._in_order:
+            return
+        ordered = self._path.with_name(f".{self._path.name[:50]}.{os.fstat(self._file).st_ino}.sorting")
+        with self.explained():
+            try:
+                with ordered.open("wb") as copy, self._reader() as file:
+                    shutil.copymode(self._path, ordered)
+                    for index in range(self.tally.done):
+                        start = self._start_of(index)
+                        assert start is not None
+                        file.seek(start)
+                        copy.write(file.readline().removeprefix(codecs.BOM_UTF8))
+                    copy.flush()
+                    os.fsync(copy.fileno())
+                ordered.replace(self._path)
+            finally:
+                ordered.unlink(missing_ok=True)
+
+    def check_place(self) -> None:
+        """Records that go to a file that has been deleted or replaced are lost."""
+        if not _is_at(self._file, self._path):
+            raise LongstrideError(f"{self.name} was moved, deleted or replaced while the job was running.")
+
+    def _lock(self) -> int:
+        existed = self._path.exists()
+        file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        self._files.callback(os.close, file)
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if _is_at(file, self._path):  # or its last holder has just replaced it
+                if not existed:
+                    self._files.callback(self._remove_if_empty, file)
+                return file
+        raise LongstrideError(f"Another job is writing {self.name}. Wait for it, or choose another output.")
+
+    def _remove_if_empty(self, file: int) -> None:
+        if not os.fstat(file).st_size and _is_at(file, self._path):
+            self._path.unlink()
+
+    def _reader(self) -> IO[bytes]:
+        os.lseek(self._file, 0, os.SEEK_SET)
+        return open(self._file, "rb", closefd=False)
+
+    def _check(self, record: Json, number: int) -> None:
+        if record[records.VERSION_KEY] != records.VERSION:
+            raise OptionError(f"{self.name} was written by a later Longstride. Upgrade to resume it.")
+        index, job = record.get("index"), record.get("job")
+        if not (type(index) is int and 0 <= index < 1 << 36 and isinstance(job, dict)):
+            raise self._damaged(number, "is not a whole record")
+        self.job = self.job or job
+        if job != self.job:
+            raise self._damaged(number, "is from another job")
+        if index in self:
+            raise self._damaged(number, "repeats an earlier record")
+
+    def _damaged(self, number: int, fault: str) -> OptionError:
+        return OptionError(f"Line {number} of {self.name} {fault}. Delete that line, and the job can resume.")
+
+    def _note(self, record: Json, start: int) -> None:
+        os.pwrite(self._slots, (start + 1).to_bytes(_SLOT_BYTES), record["index"] * _SLOT_BYTES)
+        self._in_order &= record["index"] == self.tally.done
+        self.tally.done += 1
+        self.tally.failed += record.get("error") is not None
+        self.tally.cut_short += records.is_cut_short(record)
+
+    @property
+    def last_index(self) -> int:
+        return os.fstat(self._slots).st_size // _SLOT_BYTES - 1
+
+    def _start_of(self, index: int) -> int | None:
+        slot = int.from_bytes(os.pread(self._slots, _SLOT_BYTES, index * _SLOT_BYTES))
+        return slot - 1 if slot else None
+
+
+def _is_at(file: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _opens_like_a_record(data: bytes) -> bool:
+    """After a power cut, a file may end in zeros."""
+    start = data.removeprefix(codecs.BOM_UTF8).lstrip().rstrip(b"\0")
+    return records.OPENING.startswith(start[: len(records.OPENING)])
+
+
+def _parse(line: bytes) -> Json | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) and records.VERSION_KEY in record else None

@@ -1,0 +1,68 @@
+"""A line of the output: OpenAI's batch output object, with fields of ours. docs/batch.md specifies it."""
+
+import json
+from dataclasses import dataclass
+
+from longstride.batch.identity import Identity
+from longstride.server.errors import ApiError
+from longstride.server.protocols.errors import openai_error
+from longstride.server.protocols.fields import Json
+from longstride.server.protocols.reply import new_id
+
+VERSION = 1
+VERSION_KEY = "longstride_batch"
+OPENING = f'{{"{VERSION_KEY}":'.encode()  # by which even a torn record is known for ours
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a request was in the input."""
+
+    index: int
+    line: int
+    custom_id: str | int | None
+
+
+def answered(place: Place, job: Identity, body: Json) -> Json:
+    return _record(place, job, _response(200, body), None)
+
+
+def refused(place: Place, job: Identity, error: ApiError) -> Json:
+    body = openai_error(error)
+    details = {"code": error.code or body["error"]["type"], "message": str(error), "param": error.param}
+    return _record(place, job, _response(error.status, body), details)
+
+
+def unreadable(place: Place, job: Identity, message: str, param: str | None) -> Json:
+    return _record(place, job, None, {"code": "invalid_line", "message": message, "param": param})
+
+
+def encode(record: Json) -> bytes:
+    """ASCII only, so that nothing in it can act on a terminal, or look like the end of a line."""
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+
+
+def is_cut_short(record: Json) -> bool:
+    match record.get("response"):
+        case {"body": {"status": "incomplete"}}:
+            return True
+        case {"body": {"choices": [*choices]}}:
+            return any(isinstance(c, dict) and c.get("finish_reason") == "length" for c in choices)
+    return False
+
+
+def _response(status: int, body: Json) -> Json:
+    return {"status_code": status, "request_id": new_id("req_"), "body": body}
+
+
+def _record(place: Place, job: Identity, response: Json | None, error: Json | None) -> Json:
+    return {
+        VERSION_KEY: VERSION,
+        "id": new_id("batch_req_"),
+        "custom_id": place.custom_id,
+        "line": place.line,
+        "index": place.index,
+        "response": response,
+        "error": error and error | {"line": place.line},
+        "job": job,
+    }

@@ -1,0 +1,141 @@
+"""From an item to the request that it stands for, and on to the reply that the server would give."""
+
+import hashlib
+import json
+import reprlib
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from longstride.batch.items import Item
+from longstride.batch.template import Template, find_field
+from longstride.errors import GenerationError, RequestError
+from longstride.sampling import SamplingParams
+from longstride.server.backend import Backend, Query, Started
+from longstride.server.body import parse_json
+from longstride.server.errors import ApiError
+from longstride.server.protocols.chat import ChatBody
+from longstride.server.protocols.completions import CompletionBody
+from longstride.server.protocols.fields import Json
+from longstride.server.protocols.generation import GenerationBody
+from longstride.server.protocols.responses import ResponsesBody
+
+_ROUTES: dict[str, type[GenerationBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+}
+_CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A body for a route, not yet checked."""
+
+    route: type[GenerationBody]
+    data: Json
+    from_prompt: bool = False
+
+
+def custom_id(item: Item) -> str | int | None:
+    for name in ("custom_id", "id"):
+        with suppress(RequestError):  # two columns of that name
+            key = find_field(name, item.fields)
+            if key is not None and type(value := item.fields[key]) in (str, int):
+                return value if isinstance(value, int) else str(value)
+    return None
+
+
+def read_request(item: Item, template: Template | None, raw: bool) -> Request:
+    if item.fault:
+        raise RequestError(item.fault)
+    if template:
+        return _from_prompt(template.fill(item.fields), {}, raw)
+    fields = {key.strip().lower(): value for key, value in item.fields.items() if value is not None}
+    given = [name for name in ("prompt", "messages") if name in fields]
+    if len(given) > 1:
+        raise RequestError("It has both prompt and messages. Give one.")
+    if "messages" in fields:
+        return Request(ChatBody, fields)
+    if "prompt" in fields:
+        return _from_prompt(fields.pop("prompt"), fields, raw)
+    if not isinstance(fields.get("body"), dict):
+        raise RequestError(
+            "It needs prompt, messages, or a url and a body object. Or else give a --template."
+        )
+    url, method = fields.get("url"), fields.get("method", "POST")
+    if not isinstance(url, str) or url not in _ROUTES:
+        raise RequestError(f"url must be one of {', '.join(_ROUTES)}, not {reprlib.repr(url)}.", "url")
+    if not isinstance(method, str) or method.upper() != "POST":
+        raise RequestError(f"method must be POST, not {reprlib.repr(method)}.", "method")
+    return Request(_ROUTES[url], fields["body"])
+
+
+def _from_prompt(prompt: object, fields: Json, raw: bool) -> Request:
+    """As `longstride run` takes a prompt."""
+    if not isinstance(prompt, str):
+        raise RequestError(f"prompt must be a string, not {reprlib.repr(prompt)}.", "prompt")
+    if not prompt:
+        raise RequestError("The prompt is empty.", "prompt")
+    if raw:
+        return Request(CompletionBody, fields | {"prompt": prompt}, from_prompt=True)
+    return Request(ChatBody, fields | {"messages": [{"role": "user", "content": prompt}]}, from_prompt=True)
+
+
+def default_seed(index: int) -> int:
+    """Depends on a request's place alone, so that any run of a job gives the same answers.
+
+    It is part of the output's format. 53 bits survive a JSON reader that has only doubles.
+    """
+    return int.from_bytes(hashlib.sha256(str(index).encode()).digest()[:8]) >> 11
+
+
+class Call:
+    """One request's way through the server's protocol code. Both steps raise what the server would send."""
+
+    def __init__(self, request: Request, flags: dict[str, Any], index: int) -> None:
+        self._route = request.route
+        self._body: GenerationBody | None = None
+        try:
+            self._body = body = request.route.read(parse_json(bytearray(json.dumps(request.data).encode())))
+            query = body.query()
+            params = _with_flags(request, body, query, {"seed": default_seed(index)} | flags)
+            self.query = replace(query, params=params, streamed=False)
+        except Exception as error:
+            raise self._as_sent(error) from None
+
+    async def reply(self, backend: Backend) -> Json:
+        assert self._body is not None
+        try:
+            async with aclosing(backend.generate(self.query)) as batches:
+                [started] = await anext(batches)
+                assert isinstance(started, Started)
+                reply = self._body.reply(backend.name, started)
+                async for events in batches:
+                    for event in events:
+                        reply.record(event)
+            return reply.whole()
+        except Exception as error:
+            raise self._as_sent(error) from None
+
+    def _as_sent(self, cause: Exception) -> ApiError:
+        if isinstance(cause, GenerationError):  # its record tells of it, where the server would log it
+            return ApiError(str(cause), 500)
+        if self._body and isinstance(cause, ApiError | RequestError):
+            cause = self._body.respelled(cause)
+        error = ApiError.wrapping(cause)
+        error.param = error.param and self._route.spelling.get(error.param, error.param)
+        return error
+
+
+def _with_flags(
+    request: Request, body: GenerationBody, query: Query, flags: dict[str, Any]
+) -> SamplingParams:
+    """Flags fill in what the request leaves out. One with its own format or tools takes no constraint."""
+    params, given = query.params, body.model_fields_set
+    values = {name: value for name, value in flags.items() if getattr(params, name) is None}
+    if params.constrained or query.tool_use or "response_format" in given:
+        values = {name: value for name, value in values.items() if name not in _CONSTRAINTS}
+    if request.route is CompletionBody and "max_tokens" not in given:  # the route's own default is 16
+        values["max_tokens"] = flags.get("max_tokens", None if request.from_prompt else params.max_tokens)
+    return replace(params, **values)

@@ -1,0 +1,171 @@
+"""An output that is already there: resumed if it is this job's, and otherwise left as it is."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from longstride import LongstrideError, OptionError
+from tests.batch.jobs import Silent, read, run_job, settled, write
+from tests.checkpoints.gguf_files import random_gguf
+from tests.support.models import random_model
+
+LINES = [*({"prompt": f"line {n}", "max_tokens": 9 - n} for n in range(5)), "oops"]
+FLAGS = {"temperature": 0.9, "stop": ["zz"]}
+
+
+@pytest.fixture(scope="module")
+def whole(tiny_folder, tmp_path_factory):
+    """The lines of the job's output, when nothing stops it."""
+    folder = tmp_path_factory.mktemp("whole")
+    run_job(tiny_folder, write(folder / "in", LINES), folder / "out", **FLAGS)
+    return (folder / "out").read_bytes().splitlines(keepends=True)
+
+
+@pytest.fixture
+def resume(tiny_folder, tmp_path):
+    def resume(data, model=tiny_folder, lines=LINES, **changes):
+        (tmp_path / "out").write_bytes(data)
+        settings = {name: value for name, value in (FLAGS | changes).items() if value is not None}
+        return run_job(model, write(tmp_path / "in", lines), tmp_path / "out", **settings)
+
+    return resume
+
+
+@pytest.fixture
+def refuses(resume, tmp_path):
+    def refuses(data, cause, **changes):
+        with pytest.raises(OptionError, match=cause):
+            resume(data, **changes)
+        assert (tmp_path / "out").read_bytes() == data
+
+    return refuses
+
+
+@pytest.mark.parametrize(
+    ("kept", "torn"),
+    [([], 0), ([], 3), ([], 90), ([4, 1], 1), ([4, 1], -2), ([4, 1], -1), ([5, 4, 3, 2, 1], -1)],
+    ids=str,
+)
+def test_it_resumes_from_any_point_with_the_same_answers(resume, whole, tmp_path, kept, torn):
+    records = resume(b"".join(whole[n] for n in kept) + whole[0][:torn])
+    assert settled(records) == settled(list(map(json.loads, whole)))
+    assert all(records[n] == json.loads(whole[n]) for n in kept)  # not answered again
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+
+
+def test_it_resumes_after_an_editor_and_a_power_cut(resume, whole):
+    data = b"\xef\xbb\xbf" + whole[3].replace(b"\n", b"\r\n\r\n") + whole[1] + b"\0" * 99
+    assert settled(resume(data)) == settled(list(map(json.loads, whole)))
+
+
+def test_what_cannot_change_an_answer_may_change(resume, whole, tiny_folder, tmp_path):
+    moved = shutil.copytree(tiny_folder, tmp_path / "moved")
+    lines = [f"{line if isinstance(line, str) else json.dumps(line)}\r" for line in LINES]
+    engine = {"threads": 2, "drafters": "auto", "cache_memory": "1MB"}
+    records = resume(whole[2], model=moved, lines=lines, engine=engine)
+    expected = b"".join(whole).decode().replace(str(tiny_folder), str(moved)).splitlines()
+    assert settled(records[3:]) == settled(list(map(json.loads, expected[3:])))
+
+
+def test_a_resumed_job_keeps_its_context(tiny_folder, tmp_path):
+    source, output = write(tmp_path / "in", [{"prompt": "a", "ignore_eos": True}] * 2), tmp_path / "out"
+    records = run_job(tiny_folder, source, output, engine={"context": 32})
+    write(output, records[:1])
+    assert settled(run_job(tiny_folder, source, output)) == settled(records)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"lines": LINES[:-1]}, "the input has changed"),
+        ({"lines": [*LINES[:-1], "oopz"]}, "the input has changed"),
+        ({"engine": {"weights": "q4"}}, "--weights was auto"),
+        ({"engine": {"context": 64}}, "--context was 512"),
+        ({"temperature": 0, "seed": 0}, "--seed was not given then, and --temperature was 0.9"),
+        ({"stop": ["z"]}, "--stop has changed"),
+        ({"stop": None}, "--stop was given then"),
+        ({"raw": True}, "--raw was not given"),
+        ({"template": "{prompt}!"}, "--template was not given"),
+        ({"json_schema": "{}"}, "--json-schema was not given"),
+    ],
+)
+def test_a_changed_job_is_refused(refuses, whole, changes, cause):
+    refuses(whole[0] + whole[1][:50], cause, **changes)
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"template": "{{ 1 }}"}, {"generation": {"top_k": 1}}])
+def test_a_changed_model_is_refused(refuses, whole, tmp_path, change):
+    refuses(whole[0], "the model has changed", model=random_model(tmp_path / "model", **change))
+
+
+def test_a_changed_gguf_model_is_refused(resume, refuses, tmp_path):
+    model = random_gguf(tmp_path)
+    resume(b"", model=model)
+    random_gguf(tmp_path, metadata={"general.sampling.top_k": 1})
+    refuses((tmp_path / "out").read_bytes(), "the model has changed", model=model)
+
+
+@pytest.mark.parametrize("data", [b"notes", b"\n\nnotes\n", b'{"id":"batch_req_1","custom_id":"a"}', b"{}\n"])
+def test_a_file_that_is_not_ours_is_never_written(refuses, data):
+    refuses(data, "did not write it")
+
+
+def test_a_damaged_output_is_refused_by_its_line(refuses, whole):
+    refuses(whole[0] + whole[1][:50] + b"\n" + whole[2], "Line 2 of .* is not a whole record")
+    refuses(whole[0] + b"my notes", "Line 2 of .* is not a whole record")
+    refuses(whole[0] + whole[1] + whole[0], "Line 3 of .* repeats")
+    refuses(whole[0] + whole[1].replace(b"auto", b"q4"), "Line 2 of .* is from another job")
+    refuses(whole[0].replace(b'"index":0', b'"index":6'), "does not hold")
+    refuses(whole[0].replace(b'batch":1', b'batch":2'), "later Longstride")
+
+
+def test_a_second_job_on_one_output_is_refused(tiny_folder, tmp_path):
+    def start_another():
+        with pytest.raises(LongstrideError, match="Another job is writing"):
+            run_job(tiny_folder, source, tmp_path / "link")
+        refusals.append(1)
+
+    source, rival, refusals = write(tmp_path / "in", LINES), Silent(), []
+    rival.started = start_another
+    (tmp_path / "link").symlink_to("out")
+    assert len(run_job(tiny_folder, source, tmp_path / "out", observer=rival)) == len(LINES)
+    assert refusals == [1]
+
+
+def test_an_output_that_is_replaced_midway_is_left_alone(tiny_folder, tmp_path):
+    meddler = Silent()
+    meddler.started = lambda: write(tmp_path / "notes", ["mine"]).replace(tmp_path / "out")
+    with pytest.raises(LongstrideError, match="replaced while the job was running"):
+        run_job(tiny_folder, write(tmp_path / "in", LINES), tmp_path / "out", observer=meddler)
+    assert (tmp_path / "out").read_text() == "mine\n"
+
+
+def test_sorting_keeps_a_link_and_a_files_permissions(tiny_folder, tmp_path):
+    (tmp_path / "private").touch(0o600)
+    (tmp_path / "out").symlink_to("private")
+    run_job(tiny_folder, write(tmp_path / "in", LINES), tmp_path / "out")
+    assert [record["line"] for record in read(tmp_path / "private")] == [1, 2, 3, 4, 5, 6]
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+
+
+def test_an_output_in_format_1_resumes_with_the_answers_that_it_had(tiny_folder, tmp_path):
+    """Users keep such files. The fixture must never be written anew."""
+    # Libraries may lay out the model's files differently, so its digest is worked out as the format says.
+    files = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    digests = [hashlib.sha256((tiny_folder / f).read_bytes()).digest() for f in [*files, "model.safetensors"]]
+    records = read(Path(__file__).with_name("format_1.jsonl"))
+    for record in records:
+        record["job"]["model"] = hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+    source = write(tmp_path / "in.csv", ["id;text", "a;one", "b;two;three", "", 'c;"fo\nur"', "d;five"])
+    output = write(tmp_path / "out", [records[3], records[1]])
+    flags = {"max_tokens": 6, "temperature": 0.9, "stop": ["é"], "json_schema": '{"type": "string"}'}
+    resumed = run_job(tiny_folder, source, output, template="Say {text}", **flags)
+    assert resumed[1::2] == records[1::2]
+    for old, new in zip(records[::2], resumed[::2], strict=True):
+        assert all(new[key] == old[key] for key in ("longstride_batch", "custom_id", "line", "index", "job"))
+        assert all(
+            new["response"]["body"][key] == old["response"]["body"][key] for key in ("choices", "seed")
+        )
