@@ -62,7 +62,7 @@ class Scheduler:
         elif sequence in self.running:
             self.running.remove(sequence)
             self._pool.close(sequence.table, sequence.tokens, sequence.cursor)
-            sequence.cursor = 0
+            sequence.cursor, sequence.walked = 0, False
 
     def _preempt_youngest(self) -> Sequence:
         youngest = self.running[-1]

@@ -46,6 +46,7 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.prompt_length = len(request.prompt)
         self.cursor = 0
+        self.walked = False  # in its last pass: only then is the hidden state that a head reads in the cache
         self.table = PageTable(request.cache_salt)
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.cache_salt, self.prediction = request.cache_salt, request.prediction

@@ -79,11 +79,13 @@ class Engine:
         sequence, table = work.sequence, work.sequence.table
         if work.path:
             self.program.keep_path(span, work.path)
-        sequence.cursor = work.end + len(work.path)
+        sequence.cursor, sequence.walked = work.end + len(work.path), work.walks
         if work.tree is not None:
             self.pool.shrink(table, len(sequence.tokens))
-        if sequence.cursor // PAGE_SLOTS > table.sealed or not work.decoding:
-            self.pool.share(table, sequence.tokens, sequence.cursor)
+        # Sharing may swap a full page for a prompt's, which lacks the hidden state that a head reads next.
+        shared = sequence.cursor - (work.walks and sequence.cursor % PAGE_SLOTS == 0)
+        if shared // PAGE_SLOTS > table.sealed or not work.decoding:
+            self.pool.share(table, sequence.tokens, shared)
         if self.speculator:
             self.speculator.learn(work)
             self.speculator.show(work, self.program.logits)

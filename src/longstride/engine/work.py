@@ -29,7 +29,7 @@ class Work:
         self.count = count  # of the sequence's own tokens
         self.end = sequence.cursor + count
         self.walks = self.end == len(sequence.tokens)  # the rows reach its last token, so it emits
-        self.decoding = self.walks and count == 1 and self.end > sequence.prompt_length
+        self.decoding = self.walks and sequence.walked
         self.wanted = max(0, self.end - sequence.first_wanted_row)  # of those, the last that need logits
         self.tree: DraftTree | None = None
         self.nodes: list[int] = []  # the tree's nodes that get a row; a node's index here is its place
