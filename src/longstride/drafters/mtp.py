@@ -4,6 +4,7 @@ The model's pass leaves there all that the head reads, for whichever tokens were
 them. So the head has no cursor, and nothing to roll back.
 """
 
+from longstride._native import PANEL
 from longstride.cache import PageTable
 from longstride.drafters.draft import Draft, DraftSubject
 from longstride.drafters.scoring import SCRATCH, ScoringDrafter, Scratch
@@ -40,14 +41,18 @@ class MtpDrafter(ScoringDrafter):
         self._shortlists.pop(subject, None)
 
     def _scratch(self, draft: Draft) -> Scratch | None:
-        subject, common = draft.subject, self._program.common_tokens
+        subject = draft.subject
         assert draft.pool is not None
         length = len(subject.tokens)
         room = draft.pool.grow(subject.table, length + SCRATCH) - length
+        return _InModelCache(subject.tokens, subject.table, room, self._shortlist(draft))
+
+    def _shortlist(self, draft: Draft) -> list[int]:
+        """Other drafters' guesses are on it, or the head would seem to rule them out."""
+        subject, common = draft.subject, self._program.common_tokens
         if common is None:
-            return _InModelCache(subject.tokens, subject.table, room, [])
+            return []
         if subject not in self._shortlists:
             self._shortlists[subject] = Shortlist(common)
-        return _InModelCache(
-            subject.tokens, subject.table, room, self._shortlists[subject].after(subject.tokens)
-        )
+        guessed = [token // PANEL for token in draft.tree.tokens]
+        return self._shortlists[subject].after(subject.tokens) + guessed

@@ -123,7 +123,7 @@ class ScoringDrafter(Drafter, ABC):
             if ready and not (guided and draft.guide_at(node) is None):
                 growth.depths[node] = growth.depths[parent] + 1
                 if (
-                    growth.depths[node] < draft.max_depth
+                    growth.depths[node] < min(draft.max_depth, draft.max_nodes)
                     and draft.tree.tokens[node] < self._program.vocabulary
                 ):
                     nodes.append(node)
@@ -158,6 +158,8 @@ class ScoringDrafter(Drafter, ABC):
         confidences = _softmax(
             [(token, score) for token, score in scores if not guide or guide.allows(token)]
         )
+        if not confidences:  # as when a shortlist has no legal token: others' guesses stand as they are
+            return
         for token, child in tree.children.get(node, {}).items():
             if not guide or draft.guide_at(child):
                 feature = _feature(confidences.get(token, 0.0), tree.likelihoods[child])

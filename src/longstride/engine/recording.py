@@ -32,7 +32,7 @@ def record_model(name: str | os.PathLike[str], options: EngineOptions, progress:
     checkpoint = open_checkpoint(name, progress=progress, check_config=read_architecture)
     architecture, weights = read_architecture(checkpoint.config), Weights(checkpoint, options.weight_format())
     tokenizer = Tokenizer.from_checkpoint(checkpoint)
-    # No drafter is cut to 4 bits: a small model would lose 15% of its tokens a step, to save 6% of the step.
+    # A draft is never cut to 4 bits: a small model would lose 15% of its tokens a step, to save 6% of it.
     draft_format = options.weight_format() if options.weights == "bf16" else None
 
     def check_draft(config: Config) -> None:

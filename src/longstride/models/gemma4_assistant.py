@@ -68,8 +68,9 @@ def read(config: Config, name: str, target: Architecture, target_weights: Weight
     refusal = f"{name} cannot draft for {target_weights.model}"
     if not isinstance(target, Gemma) or target.third_generation:
         raise ModelError(f"{refusal}: it is an assistant for Gemma 4, which that model is not.")
+    unified = "unified" in config.text("model_type")
     sizes = {
-        "hidden size": (config.integer("backbone_hidden_size", 1536), target.hidden),
+        "hidden size": (config.integer("backbone_hidden_size", 3840 if unified else 1536), target.hidden),
         "vocabulary size": (own.vocabulary, target.vocabulary),
     }
     theirs = {kind.name: kind for kind in target.layers}

@@ -4,8 +4,11 @@ The entry for token i and the state at i - 1 lies in slot i, so it depends only 
 as the model's own entries do. Slot 0 has none. The model's pass writes them all, from its true states.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from longstride.errors import ModelError
 from longstride.graph import Graph, Value
 from longstride.models.qwen3_5 import Qwen35
 
@@ -15,6 +18,17 @@ COMMON_TOKENS = 32768
 _LAYER, _STATES = "mtp.layers.0", "mtp.states"
 
 
+@contextmanager
+def _optional() -> Iterator[None]:
+    """The head is loaded unasked, so a fault in its tensors must say how to do without."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(
+            f"{error} The model runs without the drafter 'mtp': name others with --drafters, or drafters=."
+        ) from error
+
+
 @dataclass(frozen=True)
 class MtpHead:
     target: Qwen35
@@ -22,8 +36,10 @@ class MtpHead:
 
     def follow(self, g: Graph, states: Value) -> None:
         g.remember(_STATES, states)
-        self._store_keys(g)
+        with _optional():
+            self._store_keys(g)
 
+    @_optional()
     def logits(self, g: Graph) -> Value:
         model = self.target
         x, normed, rotations = self._store_keys(g)
