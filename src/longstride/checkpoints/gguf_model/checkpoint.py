@@ -6,12 +6,23 @@ from longstride.checkpoints.checkpoint import Checkpoint
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model.container import Container
 from longstride.checkpoints.gguf_model.decoder import Decoder, Llama
+from longstride.checkpoints.gguf_model.gemma import Gemma3, Gemma4, Gemma4Assistant
 from longstride.checkpoints.gguf_model.header import ARCHITECTURE
+from longstride.checkpoints.gguf_model.qwen35 import Qwen35
 from longstride.checkpoints.gguf_model.vocabulary import Vocabulary
 from longstride.checkpoints.tensor import Tensor
 from longstride.errors import ModelError
 
-_ARCHITECTURES: dict[str, type[Decoder]] = {"llama": Llama, "qwen2": Decoder, "qwen3": Decoder}
+_ARCHITECTURES: dict[str, type[Decoder]] = {
+    "llama": Llama,
+    "qwen2": Decoder,
+    "qwen3": Decoder,
+    "qwen35": Qwen35,
+    "qwen35moe": Qwen35,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4-assistant": Gemma4Assistant,
+}
 _SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",

@@ -1,11 +1,11 @@
 """Undoes llama.cpp's conversion of a plain decoder. Other architectures extend this one."""
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
@@ -16,12 +16,18 @@ from longstride.errors import ModelError
 ROPE_DIVISORS = "rope_freqs.weight"
 
 _IN_LAYER = re.compile(r"blk\.(\d{1,6})\.(.+)", re.ASCII)
+_OF_EXPERT = re.compile(r"(\w+)\.(\d+)\.weight", re.ASCII)
+_EXPERTS = re.compile(r"ffn_(gate|up|gate_up|down)_exps\.weight")
+_MOST_TENSORS = 1 << 18
+
+_T = TypeVar("_T")
 
 
 class Decoder:
     """A GGUF model's config and tensors, as transformers names and arranges them."""
 
-    # From GGUF's names to transformers'. A key without `.weight` stands for a weight and its bias.
+    # From GGUF's names to transformers'. A key without `.weight` stands for a weight and its bias,
+    # and `{}` for the number of an expert.
     names: ClassVar[dict[str, str]] = {
         "token_embd": "model.embed_tokens",
         "output_norm": "model.norm",
@@ -40,6 +46,7 @@ class Decoder:
         "ffn_up": "mlp.up_proj",
         "ffn_down": "mlp.down_proj",
     }
+    unused: ClassVar[tuple[str, ...]] = (ROPE_DIVISORS,)  # how the names start that the model never reads
 
     def __init__(self, container: Container, architecture: str) -> None:
         self.architecture = architecture
@@ -51,17 +58,19 @@ class Decoder:
         self.head_size = self.settings.integer("attention.key_length", self.hidden // self.heads)
         if self.layers > len(container.tensors):
             raise self.error(f"it has {len(container.tensors)} tensors, too few for {self.layers} layers")
+        self.experts = self.settings.integer("expert_count", 0, minimum=0)
+        self._kv_heads = self.per_layer("attention.head_count_kv", self.heads)
 
     def error(self, fault: str) -> ModelError:
         return ModelError(f"Cannot run {self.settings.source}: {fault}.")
 
     def config(self) -> dict[str, object]:
-        if self.settings.integer("expert_count", 0, minimum=0):
+        if self.experts:
             raise self.error(f"a mixture of experts is not supported for '{self.architecture}'")
         return self.common_config() | {
             "model_type": self.architecture,
             "intermediate_size": self.settings.integer("feed_forward_length"),
-            "num_key_value_heads": self.kv_heads(),
+            "num_key_value_heads": self.kv_heads(0),
             "attention_bias": "blk.0.attn_output.bias" in self.stored.tensors,
             "mlp_bias": "blk.0.ffn_down.bias" in self.stored.tensors,
             "rope_parameters": self.rope(),
@@ -81,8 +90,19 @@ class Decoder:
             "tie_word_embeddings": "output.weight" not in self.stored.tensors,
         }
 
-    def kv_heads(self) -> int:
-        return self.settings.integer("attention.head_count_kv", self.heads)
+    def kv_heads(self, layer: int) -> int:
+        return self._kv_heads[layer]
+
+    def per_layer(self, key: str, default: int | None = None) -> list[int]:
+        """A setting is one number for all layers, or a list with one for each."""
+        if not isinstance(self.settings.get(key), list):
+            value = self.settings.integer(key) if default is None else self.settings.integer(key, default)
+            return [value] * self.layers
+        return self._one_for_each_layer(key, self.settings.integers(key))
+
+    def layer_flags(self, key: str) -> list[bool]:
+        flags = self.settings.get(key)
+        return self._one_for_each_layer(key, list(map(bool, flags)) if isinstance(flags, list) else [])
 
     def rope(self) -> dict[str, object]:
         scaling = self.settings.under("rope.scaling.")
@@ -118,39 +138,43 @@ class Decoder:
         return {
             self.translate(name): partial(self._restored, name, read)
             for name, read in self._unfused().items()
-            if name != ROPE_DIVISORS
+            if not name.startswith(self.unused)
         }
 
     def translate(self, name: str) -> str:
-        match = _IN_LAYER.fullmatch(name)
-        prefix, table, key = (
-            (self.layer_prefix(int(match[1])), self.layer_names, match[2])
-            if match
-            else ("", self.names, name)
-        )
+        prefix, table, key, expert = "", self.names, name, ""
+        if match := _IN_LAYER.fullmatch(name):
+            prefix, table, key = self.layer_prefix(int(match[1])), self.layer_names, match[2]
+            if match := _OF_EXPERT.fullmatch(key):
+                key, expert = f"{match[1]}.{{}}.weight", match[2]
         stem, _, suffix = key.rpartition(".")
         if key in table:
             return prefix + table[key]
-        return f"{prefix}{table[stem]}.{suffix}" if stem in table else name
+        return f"{prefix}{table[stem].format(expert)}.{suffix}" if stem in table else name
 
     def stored_name(self, name: str) -> str | None:
         """What GGUF calls the tensor that transformers calls `name`."""
-        keys = [
-            *self.names,
-            *(f"blk.{n}.{key}" for n in re.findall(r"\.(\d+)\.", name) for key in self.layer_names),
-        ]
+        layers = (n for n in range(self.layers) if name.startswith(self.layer_prefix(n)))
+        keys = [*self.names, *(f"blk.{layer}.{key}" for layer in layers for key in self.layer_names)]
         candidates = (key + suffix for key in keys for suffix in ("", ".weight", ".bias"))
         return next((stored for stored in candidates if self.translate(stored) == name), None)
 
     def layer_prefix(self, layer: int) -> str:
         return f"model.layers.{layer}."
 
-    def fused_parts(self, layer: int, stem: str) -> dict[str, int]:
-        """The names and heights of the tensors that the converter may have stacked as `stem`."""
-        if stem != "attn_qkv":
-            return {}
-        keys = self.kv_heads() * self.head_size
-        return {"attn_q": self.heads * self.head_size, "attn_k": keys, "attn_v": keys}
+    def attention_rows(self, layer: int) -> Iterable[int]:
+        """Of the queries, keys and values."""
+        keys = self.kv_heads(layer) * self.head_size
+        return self.heads * self.head_size, keys, keys
+
+    def fused_parts(self, layer: int, key: str, shape: tuple[int, ...]) -> Iterable[tuple[str, int]]:
+        """The names and heights of the tensors that the converter stacked into this one, if it did."""
+        if key in ("attn_qkv.weight", "attn_qkv.bias"):
+            return zip(("attn_q", "attn_k", "attn_v"), self.attention_rows(layer), strict=True)
+        if (match := _EXPERTS.fullmatch(key)) and len(shape) == 3:
+            roles = match[1].split("_")
+            return ((f"ffn_{role}.{n}", shape[1] // len(roles)) for n in range(shape[0]) for role in roles)
+        return ()
 
     def restore(self, stem: str, tensor: Tensor) -> Tensor:
         """Undoes what the converter did to a tensor's values. `stem` is its name less layer and suffix."""
@@ -162,18 +186,30 @@ class Decoder:
         return replace(tensor, name=self.translate(name))
 
     def _unfused(self) -> dict[str, Callable[[], Tensor]]:
-        tensors = {}
+        tensors: dict[str, Callable[[], Tensor]] = {}
         for name, read in self.stored.tensors.items():
-            match = _IN_LAYER.fullmatch(name)
-            stem, _, suffix = match[2].rpartition(".") if match else ("", "", "")
-            if not match or not (parts := self.fused_parts(int(match[1]), stem)):
+            shape, end = self.stored.shapes[name], 0
+            if (match := _IN_LAYER.fullmatch(name)) and int(match[1]) < self.layers:
+                for part, rows in self.fused_parts(int(match[1]), match[2], shape):
+                    part_name = f"blk.{match[1]}.{part}.{name.rpartition('.')[2]}"
+                    if part_name in tensors or part_name in self.stored.tensors:
+                        raise self.error(f"it has both '{name}' and '{part_name}'")
+                    if len(tensors) > _MOST_TENSORS:
+                        raise self.error(f"with its experts, it has over {_MOST_TENSORS:,} tensors")
+                    tensors[part_name] = partial(_part, read, slice(end, end + rows))
+                    end += rows
+            if not end:
                 tensors[name] = read
-                continue
-            if self.stored.shapes[name][0] != sum(parts.values()):
-                raise self.error(f"tensor '{name}' must have {sum(parts.values())} rows")
-            for (part, rows), end in zip(parts.items(), accumulate(parts.values()), strict=True):
-                tensors[f"blk.{match[1]}.{part}.{suffix}"] = partial(_part, read, slice(end - rows, end))
+            elif end != math.prod(shape[:-1] or shape):
+                raise self.error(f"tensor '{name}' has shape {shape}, but its settings imply {end} rows")
         return tensors
+
+    def _one_for_each_layer(self, key: str, values: list[_T]) -> list[_T]:
+        if len(values) != self.layers:
+            raise self.error(
+                f"'{self.architecture}.{key}' must have a value for each of {self.layers} layers"
+            )
+        return values
 
 
 class Llama(Decoder):
@@ -196,6 +232,11 @@ def select(tensor: Tensor, chosen: Rows) -> Tensor:
     if len(tensor.shape) == 1:
         return FloatTensor.of(tensor.name, tensor.to_float32()[chosen])
     return tensor.rows(chosen)
+
+
+def less_one(norm: Tensor) -> Tensor:
+    """Where a norm multiplies by 1 + w, the converter stores the sum."""
+    return FloatTensor.of(norm.name, norm.to_float32() - np.float32(1))
 
 
 def _part(read: Callable[[], Tensor], rows: slice) -> Tensor:
