@@ -10,8 +10,9 @@ import pytest
 from longstride._native import Format
 from longstride.checkpoints import open_checkpoint
 from longstride.checkpoints import tensor as tensor_module
+from longstride.checkpoints.packing import stack
 from longstride.errors import ModelError
-from tests.checkpoints.matrices import bits_per_weight, packed_weights
+from tests.checkpoints.matrices import RUNTIME, bits_per_weight, packed_weights
 from tests.checkpoints.model_files import raw_safetensors
 from tests.support.quantized import Scheme, pack, write_tensors
 
@@ -104,6 +105,19 @@ def test_bfloat16_scales_take_halves_only_if_they_fit(tmp_path, factor, bits):
     (tmp_path / "model.safetensors").write_bytes(raw_safetensors(shape + upper.tobytes() + codes, **entries))
     assert_holds(read(tmp_path), replace(rounded, scales=(upper.astype("<u4") << 16).view("<f4")).weights)
     assert bits_per_weight(read(tmp_path)) == bits
+
+
+@pytest.mark.parametrize("symmetric", EITHER)
+def test_a_matrix_that_needs_float32_scales_still_stacks_with_its_neighbours(tmp_path, symmetric):
+    schemes = [Scheme(CT, symmetric=symmetric, scale_type=name) for name in ("float16", "float32", "float16")]
+    rounded = [scheme.round(random_weights()) for scheme in schemes]
+    tensors = [
+        read(write(tmp_path / str(at), scheme.parts(rounded[at]), scheme.config))
+        for at, scheme in enumerate(schemes)
+    ]
+    (weights,) = stack(tensors, None)
+    matrix = weights.pack(RUNTIME, lambda _: None)
+    assert np.array_equal([*map(matrix.unpack_row, range(384))], np.concatenate([r.weights for r in rounded]))
 
 
 @pytest.mark.parametrize(("method", "label"), [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])

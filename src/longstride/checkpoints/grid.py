@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from longstride._native import Format, Scaling
 
 _LARGEST_SCALE = 65504.0  # a half's limit, far above any real scale
+_WIDER = {Scaling.half: Scaling.single, Scaling.half_zero: Scaling.single_zero}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,12 +26,17 @@ class Grid:
     shift: int = 0
     order: NDArray[np.int32] | None = None
 
-    def stacks_with(self, other: "Grid") -> bool:
-        if (self.format, self.scaling, self.span) != (other.format, other.scaling, other.span):
-            return False
+    def shared_with(self, other: "Grid") -> "Grid | None":
+        """Whichever of the two has a layout that holds both, if one has. Halves fit in float32."""
         if self.order is None or other.order is None:
-            return self.order is other.order
-        return np.array_equal(self.order, other.order)
+            same_order = self.order is other.order
+        else:
+            same_order = np.array_equal(self.order, other.order)
+        if not same_order or (self.format, self.span) != (other.format, other.span):
+            return None
+        if self.scaling in (other.scaling, _WIDER.get(other.scaling)):
+            return self
+        return other if other.scaling is _WIDER.get(self.scaling) else None
 
     def with_columns(self, order: NDArray[np.intp]) -> "Grid":
         """The grid of a tensor whose column j is this one's column order[j]."""

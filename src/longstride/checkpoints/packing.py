@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
+
 from longstride import _native
 from longstride._native import Format
 from longstride.checkpoints.grid import Grid
-from longstride.checkpoints.tensor import Tensor
+from longstride.checkpoints.tensor import Tensor, widen
 from longstride.errors import ModelError
 
 
@@ -19,7 +21,7 @@ def whole_panels(rows: int) -> int:
 class StackedWeights:
     """Matrices that read the same input, stacked so that one pass streams them all. Each starts a panel.
 
-    With a `grid`, they keep their own grids, which all stack with it. Without, they are rounded to `format`.
+    With a `grid`, they keep their own grids, which its layout holds. Without, they are rounded to `format`.
     """
 
     tensors: tuple[Tensor, ...]
@@ -50,11 +52,25 @@ class StackedWeights:
         for tensor, start in zip(self.tensors, self.starts, strict=True):
             grid = self.grid and tensor.grid
             for rows in tensor.blocks():
-                if not _pack_block(tensor, grid, rows, matrix, start + rows.start):
+                if not self._pack_block(tensor, grid, rows, matrix, start + rows.start):
                     raise damaged(tensor)
                 advance(row_bytes * (rows.stop - rows.start))
             tensor.release()
         return matrix
+
+    def _pack_block(
+        self, tensor: Tensor, grid: Grid | None, rows: slice, matrix: _native.Matrix, at: int
+    ) -> bool:
+        if grid is None:
+            dtype, data = tensor.read_floats(rows)
+            return matrix.pack(at, data.reshape(-1), _native.Dtype[dtype])
+        codes, scaling = tensor.read_grid(rows)
+        if not grid.is_sound(scaling):
+            return False
+        if self.grid and self.grid.scaling is not grid.scaling:
+            scaling = widen("f16", scaling).view(np.uint8)
+        matrix.pack_grid(at, len(codes), codes.reshape(-1), grid.fields, grid.shift, scaling.reshape(-1))
+        return True
 
     @property
     def _layout(self) -> _native.Layout:
@@ -78,9 +94,12 @@ def stack(
         grid = tensor.grid
         if grid and requested not in (Format.q8, grid.format):
             grid = None
-        if not runs or not _can_stack(runs[-1][0], grid):
-            runs.append((grid, []))
-        runs[-1][1].append(tensor)
+        last = runs[-1][0] if runs else None
+        shared = last.shared_with(grid) if last and grid else None
+        if shared or (runs and not last and not grid):
+            runs[-1] = (shared, [*runs[-1][1], tensor])
+        else:
+            runs.append((grid, [tensor]))
     return [StackedWeights(tuple(run), grid.format if grid else requested, grid) for grid, run in runs]
 
 
@@ -88,16 +107,3 @@ def damaged(tensor: Tensor) -> ModelError:
     return ModelError(
         f"Tensor '{tensor.name}' holds NaN, infinite or absurdly large values: the checkpoint is damaged."
     )
-
-
-def _can_stack(a: Grid | None, b: Grid | None) -> bool:
-    return a.stacks_with(b) if a and b else a is b
-
-
-def _pack_block(tensor: Tensor, grid: Grid | None, rows: slice, matrix: _native.Matrix, at: int) -> bool:
-    if grid is None:
-        dtype, data = tensor.read_floats(rows)
-        return matrix.pack(at, data.reshape(-1), _native.Dtype[dtype])
-    codes, scaling = tensor.read_grid(rows)
-    matrix.pack_grid(at, len(codes), codes.reshape(-1), grid.fields, grid.shift, scaling.reshape(-1))
-    return grid.is_sound(scaling)
