@@ -12,6 +12,7 @@ from longstride.checkpoints import tensor as tensor_module
 from longstride.checkpoints.ggml import ggml_tensor
 from longstride.checkpoints.packing import stack
 from longstride.errors import ModelError
+from longstride.graph import Span
 from tests.checkpoints.matrices import RUNTIME, bits_per_weight, packed_weights
 
 KEPT = {"Q4_0": 4.5, "Q4_1": 5, "Q4_K": 4.5, "Q5_0": 8.5, "Q5_1": 9, "Q5_K": 8.5, "Q8_0": 8.5}
@@ -58,13 +59,13 @@ def test_a_grid_reaches_the_kernels_unrounded(name, bits):
 
 def products(tensor, x, isa, threads, chunk):
     runtime, (weights,) = _native.Runtime(isa, threads), stack([tensor], None)
-    program = _native.Program(runtime, _native.KvStore([(1, 2)], 3), len(x), 1)
+    program = _native.Program(runtime, _native.KvStore([(1, 2)], 3), len(x), 1, 0)
     inputs, out = (_native.View(program.add_buffer(n, False), 0, n) for n in tensor.shape[::-1])
     program.linear(inputs, weights.pack(runtime, lambda _: None), np.zeros(0, np.float32), out)
     parts = []
     for rows in np.split(x, range(chunk, len(x), chunk)):
         program.output(inputs).array()[: len(rows)] = rows
-        assert program.run([([0] * len(rows), len(rows), (), range(3), 0)])
+        assert program.run([Span([0] * len(rows), len(rows), (), range(3), 0)])
         parts.append(program.output(out).array()[: len(rows)].copy())
     return np.concatenate(parts)
 
