@@ -28,7 +28,9 @@ def read(outer: Config) -> Gemma:
         GLOBAL: kind(
             GLOBAL,
             config.section("rope_scaling") or ropes.section(GLOBAL),
-            config.number("rope_theta", 1e6, minimum=2),
+            ropes.section(GLOBAL).number(
+                "rope_theta", config.number("rope_theta", 1e6, minimum=2), minimum=2
+            ),
             None,
         ),
         SLIDING: kind(
@@ -38,9 +40,9 @@ def read(outer: Config) -> Gemma:
             config.integer("sliding_window", 4096),
         ),
     }
-    names = settings.layer_kinds(config, SLIDING, config.integer("sliding_window_pattern", 6))
+    names = settings.layer_kinds(config, SLIDING, config.integer("sliding_window_pattern", 6), 26)
     return replace(
         read_decoder(outer, [kinds[name] for name in names], max_positions, default_vocabulary=262208),
-        attention_scale=1 / math.sqrt(config.number("query_pre_attn_scalar", 256)),
+        attention_scale=1 / math.sqrt(settings.factor(config, "query_pre_attn_scalar") or 256),
         third_generation=True,
     )

@@ -14,7 +14,7 @@ SLIDING, GLOBAL = "sliding_attention", "full_attention"
 def read(outer: Config) -> Gemma:
     config = settings.text_config(outer)
     unified = "unified" in config.text("model_type", outer.text("model_type", ""))
-    names = [*settings.layer_kinds(config, SLIDING, 6)[:-1], GLOBAL]  # the last is global, whatever it says
+    names = [*settings.layer_kinds(config, SLIDING, 6, 30)[:-1], GLOBAL]  # the last is always global
     max_positions = config.integer("max_position_embeddings", 262144 if unified else 131072)
     kinds = {name: _read_kind(config, name, names, max_positions, unified) for name in dict.fromkeys(names)}
     model = read_decoder(outer, [kinds[name] for name in names], max_positions, default_vocabulary=262144)
@@ -51,7 +51,7 @@ def read_decoder(
     heads = config.integer("num_attention_heads", 8)
     for kind in layers:
         settings.require_shared_heads(config, heads, kind.kv_heads)
-    dtypes = (each.text(key, None) for each in (config, outer) for key in ("dtype", "torch_dtype"))
+    dtypes = (each.text(key, None) for each in (outer, config) for key in ("dtype", "torch_dtype"))
     return Gemma(
         vocabulary=config.integer("vocab_size", default_vocabulary),
         hidden=config.integer("hidden_size", 2304),
@@ -62,7 +62,7 @@ def read_decoder(
         max_positions=max_positions,
         tied_head=outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", True)),
         bias=config.flag("attention_bias", False),
-        logit_cap=config.number("final_logit_softcapping", None),
+        logit_cap=settings.factor(config, "final_logit_softcapping"),
         dtype=next(filter(None, dtypes), "bfloat16"),
     )
 
@@ -73,6 +73,9 @@ def _read_kind(config: Config, name: str, names: list[str], max_positions: int, 
     if "per_layer_config" in config:  # as transformers 5 saves it
         overrides = config.section("per_layer_config")
         by_layer = {key.lstrip("0") or "0": overrides.section(key) for key in overrides}
+        for key in (key for layer in by_layer.values() for key in layer):
+            if key not in ("num_key_value_heads", "head_dim"):
+                raise ModelError(f"{config.source}: '{key}' is not supported in 'per_layer_config'.")
         shapes = {
             (layer.integer("num_key_value_heads", kv_heads), layer.integer("head_dim", head_size))
             for layer in (

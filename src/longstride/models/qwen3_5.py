@@ -104,7 +104,9 @@ class Qwen35:
 def read(outer: Config) -> Qwen35:
     config = settings.text_config(outer)
     settings.require_activation(config, "hidden_act", ["silu", "swish"])
-    kinds = settings.layer_kinds(config, "linear_attention", config.integer("full_attention_interval", 4))
+    experts = config.integer("num_experts", 256) if "moe" in outer.text("model_type") else 0
+    interval = config.integer("full_attention_interval", 4)
+    kinds = settings.layer_kinds(config, "linear_attention", interval, 40 if experts else 32)
     if "full_attention" not in kinds:
         raise ModelError(f"{config.source}: a model with no full_attention layer is not supported.")
     delta = DeltaNet(
@@ -116,8 +118,8 @@ def read(outer: Config) -> Qwen35:
     )
     if delta.taps > 8 or delta.key_size > 4096:
         raise ModelError(f"{config.source}: a delta net may have up to 8 taps, and keys of up to 4096.")
-    experts = config.integer("num_experts") if "moe" in outer.text("model_type") else 0
-    heads, kv_heads = config.integer("num_attention_heads"), config.integer("num_key_value_heads")
+    heads = config.integer("num_attention_heads", 16)
+    kv_heads = config.integer("num_key_value_heads", 2 if experts else 4)
     settings.require_shared_heads(config, heads, kv_heads)
     settings.require_shared_heads(config, delta.value_heads, delta.key_heads, "delta-net")
     head_size, max_positions = (
@@ -126,9 +128,11 @@ def read(outer: Config) -> Qwen35:
     )
     rope = read_rope(config, head_size, max_positions, rotated_share=0.25)
     return Qwen35(
-        vocabulary=config.integer("vocab_size"),
-        hidden=config.integer("hidden_size"),
-        intermediate=config.integer("shared_expert_intermediate_size" if experts else "intermediate_size"),
+        vocabulary=config.integer("vocab_size", 248320),
+        hidden=config.integer("hidden_size", 2048 if experts else 4096),
+        intermediate=config.integer("shared_expert_intermediate_size", 512)
+        if experts
+        else config.integer("intermediate_size", 12288),
         recurrent=[kind == "linear_attention" for kind in kinds],
         heads=heads,
         kv_heads=kv_heads,
@@ -140,6 +144,6 @@ def read(outer: Config) -> Qwen35:
         tied_head=outer.flag("tie_word_embeddings", False) or config.flag("tie_word_embeddings", False),
         bias=config.flag("attention_bias", False),
         experts=experts,
-        chosen_experts=settings.chosen_of(config, "num_experts_per_tok", experts) if experts else 0,
-        expert_intermediate=config.integer("moe_intermediate_size") if experts else 0,
+        chosen_experts=settings.chosen_of(config, "num_experts_per_tok", experts, 8) if experts else 0,
+        expert_intermediate=config.integer("moe_intermediate_size", 512) if experts else 0,
     )

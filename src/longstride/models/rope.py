@@ -28,8 +28,13 @@ def read_rope(config: Config, head_size: int, max_positions: int, rotated_share:
         raise ModelError(
             f"{config.source}: 'partial_rotary_factor' is not supported at {share} for this architecture."
         )
-    theta = config.number("rope_theta", 10_000.0, minimum=2)
-    return scaled_rope(settings, theta, int(head_size * share), max_positions)
+    rotated = int(head_size * share)
+    if share < 1 and (rotated == 0 or rotated % 2):
+        raise ModelError(
+            f"{config.source}: 'partial_rotary_factor' rotates {rotated} of a head's {head_size} elements, "
+            "but they turn in pairs."
+        )
+    return scaled_rope(settings, config.number("rope_theta", 10_000.0, minimum=2), rotated, max_positions)
 
 
 def scaled_rope(settings: Config, default_theta: float, head_size: int, max_positions: int) -> Rope:
@@ -42,6 +47,10 @@ def scaled_rope(settings: Config, default_theta: float, head_size: int, max_posi
     # GGUF stores Llama 3's scaling only as its result, one divisor for each frequency.
     if (divisors := settings.numbers("frequency_divisors", len(plain))) is not None:
         plain = [frequency / divisor for frequency, divisor in zip(plain, divisors, strict=True)]
+        if max(plain) > math.tau:
+            raise ModelError(
+                f"{settings.source}: 'frequency_divisors' make a pair turn more than once a token."
+            )
     kind = settings.text("rope_type", settings.text("type", "default"))
     if kind in ("default", "dynamic"):  # dynamic scaling starts only past max_position_embeddings
         return Rope(plain)

@@ -13,9 +13,9 @@ def text_config(config: Config) -> Config:
     return config.section("text_config") or config
 
 
-def layer_kinds(config: Config, usual: str, full_every: int) -> list[str]:
+def layer_kinds(config: Config, usual: str, full_every: int, default_layers: int | None = None) -> list[str]:
     """What `layer_types` says of each layer; without it, `usual` but for every so many."""
-    layers = config.integer("num_hidden_layers")
+    layers = _integer(config, "num_hidden_layers", default_layers)
     if layers > _MOST_LAYERS:
         raise ModelError(f"{config.source}: {layers} layers are more than the {_MOST_LAYERS} supported.")
     kinds = config.texts("layer_types")
@@ -39,9 +39,21 @@ def require_activation(config: Config, key: str, supported: Collection[str]) -> 
         raise ModelError(f"{config.source}: the activation '{activation}' is not supported; only {usual} is.")
 
 
+def factor(config: Config, key: str) -> float | None:
+    """A number that float32 arithmetic can multiply and divide by."""
+    value = config.number(key, None)
+    if value is not None and not 1e-9 <= value <= 1e9:
+        raise ModelError(f"{config.source}: '{key}' must be from 1e-9 to 1e9, not {value}.")
+    return value
+
+
 def chosen_of(config: Config, key: str, count: int, default: int | None = None) -> int:
     """How many of `count` experts or clusters a token takes."""
-    chosen = config.integer(key) if default is None else config.integer(key, default)
+    chosen = _integer(config, key, default)
     if chosen > count:
         raise ModelError(f"{config.source}: '{key}' is {chosen}, but there are only {count} to choose from.")
     return chosen
+
+
+def _integer(config: Config, key: str, default: int | None) -> int:
+    return config.integer(key) if default is None else config.integer(key, default)
