@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
+from tests.support.hybrids import hybrid_shapes, is_hybrid
 from tests.support.tokens import CHATML, EOS, FIRST_WORD, SPECIALS, write_tokenizer
 
 VOCABULARY = 300  # past the tokenizer's, as in padded models, and no multiple of a panel
@@ -41,12 +42,14 @@ def random_model(folder, *, seed=0, poison=(), generation=None, bos=False, templ
     tensors = {}
     for name, shape in _shapes(config).items():
         values = np.frombuffer(rng.randbytes(2 * math.prod(shape)), "<i2").reshape(shape) / 2**15
-        if name.endswith("norm.weight"):
-            values = 1 + values / 2
-        elif name.endswith(".bias"):
+        if name.endswith(".bias"):
             values = values / 2
+        elif name.endswith(("A_log", "dt_bias")):  # a state then remembers tens of tokens
+            values = values - 1.5
+        elif len(shape) == 1:
+            values = 1 + values / 2
         elif "embed_tokens" not in name:
-            values = values * (3 / math.sqrt(shape[1]))
+            values = values * (3 / math.sqrt(shape[-1]))
         tensors[name] = values.astype(np.float32)
     if poison:
         tensors["model.embed_tokens.weight"][:, 0] = 0
@@ -97,6 +100,11 @@ def chain(*tokens):
     return table
 
 
+def edit_tensors(folder, edit):
+    """`edit` takes the tensors by name, and returns those to store in their place."""
+    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
 def _shapes(config):
     hidden, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
@@ -118,6 +126,8 @@ def _shapes(config):
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)
+    if is_hybrid(config):
+        return shapes | hybrid_shapes(config)
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes

@@ -49,8 +49,8 @@ def fit(
 
     cache_bytes = options.cache_bytes()
     state_room = left // 8 if cache_bytes is None else cache_bytes // 3
-    if options.context:  # which comes first
-        state_room = min(state_room, (cache_bytes or left) - context_bytes)
+    # A context that was asked for comes first, and so does one page.
+    state_room = min(state_room, (cache_bytes or left) - (context_bytes if options.context else page_bytes))
     states = max(1, min(state_room // state_bytes, _MOST_STATES)) if state_bytes else 0
     if cache_bytes is None:
         left -= states * state_bytes
