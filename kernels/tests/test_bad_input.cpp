@@ -5,6 +5,7 @@
 #include "runtime/suffix_index.h"
 #include "tests/harness.h"
 #include "tests/model.h"
+#include "tests/workbench.h"
 
 namespace longstride::testing {
 namespace {
@@ -83,7 +84,6 @@ TEST(bad_views_and_shapes_are_refused) {
     CHECK_REFUSED(program.gated(b, bad, Gate::silu, b));
     CHECK_REFUSED(program.store_kv(bad, bad, 0));
     CHECK_REFUSED(program.store_kv(b, bad, 0));
-    CHECK_REFUSED(program.attend(bad, 0, {1}, 1, bad));
     CHECK_REFUSED(program.attend(bad, 0, {1}, 1, b));
     CHECK_REFUSED(program.narrow(bad, narrowed));
   }
@@ -92,6 +92,7 @@ TEST(bad_views_and_shapes_are_refused) {
     CHECK_REFUSED(program.store_kv(a, b, layer));
     CHECK_REFUSED(program.attend(a, layer, {1}, 1, b));
   }
+  CHECK_REFUSED(program.attend(odd, 0, {1}, 1, odd));
   CHECK_REFUSED(program.attend(a, 0, {0}, 1, b));
   CHECK_REFUSED(program.attend(a, 0, {1}, NAN, b));
   CHECK_REFUSED(program.rotations(std::vector<float>(16, NAN), 1, a));
@@ -104,9 +105,124 @@ TEST(bad_views_and_shapes_are_refused) {
   CHECK(program.run({{{0, 0}, 2, {}, {0}, 1}}));
 }
 
+TEST(bad_gates_columns_and_vectors_are_refused) {
+  Workbench bench(portable(), 1, {{2, 16}, {0, 32}});
+  Program& program = bench.program;
+  const View a = bench.buffer(32), b = bench.buffer(32), narrowed = bench.buffer(32, true),
+             odd{a.buffer, 0, 31};
+  for (View bad : {odd, narrowed}) {
+    CHECK_REFUSED(program.scale(bad, 1, b));
+    CHECK_REFUSED(program.soft_cap(bad, 1, b));
+    CHECK_REFUSED(program.gated({a.buffer, 0, 1}, bad, Gate::sigmoid, b));
+    CHECK_REFUSED(program.pick_columns(bad, 32, 32, b));
+  }
+  for (float cap : {0.0f, -1.0f, NAN}) CHECK_REFUSED(program.soft_cap(a, cap, b));
+  for (int head : {0, -16, 4, 24, INT_MAX}) CHECK_REFUSED(program.rotate(a, {b.buffer, 0, 8}, head, a));
+  for (auto [size, period] : {std::pair{0, 1}, {-1, 1}, {4, 3}, {3, 3}, {4, 5}, {1, INT_MAX}}) {
+    CHECK_REFUSED(program.pick_columns(a, size, period, b));
+  }
+  CHECK_REFUSED(program.pick_columns(a, 32, 32, a));
+  for (auto [view, layer] : {std::pair{a, -1}, {a, 0}, {a, 2}, {odd, 1}}) {
+    CHECK_REFUSED(program.store_vector(view, layer));
+    CHECK_REFUSED(program.previous_vector(layer, view));
+  }
+  CHECK_REFUSED(program.store_kv(a, a, 1));
+  CHECK_REFUSED(program.attend(a, 1, {1}, 1, b));
+  CHECK_REFUSED(program.attend(a, 0, {1, -1}, 1, b));
+}
+
+TEST(bad_recurrent_ops_states_and_paths_are_refused) {
+  Workbench bench(portable(), 1);
+  Program& program = bench.program;
+  const View a = bench.buffer(8), b = bench.buffer(8), narrowed = bench.buffer(8, true), two{a.buffer, 0, 2},
+             three{a.buffer, 0, 3};
+  const std::vector<float> pair(2), taps(16);
+  for (int states : {-1, INT_MAX}) CHECK_REFUSED(Program(bench.runtime, bench.store, 1, 1, states));
+  Program stateless(bench.runtime, bench.store, 1, 1);
+  const View in{stateless.add_buffer(8, false), 0, 8}, out{stateless.add_buffer(8, false), 0, 8};
+  CHECK_REFUSED(stateless.convolve(in, taps, out));
+  for (int weights : {0, 8, 17, 72}) CHECK_REFUSED(program.convolve(a, std::vector<float>(weights), b));
+  for (View bad : {b, two, narrowed}) CHECK_REFUSED(program.convolve(bad, taps, b));
+  for (int size : {0, -4, 2, 3, 16})
+    CHECK_REFUSED(program.delta_rule(a, a, a, two, two, pair, pair, size, b));
+  for (int place = 0; place < 6; ++place) {
+    for (View bad : {three, narrowed}) {
+      View views[] = {a, a, a, two, two, b};
+      views[place] = bad;
+      CHECK_REFUSED(
+          program.delta_rule(views[0], views[1], views[2], views[3], views[4], pair, pair, 4, views[5]));
+    }
+  }
+  CHECK_REFUSED(program.delta_rule(a, a, a, two, two, {0}, pair, 4, b));
+  CHECK_REFUSED(program.delta_rule(a, a, a, two, two, pair, {0}, 4, b));
+
+  program.convolve(a, taps, b);
+  program.delta_rule(a, a, a, two, two, pair, pair, 4, b);
+  CHECK_REFUSED(program.keep_path(0, {0}));
+  CHECK_REFUSED(program.run({span_of(1, 5, {-1, 0})}));  // half a tree
+  const Span good = span_of(4, 5, {-1, 0});
+  for (int state : {-1, Workbench::kStates}) {
+    Span span = good;
+    span.state = state;
+    CHECK_REFUSED(program.run({span}));
+    CHECK_REFUSED(program.copy_state(state, 0));
+    CHECK_REFUSED(program.copy_state(0, state));
+  }
+  for (auto save : {std::pair{3, 1}, {6, 1}, {4, 0}, {4, -1}, {4, Workbench::kStates}}) {
+    Span span = good;
+    span.saves = {save};
+    CHECK_REFUSED(program.run({span}));
+  }
+  CHECK(program.run({good}));
+  CHECK_REFUSED(program.keep_path(1, {0}));
+  for (int32_t node : {-1, 2}) CHECK_REFUSED(program.keep_path(0, {0, node}));
+  program.keep_path(0, {0, 1});
+}
+
+TEST(bad_experts_and_shortlists_are_refused) {
+  Workbench bench(portable(), 1);
+  Program& program = bench.program;
+  const View a = bench.buffer(32), b = bench.buffer(32), narrowed = bench.buffer(32, true),
+             odd{a.buffer, 0, 31}, two{a.buffer, 0, 2};
+  const auto square = std::make_shared<Matrix>(bench.runtime, Format::q8, 32, 32),
+             tall = std::make_shared<Matrix>(bench.runtime, Format::q8, 64, 32);
+  const Expert good{tall, square};
+  const std::vector<int32_t> order = Random(0).permutation(32);
+  for (int chosen : {0, -1, 3}) {
+    CHECK_REFUSED(program.mix_experts(a, two, chosen, {1, 1}, {good, good}, Gate::silu, b));
+    CHECK_REFUSED(program.clustered(a, two, chosen, square, order, b));
+  }
+  CHECK_REFUSED(program.mix_experts(a, two, 1, {1}, {good, good}, Gate::silu, b));
+  CHECK_REFUSED(program.mix_experts(a, two, 1, {1, 1}, {good}, Gate::silu, b));
+  for (const Expert& bad : {Expert{}, {tall, nullptr}, {square, square}, {tall, tall}}) {
+    CHECK_REFUSED(program.mix_experts(a, two, 1, {1, 1}, {good, bad}, Gate::silu, b));
+  }
+  for (auto [x, out] : {std::pair{odd, b}, {b, odd}, {narrowed, b}}) {
+    CHECK_REFUSED(program.mix_experts(x, two, 1, {1, 1}, {good, good}, Gate::silu, out));
+    CHECK_REFUSED(program.shortlisted(x, square, 0, out));
+    CHECK_REFUSED(program.clustered(x, two, 1, square, order, out));
+  }
+  CHECK_REFUSED(program.clustered(a, odd, 1, square, order, b));
+  for (const auto& bad :
+       {std::vector<int32_t>(31), std::vector<int32_t>(32, -1), std::vector<int32_t>(32, 32)}) {
+    CHECK_REFUSED(program.clustered(a, two, 1, square, bad, b));
+  }
+  for (int common : {-1, 2}) CHECK_REFUSED(program.shortlisted(a, square, common, b));
+  CHECK_REFUSED(program.shortlisted(a, square, 0, a));
+
+  program.shortlisted(a, square, 0, b);
+  Span span = span_of(1, 1);
+  for (int32_t panel : {-1, 1}) {
+    span.shortlist = {panel};
+    CHECK_REFUSED(program.run({span}));
+  }
+  span.shortlist = {0};
+  CHECK(program.run({span}));
+}
+
 TEST(bad_caches_tables_and_paths_are_refused) {
   CHECK_REFUSED(KvStore({}, 1));
-  for (KvShape shape : {KvShape{0, 8}, {1, 0}, {-1, 8}, {INT_MAX, 8}, {1, INT_MAX}}) {
+  for (KvShape shape : {KvShape{0, 0}, {1, 0}, {-1, 8}, {INT_MAX, 8}, {1, INT_MAX}}) {
     CHECK_REFUSED(KvStore({shape}, 1));
   }
   for (int pages : {0, -1}) CHECK_REFUSED(KvStore({{1, 8}}, pages));

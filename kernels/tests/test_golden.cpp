@@ -5,6 +5,7 @@
 #include "tests/harness.h"
 #include "tests/inputs.h"
 #include "tests/model.h"
+#include "tests/workbench.h"
 
 namespace longstride::testing {
 namespace {
@@ -13,16 +14,6 @@ constexpr std::pair<Format, uint64_t> kGoldenHashes[] = {
     {Format::q8, 0x77912497051BE21Du},
     {Format::q4, 0x71F2269D9986612Bu},
     {Format::bf16, 0x114D3608257E0163u},
-};
-
-// FNV-1a.
-struct Hash {
-  void add(int32_t word) {
-    for (int shift = 0; shift < 32; shift += 8) value = (value ^ uint8_t(word >> shift)) * 0x100000001B3u;
-  }
-  void add(float x) { add(std::bit_cast<int32_t>(x)); }
-
-  uint64_t value = 0xCBF29CE484222325u;
 };
 
 // A prompt, a tree, and then sampled decoding: every logit, pick and logprob.

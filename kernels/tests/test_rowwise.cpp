@@ -2,6 +2,7 @@
 #include "runtime/program.h"
 #include "tests/harness.h"
 #include "tests/inputs.h"
+#include "tests/reference_half.h"
 
 namespace longstride::testing {
 namespace {
@@ -88,19 +89,75 @@ TEST_EACH_SET(add_is_exact) {
   }
 }
 
-TEST_EACH_SET(swiglu_matches_double_precision) {
+// Checks that `gated` is function(gate) * up, within `roundings` of it and `slack` beside.
+void check_gate(const Kernels& kernels, decltype(Kernels::swiglu) Kernels::* gated,
+                double (*function)(double), double roundings, double slack) {
   Random random(17);
   for (int n : kWidths) {
     for (float scale : {1.0f, 10.0f, 100.0f, 1e30f, 1e-40f, 0.0f}) {
       describe("n = %d, scale %g", n, scale);
       const std::vector<float> gate = random.floats(n, scale), up = random.floats(n);
       const auto got = checked_output(kernels, gate, [&](const Kernels& set, const float* in, float* out) {
-        set.swiglu(in, up.data(), n, out);
+        (set.*gated)(in, up.data(), n, out);
       });
       for (int i = 0; i < n; ++i) {
-        const double expected = gate[i] / (1 + std::exp(-double(gate[i]))) * up[i];
-        CHECK(within(10 * kRounding * std::abs(expected) + 1e-32, got[i], expected));  // e^-80 counts as 0
+        const double expected = function(gate[i]) * up[i];
+        CHECK(within(roundings * kRounding * std::abs(expected) + slack, got[i], expected));
       }
+    }
+  }
+}
+
+TEST_EACH_SET(swiglu_matches_double_precision) {
+  // e^-80 counts as 0.
+  check_gate(kernels, &Kernels::swiglu, [](double x) { return x / (1 + std::exp(-x)); }, 10, 1e-32);
+}
+
+TEST_EACH_SET(sigmoid_gate_matches_double_precision) {
+  check_gate(kernels, &Kernels::sigmoid_gate, [](double x) { return 1 / (1 + std::exp(-x)); }, 10, 1e-32);
+}
+
+TEST_EACH_SET(geglu_matches_double_precision) {
+  const auto gelu = [](double x) {
+    return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+  };
+  check_gate(kernels, &Kernels::geglu, gelu, 10, 5e-8);  // far below zero, the cube's rounding is magnified
+}
+
+TEST_EACH_SET(scale_is_exact_and_soft_cap_matches_double_precision) {
+  constexpr float kCap = 30;
+  Random random(65);
+  for (int n : kWidths) {
+    for (float scale : {1.0f, 40.0f, 1e30f, 1e-40f, 0.0f}) {
+      describe("n = %d, scale %g", n, scale);
+      const std::vector<float> x = random.floats(n, scale);
+      const auto scaled = checked_output(
+          kernels, x, [&](const Kernels& set, const float* in, float* out) { set.scale(in, -0.3f, n, out); });
+      const auto capped = checked_output(kernels, x, [&](const Kernels& set, const float* in, float* out) {
+        set.soft_cap(in, kCap, n, out);
+      });
+      for (int i = 0; i < n; ++i) {
+        CHECK(same_bits(scaled[i], x[i] * -0.3f));
+        CHECK(within(6 * kRounding * kCap, capped[i], kCap * std::tanh(double(x[i]) / kCap)));
+        CHECK(std::abs(capped[i]) <= kCap);
+      }
+    }
+  }
+}
+
+TEST_EACH_SET(halves_round_to_nearest_and_saturate) {
+  Random random(66);
+  for (int n : kWidths) {
+    for (float scale : {1.0f, 1e5f, 1e-6f, INFINITY}) {
+      describe("n = %d, scale %g", n, scale);
+      const std::vector<float> x = random.floats(n, scale);
+      const auto got = checked_output(kernels, x, [&](const Kernels& set, const float* in, float* out) {
+        std::vector<Half> halves(round_up(n, kPanel));
+        set.to_halves(in, n, halves.data());
+        set.from_halves(halves.data(), n, out);
+      });
+      for (int i = 0; i < n; ++i)
+        CHECK(same_bits(got[i], from_half(to_half(std::clamp(x[i], -65504.0f, 65504.0f)))));
     }
   }
 }
@@ -109,8 +166,13 @@ TEST_EACH_SET(nan_survives_the_rowwise_ops) {
   const std::vector<float> ones(19, 1);
   std::vector<float> x = ones, out(19);
   x[17] = NAN;
-  kernels.swiglu(x.data(), ones.data(), 19, out.data());
-  CHECK(std::isnan(out[17]) && std::isfinite(out[16]) && std::isfinite(out[18]));
+  for (auto gated : {kernels.swiglu, kernels.geglu, kernels.sigmoid_gate}) {
+    gated(x.data(), ones.data(), 19, out.data());
+    CHECK(std::isnan(out[17]) && std::isfinite(out[16]) && std::isfinite(out[18]));
+  }
+  x[3] = -INFINITY;  // a cap must not hide an overflow
+  kernels.soft_cap(x.data(), 30, 19, out.data());
+  CHECK(std::isnan(out[17]) && std::isnan(out[3]) && std::isfinite(out[16]));
   kernels.rms_norm(x.data(), ones.data(), 19, 1e-5f, out.data());
   for (float value : out) CHECK(std::isnan(value));
 }
