@@ -7,12 +7,18 @@ import pytest
 
 from longstride import SamplingParams, _native
 from tests.support.engine import load, plain
+from tests.support.hybrids import GEMMA4_EXPERTS, GEMMA4_SHARED, QWEN35_EXPERTS
 from tests.support.models import random_model
 
 GOLDEN = {
     "q8": "c53f0097385babba14c4a7c31fc02b3d",
     "q4": "e5c8665f3bae28decad36d41220e19c6",
     "bf16": "3123d62a13a78414e70835c8c9b8472e",
+}
+GOLDEN_HYBRIDS = {
+    "q8": "2edb2c8b5e5f48b7c95227f4db1546ae",
+    "q4": "efcec96e23d785bdfd5b896b428215af",
+    "bf16": "0b3c7e02ff412c0cb0b5f4fab75efb3a",
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -22,6 +28,7 @@ MODELS = (
     {"model_type": "qwen3", "rope_scaling": YARN, "use_sliding_window": True, "sliding_window": 20}
     | {"max_window_layers": 1},
 )
+HYBRIDS = (GEMMA4_SHARED, GEMMA4_EXPERTS, QWEN35_EXPERTS)
 SETTINGS = (
     {"temperature": 0},
     {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1},
@@ -31,9 +38,12 @@ SETTINGS = (
 
 @pytest.mark.parametrize("isa", _native.instruction_sets())
 @pytest.mark.parametrize("weights", GOLDEN)
-def test_logits_picks_and_logprobs_hash_to_the_golden_value(tmp_path, weights, isa):
+@pytest.mark.parametrize(
+    ("models", "golden"), [(MODELS, GOLDEN), (HYBRIDS, GOLDEN_HYBRIDS)], ids=["plain", "hybrid"]
+)
+def test_logits_picks_and_logprobs_hash_to_the_golden_value(tmp_path, models, golden, weights, isa):
     digest = hashlib.sha256()
-    for index, (config, settings) in enumerate(zip(MODELS, SETTINGS, strict=True)):
+    for index, (config, settings) in enumerate(zip(models, SETTINGS, strict=True)):
         model = load(random_model(tmp_path / str(index), **config), weights=weights, isa=isa, threads=2)
         params = SamplingParams(
             max_tokens=40, seed=7, ignore_eos=True, logprobs=0, prompt_logprobs=0, **settings
@@ -42,4 +52,4 @@ def test_logits_picks_and_logprobs_hash_to_the_golden_value(tmp_path, weights, i
         digest.update(b"".join(answer.logits))
         for entry in answer.logprobs:
             digest.update(struct.pack("<id", entry.id, entry.logprob))
-    assert digest.hexdigest()[:32] == GOLDEN[weights]
+    assert digest.hexdigest()[:32] == golden[weights]

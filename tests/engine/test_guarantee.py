@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -11,6 +12,7 @@ from longstride.cache import pages_for
 from longstride.drafters import LookupDrafter
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.engine import Rig, load, plain
+from tests.support.hybrids import HYBRIDS, QWEN35_EXPERTS
 from tests.support.models import VOCABULARY, random_model
 
 ISAS = _native.instruction_sets()
@@ -34,6 +36,14 @@ ARCHITECTURES = {
         "max_window_layers": 1,
     },
 }
+# The formats differ only in matrix products, which of all the hybrids' ops only the experts have.
+CASES = [
+    *product(ARCHITECTURES, FORMATS),
+    *product(HYBRIDS, ["q8"]),
+    ("qwen3.5, experts", "q4"),
+    ("gemma4, experts", "bf16"),
+]
+ARCHITECTURES |= HYBRIDS
 HARD_PATHS = {
     "non-first branch accepted",
     "page crossed by a path",
@@ -49,9 +59,14 @@ SAMPLED = SamplingParams(max_tokens=60, seed=5, temperature=1, logprobs=3, ignor
 GREEDY = SamplingParams(max_tokens=60, temperature=0, logprobs=3, ignore_eos=True)
 
 
+@pytest.fixture(scope="module", params=["llama", "gemma4, shared layers", "qwen3.5"])
+def folder(request, tmp_path_factory):
+    return random_model(tmp_path_factory.mktemp("model"), **ARCHITECTURES[request.param])
+
+
 @pytest.fixture(scope="module")
-def model(tiny_folder):
-    return load(tiny_folder)
+def model(folder):
+    return load(folder)
 
 
 def random_params(rng):
@@ -102,6 +117,7 @@ def run_in_random_conditions(rng, model, workload, spare_pages):
         model,
         *drafters,
         pages=pages_for(longest) + spare_pages,
+        states=rng.choice([1, 3, 6, 32]) if model.program.states else None,
         sequences=rng.choice([3, 64, 64]),
         prefill_rows=rng.choice([1, 7, 33, 128]),
         prefill_rows_beside_decoding=rng.choice([3, 56]),
@@ -120,8 +136,7 @@ def run_in_random_conditions(rng, model, workload, spare_pages):
     return rig.seen
 
 
-@pytest.mark.parametrize("weights", FORMATS)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("architecture", "weights"), CASES)
 def test_nothing_changes_the_answer(tmp_path, architecture, weights):
     rng, seen = random.Random(f"{architecture} {weights}"), Counter()
     folder = random_model(tmp_path, **ARCHITECTURES[architecture])
@@ -182,8 +197,8 @@ def test_a_prompt_preempted_while_it_is_being_scored_resumes(model):
     assert sequence.answer == plain(model, prompt, params)
 
 
-def test_guesses_at_the_end_of_the_context_fit_a_cache_of_that_size(tiny_folder):
-    model = load(tiny_folder, context=64)
+def test_guesses_at_the_end_of_the_context_fit_a_cache_of_that_size(folder):
+    model = load(folder, context=64)
     params = SamplingParams(seed=2, ignore_eos=True)
     answer = plain(model, PROMPT, params)
     for seed in range(20):
@@ -193,16 +208,18 @@ def test_guesses_at_the_end_of_the_context_fit_a_cache_of_that_size(tiny_folder)
 
 
 @pytest.mark.parametrize("isa", ISAS)
-def test_nan_in_rejected_guesses_and_in_reused_pages_reaches_no_answer(tmp_path, isa):
+@pytest.mark.parametrize("config", [{}, QWEN35_EXPERTS], ids=["llama", "qwen3.5, experts"])
+def test_nan_in_rejected_guesses_and_in_reused_pages_reaches_no_answer(tmp_path, config, isa):
     poison = 299
-    model = load(random_model(tmp_path, poison=[poison]), isa=isa)
+    model = load(random_model(tmp_path, poison=[poison], **config), isa=isa)
     params = SamplingParams(max_tokens=60, seed=3, ignore_eos=True, logit_bias={poison: -100})
     answer = plain(model, PROMPT, params)
 
     rig = Rig(model, RandomTrees(random.Random(0), decoys=[poison]), pages=8)
     spoilers = [rig.add(PROMPT[:shared] + [poison] * 70, max_tokens=5) for shared in (0, 10, 40)]
     assert rig.run(PROMPT, params, truth=answer.token_ids).answer == answer
-    assert rig.seen["partial page copied"] and rig.seen["non-first branch accepted"]
+    assert rig.seen["non-first branch accepted"]
+    assert rig.seen["partial page copied"] or model.program.states  # no state was saved where they part
     for spoiler in spoilers:
         with pytest.raises(GenerationError, match="NaN"):
             _ = spoiler.completion
