@@ -186,6 +186,8 @@ def test_a_step_that_raises_leaves_no_wrong_state(model, reference, cached, monk
     for read, everything in histories:
         cached(rig, [*read, 299])
         cached(rig, [*everything, 299])
+    for length in (30, 70):  # a state that the failed pass was to save shows only once its pages exist
+        cached(rig, [*CHAT[:length], 299])
 
 
 @pytest.mark.parametrize("seed", range(3))

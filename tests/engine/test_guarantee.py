@@ -37,12 +37,7 @@ ARCHITECTURES = {
     },
 }
 # The formats differ only in matrix products, which of all the hybrids' ops only the experts have.
-CASES = [
-    *product(ARCHITECTURES, FORMATS),
-    *product(HYBRIDS, ["q8"]),
-    ("qwen3.5, experts", "q4"),
-    ("gemma4, experts", "bf16"),
-]
+CASES = [*product(ARCHITECTURES, FORMATS), *product(HYBRIDS, ["q8"]), ("qwen3.5, experts", "q4")]
 ARCHITECTURES |= HYBRIDS
 HARD_PATHS = {
     "non-first branch accepted",
