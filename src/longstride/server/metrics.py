@@ -1,5 +1,6 @@
 """The Prometheus metrics: what requests meet on the HTTP side, and the backend's own counts."""
 
+import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
@@ -20,6 +21,11 @@ class Metrics:
         Gauge("longstride_model_info", "The model served.", ["model"], registry=registry).labels(model).set(1)
         Gauge("longstride_queue_limit", "The queue length that refuses requests.", registry=registry).set(
             max_queue
+        )
+        Gauge("longstride_start_time_seconds", "When the counts began.", registry=registry).set(time.time())
+        started = time.monotonic()
+        Gauge("longstride_uptime_seconds", "Seconds since then.", registry=registry).set_function(
+            lambda: time.monotonic() - started
         )
         self.queue = Gauge("longstride_queue_length", "Answers accepted and not yet sent.", registry=registry)
         self.requests = Counter(
