@@ -10,7 +10,11 @@ from typer import Argument, Option
 
 from longstride.cli.files import read_text
 
-Model = Annotated[str, Argument(help="A Hugging Face id or a folder.")]
+Model = Annotated[str, Argument(help="A Hugging Face id, a folder, a GGUF file, or repo:QUANT.")]
+Threads = Annotated[int | None, Option(metavar="N", help="[default: one for each usable core]")]
+ShowDrafts = Annotated[
+    bool, Option("--show-drafts", help="Colour each token by the drafter that guessed it.")
+]
 
 EngineArguments: TypeAlias = dict[str, Any]  # keywords for LLM and EngineOptions
 SamplingArguments: TypeAlias = dict[str, Any]  # keywords for SamplingParams: those given, with files read
@@ -22,7 +26,7 @@ def _engine_options(
         str,
         Option(metavar="auto|q8|q4|bf16", help="The weight format. auto quantises a float checkpoint to q8."),
     ] = "auto",
-    threads: Annotated[int | None, Option(metavar="N", help="[default: one for each usable core]")] = None,
+    threads: Threads = None,
     context: Annotated[
         int | None,
         Option(metavar="N", help="The most tokens in a prompt and its answer. [default: the model's]"),

@@ -1,10 +1,41 @@
-"""Keeps text from a model or a file from acting on the terminal."""
+"""Keeps text from a model, a file or a server from acting on the terminal, and styles it."""
+
+import os
+import sys
+from typing import TextIO
 
 _SHOWN_AS = {
     code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"
 } | {ord("\r"): ""}
 
+# From xterm's 256, which themes leave alone. Each is of middle brightness, to read on black and on white.
+DRAFTER_COLOURS = {"lookup": 32, "prediction": 28, "recycle": 166, "grammar": 100, "mtp": 162, "model": 98}
+
+DIM, UNDERLINE = "2", "4"
+
 
 def printable(text: str) -> str:
     """`text` with its control characters spelled out."""
     return text.translate(_SHOWN_AS)
+
+
+def takes_styles(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def drafter_style(drafter: str) -> str:
+    """Under NO_COLOR, guesses are only told from other tokens."""
+    if os.environ.get("NO_COLOR") or drafter not in DRAFTER_COLOURS:
+        return UNDERLINE
+    return f"38;5;{DRAFTER_COLOURS[drafter]}"
+
+
+def styled(stream: TextIO, text: str, *styles: str) -> str:
+    """`text` made printable, and in these styles if `stream` takes any. None of them outlasts it."""
+    text, codes = printable(text), ";".join(filter(None, styles))
+    return f"\x1b[{codes}m{text}\x1b[0m" if text and codes and takes_styles(stream) else text
+
+
+def note(text: str, *styles: str) -> None:
+    """A line for the person, apart from the output."""
+    print(styled(sys.stderr, text, *styles), file=sys.stderr, flush=True)

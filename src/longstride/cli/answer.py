@@ -1,0 +1,93 @@
+"""Writes a streamed answer: exactly as it is to a pipe, and safely to a terminal."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TextIO
+
+from longstride.cli.terminal import DIM, drafter_style, note, styled
+
+if TYPE_CHECKING:
+    from longstride import Completion, Piece
+
+
+class Answer:
+    """The text goes to standard output. All else goes to standard error, and reasoning only to a terminal."""
+
+    def __init__(self, *, show_drafts: bool) -> None:
+        self.text = self.reasoning = ""  # so far, even if it is interrupted
+        self._show_drafts = show_drafts
+        self._guessed_by: Counter[str | None] = Counter()
+        self._times: list[float] = []  # of the start, the first piece and the latest
+        self._thinking = False
+
+    def stream(self, pieces: Iterable["Piece"], *, end_line: bool = False) -> "Completion":
+        """With `end_line`, a pipe gets a line end after the answer."""
+        self._times = [time.perf_counter()]
+        try:
+            for piece in pieces:
+                self._times[2:] = [time.perf_counter()]
+                self._add(piece)
+        finally:
+            self._end_thinking()
+            line_open = self.text != "" and not self.text.endswith("\n")
+            if line_open if sys.stdout.isatty() else end_line:
+                _write(sys.stdout, "\n")
+            elif line_open and sys.stderr.isatty():  # a pipe may well end on the same screen
+                _write(sys.stderr, "\n")
+            if self._show_drafts and self._guessed_by:
+                _write(sys.stderr, self._legend() + "\n")
+        assert piece.completion is not None
+        return piece.completion
+
+    def report(self, result: "Completion", *, constrained: bool, seed: bool = True) -> None:
+        if result.reasoning and not result.text and result.finish_reason == "length":
+            note("The token limit came while the model was still reasoning, so there is no answer.")
+        elif constrained and result.finish_reason == "length":
+            note("The answer was cut short by the token limit, so it may not be valid.")
+        tokens, (start, first, *last) = len(result.token_ids), self._times
+        rate = (tokens - 1) / (last[0] - first) if last else tokens / (first - start)
+        note(
+            f"{tokens} tokens, {rate:.1f} tokens/s, {tokens / result.speculation.steps:.2f} tokens per step, "
+            f"{first - start:.2f} s to first token" + f", seed {result.seed}" * seed,
+            DIM,
+        )
+
+    def _add(self, piece: "Piece") -> None:
+        self._guessed_by.update(source.drafter for source in piece._sources)
+        self.text += piece.text
+        self.reasoning += piece.reasoning
+        whole = [(piece.text, piece.reasoning, None)]
+        parts = [
+            (text, reasoning, drafter_style(drafter) if drafter else "")
+            for text, reasoning, drafter in (piece._sources if self._show_drafts else whole)
+        ]
+        if piece.reasoning and sys.stderr.isatty():
+            if not self._thinking:
+                note("Thinking:", DIM)
+                self._thinking = True
+            _write(sys.stderr, "".join(styled(sys.stderr, text, DIM, style) for _, text, style in parts))
+        if piece.text:
+            self._end_thinking()
+            shown = (styled(sys.stdout, text, style) for text, _, style in parts)
+            _write(sys.stdout, "".join(shown) if sys.stdout.isatty() else piece.text)
+
+    def _end_thinking(self) -> None:
+        if self._thinking:
+            self._thinking = False
+            note("\n\nAnswer:" if self.text else "", DIM)
+
+    def _legend(self) -> str:
+        names = [
+            styled(sys.stderr, f"{drafter} {count}", drafter_style(drafter))
+            for drafter, count in self._guessed_by.most_common()
+            if drafter
+        ]
+        return "Guessed by: " + ", ".join([*names, f"no drafter {self._guessed_by[None]}"])
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """A pipe gets UTF-8, whatever the locale."""
+    stream.buffer.write(text.encode(stream.encoding if stream.isatty() else "utf-8", "replace"))
+    stream.buffer.flush()
