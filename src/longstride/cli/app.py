@@ -8,9 +8,12 @@ import typer
 
 from longstride.cli.batch import batch
 from longstride.cli.bench import bench
+from longstride.cli.chat import chat
+from longstride.cli.doctor import doctor
 from longstride.cli.run import run
 from longstride.cli.serve import serve
 from longstride.cli.terminal import printable
+from longstride.cli.top import top
 from longstride.errors import LongstrideError, OptionError, RequestError
 
 app = typer.Typer(
@@ -22,9 +25,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run)
+app.command()(chat)
 app.command()(serve)
 app.command()(batch)
+app.command()(top)
 app.command()(bench)
+app.command()(doctor)
 
 
 def _show_version(asked: bool) -> None:

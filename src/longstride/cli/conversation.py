@@ -1,0 +1,117 @@
+"""A chat's turns and its commands."""
+
+import re
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from longstride import LLM, Piece, SamplingParams
+from longstride.cli.answer import Answer
+from longstride.cli.terminal import DIM, note
+from longstride.errors import GenerationError, ModelError, RequestError
+
+if TYPE_CHECKING:
+    from longstride.cli.editor import Editor
+
+_COMMANDS = {
+    "/clear": "Start afresh, with the same system prompt",
+    "/trim": "Forget the older half of the conversation",
+    "/help": "Show this list",
+    "/exit": "Leave, as Ctrl-D does",
+}
+_KEYS = {"Alt-Enter": "Start a new line", "Up": "Bring back a message", "Ctrl-C": "Stop the answer"}
+_MAKE_ROOM = "/trim forgets the older half of the conversation, and /clear all of it."
+
+
+class Conversation:
+    def __init__(self, llm: LLM, params: SamplingParams, system: str | None, *, show_drafts: bool) -> None:
+        """Raises now, before anyone types, for a model, system prompt or constraint that cannot work."""
+        self._llm, self._params, self._show_drafts = llm, params, show_drafts
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._exchanges: list[tuple[dict[str, str], dict[str, str]]] = []
+        self._model = model = llm._engine.model
+        if not model.tokenizer.has_chat_template:
+            raise ModelError(
+                f"{model.name} has no chat template. Use its instruct version, "
+                "or continue a text with `longstride run --raw`."
+            )
+        self._request("Hi").close()  # which is checked, and never started
+
+    def converse(self, editor: "Editor") -> None:
+        """Until the person leaves. No failure of one turn ends it."""
+        note(f"{self._model.name}, with a context of {self._llm.context} tokens.", DIM)
+        note("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the rest.", DIM)
+        editor.introduce()
+        while True:
+            try:
+                if not self._take_typed(editor):
+                    return
+            except KeyboardInterrupt:  # a second one, during the reply to the first
+                pass
+
+    def follow(self, lines: Iterable[str]) -> None:
+        """A failure ends it, since the later lines may count on that answer."""
+        for line in lines:
+            if not self._take(line):
+                return
+
+    def _take_typed(self, editor: "Editor") -> bool:
+        if (text := editor.read()) is None:
+            return False
+        try:
+            if re.fullmatch("/[a-z]+", text) and text not in _COMMANDS:
+                note(f"There is no command {text}: see /help. A space before it makes it a message.")
+                return True
+            return self._take(text)
+        except KeyboardInterrupt:
+            note("Stopped.", DIM)
+        except (RequestError, GenerationError) as error:
+            note(f"{error}\nThe conversation is as it was, and Up brings your message back.")
+            if isinstance(error, RequestError) and error.param == "prompt" and self._exchanges:
+                note(_MAKE_ROOM)
+        return True
+
+    def _take(self, text: str) -> bool:
+        """Obeys a command or answers a message. Returns whether to go on."""
+        match text.rstrip():
+            case "/exit":
+                return False
+            case "/help":
+                note("\n".join(f"{name:<11}{meaning}" for name, meaning in (_COMMANDS | _KEYS).items()))
+            case "/clear":
+                self._forget(len(self._exchanges))
+            case "/trim":
+                self._forget((len(self._exchanges) + 1) // 2)
+            case "":
+                pass
+            case _:
+                self._answer(text)
+        return True
+
+    def _forget(self, count: int) -> None:
+        note(f"Exchanges forgotten: {count} of {len(self._exchanges)}.", DIM)
+        del self._exchanges[:count]
+
+    def _answer(self, text: str) -> None:
+        answer = Answer(show_drafts=self._show_drafts)
+        try:
+            with closing(self._request(text)) as pieces:
+                result = answer.stream(pieces, end_line=True)
+        except KeyboardInterrupt:
+            if answer.text:  # the next message may refer to what the person has read
+                self._keep(text, answer)
+            raise
+        self._keep(text, answer)
+        answer.report(result, constrained=self._params.constrained, seed=False)
+        length = len(result.prompt_token_ids) + len(result.token_ids)
+        if result.finish_reason == "length" and length == self._llm.context:
+            note(f"The answer stops here because the context of {length} tokens is full.\n{_MAKE_ROOM}")
+
+    def _request(self, text: str) -> Generator[Piece, None, None]:
+        earlier = [message for exchange in self._exchanges for message in exchange]
+        return self._llm.stream([*self._opening, *earlier, {"role": "user", "content": text}], self._params)
+
+    def _keep(self, text: str, answer: Answer) -> None:
+        reasoning = {"reasoning_content": answer.reasoning} if answer.reasoning else {}
+        reply = {"role": "assistant", "content": answer.text, **reasoning}
+        self._exchanges.append(({"role": "user", "content": text}, reply))

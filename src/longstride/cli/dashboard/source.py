@@ -1,0 +1,124 @@
+"""Reads a server's /metrics, whatever answers at that address."""
+
+import asyncio
+import re
+import time
+from dataclasses import dataclass
+
+import httpx2
+from prometheus_client.parser import text_string_to_metric_families
+
+from longstride.errors import OptionError
+
+_MOST_BYTES = 1 << 18  # ours are about 8 KB
+_LARGEST = 1e18
+_PREFIX = "longstride_"
+_NOT_OURS = "This is not a Longstride server"
+
+
+class UnreadableError(Exception):
+    """Says why there is no reading this time."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    time: float  # by the monotonic clock
+    samples: dict[str, list[tuple[dict[str, str], float]]]  # labels and values, by name less its prefix
+
+    @classmethod
+    def parse(cls, data: bytes, at: float) -> "Reading":
+        reading = cls(at, {})
+        try:
+            for family in text_string_to_metric_families(data.decode()):
+                for name, labels, value, *_ in family.samples:
+                    if name.startswith(_PREFIX) and 0 <= value < _LARGEST:  # NaN is neither
+                        reading.samples.setdefault(name.removeprefix(_PREFIX), []).append((labels, value))
+        except Exception as error:  # the parser raises errors of many kinds
+            raise UnreadableError(f"{_NOT_OURS}: /metrics is not Prometheus text.") from error
+        if not reading.by("model_info", "model"):
+            raise UnreadableError(f"{_NOT_OURS}: its metrics are another program's.")
+        return reading
+
+    def __getitem__(self, name: str) -> float:
+        """The sum over all labels, or 0."""
+        return sum(value for _, value in self.samples.get(name, ()))
+
+    def by(self, name: str, label: str) -> dict[str, float]:
+        sums: dict[str, float] = {}
+        for labels, value in self.samples.get(name, ()):
+            if label in labels:
+                sums[labels[label]] = sums.get(labels[label], 0) + value
+        return sums
+
+    @property
+    def model(self) -> str:
+        return next(iter(self.by("model_info", "model")))
+
+    @property
+    def loaded(self) -> bool:
+        return "generated_tokens_total" in self.samples
+
+
+class Source:
+    def __init__(self, url: str, api_key: str | None = None, timeout: float = 3) -> None:
+        """`url` may lack its scheme, or be the one that a client is given."""
+        try:
+            given = httpx2.URL(url.strip() if "://" in url else f"http://{url.strip()}")
+            is_host = re.fullmatch(r"[\w.-]+|.*:.*", given.host)
+            valid = given.scheme in ("http", "https") and is_host and 0 <= (given.port or 0) < 1 << 16
+        except (httpx2.InvalidURL, UnicodeError):
+            valid = False
+        if not valid:
+            raise OptionError(f"{url!r} is not a server's address. Write it as in http://127.0.0.1:8000.")
+        if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
+            raise OptionError("The API key must be printable ASCII, with no space at either end.")
+        base = given.path.rstrip("/").removesuffix("/metrics").removesuffix("/v1")
+        self.address = f"{given.scheme}://{given.netloc.decode()}{base}"  # with no password
+        self._url = given.copy_with(path=f"{base}/metrics")
+        self._api_key = api_key
+        self._timeout = timeout
+
+    def connect(self) -> httpx2.AsyncClient:
+        """The key goes to this address alone: through no proxy, and after no redirect."""
+        headers = {"Accept-Encoding": "identity"} | ({"x-api-key": self._api_key} if self._api_key else {})
+        return httpx2.AsyncClient(headers=headers, timeout=None, trust_env=False)
+
+    async def read(self, client: httpx2.AsyncClient) -> Reading:
+        data = bytearray()
+        try:
+            async with asyncio.timeout(self._timeout), client.stream("GET", self._url) as response:
+                self._check(response.status_code)
+                async for chunk in response.aiter_raw():
+                    data += chunk
+                    if len(data) > _MOST_BYTES:
+                        raise UnreadableError(f"{_NOT_OURS}: /metrics is far too long.")
+        except TimeoutError as error:
+            raise UnreadableError(f"The server has not answered in {self._timeout:g} s.") from error
+        except httpx2.ConnectError as error:
+            raise UnreadableError(f"Cannot connect: {_cause(error)}.") from error
+        except (httpx2.HTTPError, OSError) as error:
+            raise UnreadableError("The connection broke, or it does not speak HTTP.") from error
+        return Reading.parse(bytes(data), time.monotonic())
+
+    def _check(self, status: int) -> None:
+        if status == 401:
+            raise UnreadableError(
+                "The server refused this API key."
+                if self._api_key
+                else "The server wants an API key: set LONGSTRIDE_API_KEY or --api-key."
+            )
+        if status >= 500:
+            raise UnreadableError(f"The server answered {status}.")
+        if status != 200:
+            raise UnreadableError(f"{_NOT_OURS}: /metrics answered {status}.")
+
+
+def _cause(error: BaseException) -> str:
+    """The system's own words, from under the client's layers."""
+    while inner := (
+        error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__ or error.__context__
+    ):
+        error = inner
+    if isinstance(error, ConnectionRefusedError):
+        return "no server is listening there"
+    return str(getattr(error, "strerror", None) or error)

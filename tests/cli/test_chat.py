@@ -1,0 +1,172 @@
+"""`longstride chat`, as a real process: on a terminal, and from a pipe."""
+
+import io
+import re
+import signal
+import stat
+import subprocess
+import sys
+
+import pytest
+
+from longstride import LLM, SamplingParams
+from longstride.cli import main
+from tests.cli.screen import Screen, unstyled
+from tests.support.models import chain, scripted_model
+
+# A message's last character picks the answer, and the refusal of "?" shows what the model would have read.
+TEMPLATE = (
+    "{% if messages[0].content == 'forbidden' %}{{ raise_exception('No system role.') }}{% endif %}"
+    "{% if messages[-1].content == '?' %}{{ raise_exception(messages | map(attribute='content') | list) }}"
+    "{% endif %}{% for message in messages %}{{ message.content }}{% endfor %}"
+)
+HOSTILE = "\x1b]0;title\x07[bold]\x9b2J\r"
+READY = "\x1b[?2004h"  # bracketed paste comes on with each prompt
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    table = (
+        chain("1", "one")
+        | chain("2", "two")
+        | chain("3", "ping ", "pong ", "ping ")
+        | chain("4", "<think>", "Hmm.", "</think>", "Yes.")
+        | chain("5", HOSTILE)
+        | chain("6", "fine", "nan")
+    )
+    folder = tmp_path_factory.mktemp("model")
+    return scripted_model(folder, table, poison=["nan"], template=TEMPLATE, max_position_embeddings=1 << 17)
+
+
+class Chat(Screen):
+    def __init__(self, folder, state, *flags, **options):
+        super().__init__("chat", folder, "--threads", 1, *flags, env={"XDG_STATE_HOME": state}, **options)
+        self.banner = unstyled(self.until(READY))
+
+    def say(self, keys):
+        self.type(keys + "\r")
+        return unstyled(self.until(READY))
+
+    def contents(self):
+        return re.search(r"refused these messages: (.*)", self.say("?"))[1]
+
+
+def test_a_conversation_keeps_its_turns_through_failures_and_commands(folder, tmp_path):
+    (tmp_path / "longstride").touch()  # where the history's folder should be
+    with Chat(folder, tmp_path, "--system", "S", "--context", 64) as chat:
+        assert "not saved" in chat.banner
+        assert "\none\n2 tokens, " in chat.say("2\x7f1")
+        assert "\ntwo\n" in chat.say("\x1b[200~a\r\n  b\x1b[201~\x1b\r2")  # a paste, then Alt-Enter
+        assert "\nThinking:\nHmm.\n\nAnswer:\nYes.\n" in chat.say("4")
+        kept = r"['S', '1', 'one', 'a\n  b\n2', 'two', '4', 'Yes.', '?']"
+        assert chat.contents() == kept
+
+        assert re.search("context holds 64.*as it was.*/trim", chat.say("x" * 70), re.S)
+        assert "context holds 64" in chat.say("\x1b[A")
+        assert re.search("\nfinenan\n.*NaN.*as it was", chat.say("6"), re.S)
+        assert "no command /clera" in chat.say("/clera")
+        assert "/clear" in chat.say("/help")
+        assert "tokens" not in chat.say("  ")
+        assert chat.contents() == kept
+
+        assert "2 of 3" in chat.say("/trim")
+        assert chat.contents() == "['S', '4', 'Yes.', '?']"
+        assert "context of 64 tokens is full" in chat.say("3")
+        chat.say("/clear")
+        assert r"\x1b]0;title\x07[bold]\x9b2J" + "\n" in chat.say("/etc/5")
+        assert chat.contents() == repr(["S", "/etc/5", HOSTILE, "?"])
+        chat.type("/exit\r")
+        assert chat.finish()[0] == 0
+
+
+def test_ctrl_c_stops_only_the_answer_and_messages_are_saved_privately(folder, tmp_path):
+    history = tmp_path / "longstride" / "chat-history-v1"
+    with Chat(folder, tmp_path) as chat:
+        assert "longstride/chat-history-v1" in chat.banner
+        chat.type("3\r")
+        chat.until("pong ping")
+        chat.type("\x03")
+        assert "Stopped." in chat.until(READY)
+        chat.type("abandoned\x03")
+        chat.until(READY)
+        assert re.fullmatch(r"\['3', 'ping pong ping [a-z ]*', '\?'\]", chat.contents())
+        assert "\ntwo\n" in chat.say("secret 2")
+        chat.type("\x04")
+        assert chat.finish()[0] == 0
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (history.parent, history)] == [0o700, 0o600]
+
+    with Chat(folder, tmp_path, stdout=subprocess.PIPE) as chat:
+        chat.until(">>>")
+        chat.say("\x1b[A")
+        chat.say("4")
+        chat.say("5")
+        chat.type("\x04")
+        assert chat.finish()[0] == 0
+        assert chat.process.stdout.read().decode() == f"two\nYes.\n{HOSTILE}\n"
+
+
+def test_no_history_saves_nothing(folder, tmp_path):
+    with Chat(folder, tmp_path, "--no-history") as chat:
+        assert "\none\n" in chat.say("1")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def piped(monkeypatch, capfdbinary):
+    """Runs the command in this process, which is quicker. Returns its exit code and its two outputs."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["longstride", "chat", *map(str, arguments), "--threads", "1"])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *(data.decode() for data in capfdbinary.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_piped_lines_get_the_answers_that_python_gives(piped, tiny_folder, encoding):
+    lines = "Hi Ċ\r\n\r\n/usr\r\n/clear\r\nHi Ċ".encode(encoding)  # in UTF-16, Ċ holds a line feed's byte
+    flags = "--system", "Be brief.", "--seed", 3, "--max-tokens", 20, "--show-drafts"
+    code, out, err = piped(tiny_folder, *flags, stdin=lines)
+    messages, answers = [{"role": "system", "content": "Be brief."}], []
+    with LLM(tiny_folder) as llm:
+        for text in ("Hi Ċ", "/usr"):
+            messages.append({"role": "user", "content": text})
+            answers.append(llm.chat(messages, SamplingParams(seed=3, max_tokens=20))[0].text)
+            messages.append({"role": "assistant", "content": answers[-1]})
+    assert (code, out) == (0, "".join(f"{answer}\n" for answer in [*answers, answers[0]]))
+    assert "\x1b" not in err
+
+
+def test_a_pipe_is_answered_a_line_at_a_time_and_ctrl_c_ends_it(start, folder):
+    process = start("chat", folder)
+    for line, answer in ((b"1\n", b"one\n"), (b"2\n", b"two\n")):
+        process.stdin.write(line)
+        process.stdin.flush()
+        assert process.stdout.readline() == answer
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130
+
+
+@pytest.mark.parametrize(
+    ("flags", "stdin", "expected", "message"),
+    [
+        ([], b"1\n?\n2\n", "one\n", "template refused"),
+        ([], b"1\ncaf\xe9\n", "one\n", "UTF-8 at byte 5, on line 2"),
+        (["--system", "forbidden"], b"", "", "No system role"),
+    ],
+    ids=["refusal", "encoding", "system prompt"],
+)
+def test_a_failure_ends_a_piped_chat(piped, folder, flags, stdin, expected, message):
+    code, out, err = piped(folder, *flags, stdin=stdin)
+    assert (code, out) == (2, expected)
+    assert message in err.splitlines()[-1]
+
+
+def test_a_model_with_no_template_is_refused_before_any_message(piped, tmp_path):
+    code, out, err = piped(scripted_model(tmp_path / "base", {}, template=None))
+    assert (code, out) == (1, "")
+    assert re.fullmatch("longstride: .* has no chat template.*run --raw.*\n", err)
