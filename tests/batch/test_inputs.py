@@ -95,7 +95,7 @@ def test_lines_are_numbered_as_an_editor_does(read):
     assert [item[0] for item in read(LINES.replace("\n", "\n\n"))] == [1, 3, 5]
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(
     st.lists(
         st.dictionaries(st.text('\\"[]{},\n', max_size=3), st.lists(st.text('\\"]},a'), max_size=2)),

@@ -34,7 +34,9 @@ def test_a_table_from_a_pipe_under_a_constraint(longstride, tiny_folder, tmp_pat
     code, out, err = longstride("batch", tiny_folder, *flags, stdin=table)
     answered, failed = read(tmp_path / "out")
     assert (code, out, answered["custom_id"], text_of(answered), failed["line"]) == (1, "", "a", "yes", 3)
-    assert re.search(r"Line 3: Its cells .*\nWrote out in 0:\d\d:\d\d at .*: 1 answered, 1 failed.\n$", err)
+    assert re.search(
+        r"Line 3: Its cells .*\n.*\nWrote out in 0:\d\d:\d\d at .*: 1 answered, 1 failed.\n$", err
+    )
     code, _, err = longstride("batch", tiny_folder, *flags, stdin=table)
     assert (code, err.splitlines()[-1]) == (1, "out is already complete: 1 answered, 1 failed.")
 

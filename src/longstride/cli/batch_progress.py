@@ -25,6 +25,7 @@ class BatchProgress:
         self._output = output
         self._total = self._done_before = self._tokens = self._failures = 0
         self._tally = Tally()
+        self._first_fault = ""
         self._started: float | None = None
         self._shown = 0.0
         self._live: Live | None = None
@@ -43,6 +44,7 @@ class BatchProgress:
 
     def surveyed(self, survey: Survey, tally: Tally) -> None:
         self._total, self._tally, self._done_before = survey.total, tally, tally.done
+        self._first_fault = survey.first_fault
         if survey.unreadable:
             self._say(
                 f"{survey.unreadable:,} of {_requests(survey.total)} cannot be read. {survey.first_fault}"
@@ -71,6 +73,8 @@ class BatchProgress:
 
     def failed(self, line: int, message: str) -> None:
         self._failures += 1
+        if f"Line {line}: {message}" == self._first_fault:  # told of already
+            return
         if self._failures <= _MOST_FAILURES_SHOWN:
             self._say(f"Line {line}: {message[:_MOST_MESSAGE_CHARACTERS]}")
         elif self._failures == _MOST_FAILURES_SHOWN + 1:
@@ -87,6 +91,7 @@ class BatchProgress:
         row = Table.grid(padding=(0, 1), expand=True)
         row.add_column(ratio=1)
         row.add_column(no_wrap=True)
+        row.add_column(width=2)  # for the echo of Ctrl-C, which would wrap and leave the bar behind
         row.add_row(ProgressBar(self._total, self._tally.done), Text(self._status()))
         return row
 
