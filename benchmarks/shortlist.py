@@ -19,13 +19,13 @@ from longstride.text.gguf_tokenizer import read_gguf
 PROMPT, ANSWER = 100, 400
 
 
-def coverage(tokens):
+def coverage(tokens, vocabulary):
     """The share of answer tokens that were scored, and the mean count of tokens scored."""
     covered, sizes = [], []
     for start in range(0, len(tokens) - PROMPT - ANSWER, PROMPT + ANSWER):
-        shortlist, context = Shortlist(COMMON_TOKENS), tokens[start : start + PROMPT]
+        shortlist, context = Shortlist(COMMON_TOKENS, vocabulary), tokens[start : start + PROMPT]
         for token in tokens[start + PROMPT : start + PROMPT + ANSWER]:
-            panels = shortlist.after(context)
+            panels = set(shortlist.after(context))
             covered.append(token < COMMON_TOKENS or token // PANEL in panels)
             sizes.append(COMMON_TOKENS + PANEL * len(panels))
             context.append(token)
@@ -37,7 +37,10 @@ def main(vocabulary, *files):
     print(f"{'file':<28}{'tokens':>8}{'common':>8}{'covered':>9}{'scored':>8}")
     for file in map(Path, files):
         tokens = tokenizer.encode(file.read_text(encoding="utf-8")).ids
-        common, (covered, scored) = mean(token < COMMON_TOKENS for token in tokens), coverage(tokens)
+        common, (covered, scored) = (
+            mean(token < COMMON_TOKENS for token in tokens),
+            coverage(tokens, tokenizer.get_vocab_size()),
+        )
         print(f"{file.name:<28}{len(tokens):>8}{common:>8.0%}{covered:>9.0%}{scored:>8.0f}")
 
 

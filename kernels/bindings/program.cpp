@@ -4,7 +4,8 @@
 namespace longstride {
 namespace {
 
-using SpanTuple = std::tuple<Tokens, int, Tokens, Tokens, int, int, std::vector<std::pair<int, int>>, Tokens>;
+using SpanTuple =
+    std::tuple<Tokens, int, Tokens, Tokens, int, int, std::vector<std::pair<int, int>>, Tokens, Tokens>;
 
 std::vector<KvShape> shapes_of(const std::vector<std::pair<int, int>>& layers) {
   std::vector<KvShape> shapes;
@@ -40,7 +41,10 @@ void bind_program(nb::module_& m) {
 
   using SharedMatrix = std::shared_ptr<Matrix>;
   nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<KvStore>, int, int, int>())
+      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<KvStore>, int, int, int,
+                    std::shared_ptr<KvStore>>(),
+           "runtime"_a, "store"_a, "max_rows"_a, "max_wanted"_a, "states"_a,
+           "window_store"_a.none() = nb::none())
       .def("add_buffer", &Program::add_buffer)
       .def("embed", &Program::embed)
       .def("rotations", [](Program& self, std::vector<float> frequencies, float magnitude, bool anchored,

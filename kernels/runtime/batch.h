@@ -21,6 +21,7 @@ struct Span {
   int state = 0;
   std::vector<std::pair<int, int>> saves = {};  // (a length of the chain, a state to copy it to there)
   std::vector<int32_t> shortlist = {};          // panels of the output head to score beside the common ones
+  std::vector<int32_t> window_pages = {};       // as `pages`. Those that no row's window reaches may be any
 
   int anchor() const { return chain < 2 ? 0 : chain - 2; }
   int first_slot() const { return chain + int(parents.size()) - int(tokens.size()); }

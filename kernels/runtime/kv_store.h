@@ -22,6 +22,7 @@ class KvStore {
   static size_t page_bytes(const std::vector<KvShape>& layers);
 
   int pages() const { return pages_; }
+  int layers() const { return int(layers_.size()); }
   KvShape shape(int layer) const { return layers_.at(layer); }
   HeadCache head(int layer, int head, const int32_t* page_table) const;
   Half* vector(int layer, const int32_t* page_table, int slot) const;

@@ -8,10 +8,11 @@
 namespace longstride {
 
 Program::Program(std::shared_ptr<Runtime> runtime, std::shared_ptr<KvStore> store, int max_rows,
-                 int max_wanted, int states)
+                 int max_wanted, int states, std::shared_ptr<KvStore> window_store)
     : runtime_(std::move(runtime)),
       kernels_(runtime_->kernels),
       store_(std::move(store)),
+      window_store_(std::move(window_store)),
       max_rows_(max_rows),
       max_wanted_(max_wanted),
       states_(states) {
@@ -25,6 +26,10 @@ bool Program::run(std::vector<Span> spans) {
   const Batch batch(std::move(spans), *store_, vocabulary_);
   require(int(batch.rows.size()) <= max_rows_ && int(batch.wanted_rows.size()) <= max_wanted_,
           "the batch has more rows than the program allows");
+  for (const Span& span : batch.spans) {
+    if (window_store_)
+      window_store_->check_table(span.window_pages, span.chain + int64_t(span.parents.size()));
+  }
   const std::lock_guard lock(runtime_->busy);
   const StandardFloats floats;
   if (!recurrences_.empty()) plan_recurrence(batch);

@@ -41,8 +41,10 @@ class Program {
  public:
   enum Phase { kMatmul, kAttention, kOther, kPhases };
 
+  // The layers of `window_store`, if any, are numbered after those of `store`, and have page tables of their
+  // own.
   Program(std::shared_ptr<Runtime> runtime, std::shared_ptr<KvStore> store, int max_rows, int max_wanted,
-          int states = 0);
+          int states = 0, std::shared_ptr<KvStore> window_store = nullptr);
 
   // A buffer has a row for each row of the batch or, if `narrowed`, for each wanted row.
   int add_buffer(int width, bool narrowed);
@@ -132,6 +134,15 @@ class Program {
     Memory memory;
     Rows rows;
   };
+  struct Layer {
+    const KvStore* store;
+    int index;
+    std::vector<int32_t> Span::* pages;
+
+    HeadCache head(int number, const Span& span) const {
+      return store->head(index, number, (span.*pages).data());
+    }
+  };
   struct QueryBlock {
     int span;
     int head;
@@ -161,6 +172,7 @@ class Program {
   void prepare(const Matrix& matrix, const Rows& x, int rows);
   const uint8_t* next_panel(size_t product, int blocks, int item, int thread) const;
   Binary gate_kernel(Gate function) const;
+  Layer layer_of(int number) const;
   void plan_attention(const Batch& batch, const Rows& rows, int heads, int group);
   Recurrence add_recurrence(size_t floats, decltype(Recurrence::replay) replay);
   void plan_recurrence(const Batch& batch);
@@ -177,6 +189,7 @@ class Program {
   std::shared_ptr<Runtime> runtime_;
   const Kernels& kernels_;
   std::shared_ptr<KvStore> store_;
+  std::shared_ptr<KvStore> window_store_;
   int max_rows_;
   int max_wanted_;
   int states_;

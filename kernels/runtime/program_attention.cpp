@@ -7,16 +7,23 @@
 
 namespace longstride {
 
-void Program::store_kv(View keys_view, View values_view, int layer) {
+Program::Layer Program::layer_of(int number) const {
+  if (window_store_ && number >= store_->layers())
+    return {window_store_.get(), number - store_->layers(), &Span::window_pages};
+  return {store_.get(), number, &Span::pages};
+}
+
+void Program::store_kv(View keys_view, View values_view, int number) {
   const Rows keys = rows_of(keys_view), values = rows_like(values_view, keys);
-  const KvShape shape = store_->shape(layer);
+  const Layer layer = layer_of(number);
+  const KvShape shape = layer.store->shape(layer.index);
   require(
       !keys.narrowed && keys.width == int64_t{shape.heads} * shape.head_size && values.width == keys.width,
       "store_kv: the keys or values do not fit the layer");
   append(kAttention, [=, this](const Batch& batch) {
     runtime_->pool.run(int(batch.spans.size()) * shape.heads, [&](int item, int) {
       const int span = item / shape.heads, head = item % shape.heads, column = head * shape.head_size;
-      const HeadCache cache = store_->head(layer, head, batch.spans[span].pages.data());
+      const HeadCache cache = layer.head(head, batch.spans[span]);
       const int first = batch.first_rows[span], end = first + int(batch.spans[span].tokens.size());
       for (int row = first; row < end; ++row) {
         kernels_.store_key_value(cache, batch.rows[row].slot, keys[row] + column, values[row] + column);
@@ -69,9 +76,10 @@ void Program::plan_attention(const Batch& batch, const Rows& rows, int heads, in
   }
 }
 
-void Program::attend(View queries_view, int layer, Reach reach, float scale, View out_view) {
+void Program::attend(View queries_view, int number, Reach reach, float scale, View out_view) {
   const Rows out = rows_of(out_view), queries = rows_like(queries_view, out);
-  const KvShape shape = store_->shape(layer);
+  const Layer layer = layer_of(number);
+  const KvShape shape = layer.store->shape(layer.index);
   require(shape.heads > 0 && queries.width == out.width &&
               out.width % (int64_t{shape.heads} * shape.head_size) == 0,
           "attend: the queries do not fit the layer");
@@ -96,8 +104,8 @@ void Program::attend(View queries_view, int layer, Reach reach, float scale, Vie
         list[i] = {queries[row] + column, out[row] + column, reach.anchored ? span.anchor() : source.slot,
                    reach.anchored ? span.anchor() : source.position};
       }
-      kernels_.attend({store_->head(layer, block.head, span.pages.data()), list, block.count, span.chain,
-                       span.parents.data(), reach.window, scale, reach.first},
+      kernels_.attend({layer.head(block.head, span), list, block.count, span.chain, span.parents.data(),
+                       reach.window, scale, reach.first},
                       reinterpret_cast<float*>(attention_scratch_.get()) + thread * scratch_floats_);
     });
   });

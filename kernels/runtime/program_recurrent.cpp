@@ -35,13 +35,17 @@ Program::Recurrence Program::add_recurrence(size_t floats, decltype(Recurrence::
 void Program::plan_recurrence(const Batch& batch) {
   nodes_.clear();
   branches_.clear();
-  const auto exists = [&](int state) { return state >= 0 && state < states_; };
+  std::vector<bool> written(states_);
+  const auto claim = [&](int state) {
+    require(state >= 0 && state < states_ && !written[state], "a state is out of range, or written twice");
+    written[state] = true;
+  };
   for (const Span& span : batch.spans) {
-    require(exists(span.state), "a span names no state");
+    claim(span.state);
     require(span.first_slot() <= span.chain, "recurrent layers need all of a tree in one pass");
     for (auto [length, state] : span.saves) {
-      require(exists(state) && state != span.state && length > span.first_slot() && length <= span.chain,
-              "a save is outside its span, or names no other state");
+      claim(state);
+      require(length > span.first_slot() && length <= span.chain, "a save is outside its span");
     }
     const int first = int(branches_.size()), count = int(span.parents.size());
     nodes_.push_back({span.state, first, count});

@@ -19,7 +19,15 @@ COUNT_STEPS: list[int]
 END_OF_TEXT: int
 
 _Span: TypeAlias = tuple[
-    Sequence[int], int, Sequence[int], Sequence[int], int, int, Sequence[tuple[int, int]], Sequence[int]
+    Sequence[int],
+    int,
+    Sequence[int],
+    Sequence[int],
+    int,
+    int,
+    Sequence[tuple[int, int]],
+    Sequence[int],
+    Sequence[int],
 ]
 
 class Format(enum.Enum):
@@ -101,7 +109,13 @@ class Output:
 
 class Program:
     def __init__(
-        self, runtime: Runtime, store: KvStore, max_rows: int, max_wanted: int, states: int, /
+        self,
+        runtime: Runtime,
+        store: KvStore,
+        max_rows: int,
+        max_wanted: int,
+        states: int,
+        window_store: KvStore | None = None,
     ) -> None: ...
     def add_buffer(self, width: int, narrowed: bool, /) -> int: ...
     def embed(self, table: Matrix, out: View, /) -> None: ...

@@ -89,6 +89,7 @@ def qwen_folder(tmp_path_factory):
 
 
 def shortlisting(folder, monkeypatch, **options):
+    monkeypatch.setattr("longstride.drafters.shortlist._MOST_REGIONS", 0)  # one would hold this vocabulary
     with monkeypatch.context() as patch:
         patch.setattr("longstride.models.qwen3_5_mtp.COMMON_TOKENS", COMMON)
         return load(folder, **options)
@@ -124,8 +125,14 @@ def test_a_shortlist_takes_in_the_guesses_whose_odds_the_head_revises(qwen_folde
     assert np.isfinite(head.scored[0].logits[ord("z")])
 
 
+def test_a_region_that_the_context_draws_on_is_listed_whole():
+    shortlist, tokens = Shortlist(COMMON, 8200), [5000, 5000, 5000, 8192, 8193]
+    assert set(shortlist.after(tokens)) == {5000 // PANEL, 8192 // PANEL}
+    assert set(shortlist.after([*tokens, 6000, 7000, 8199])) == set(range(4096 // PANEL, 8192 // PANEL + 1))
+
+
 def test_a_full_shortlist_forgets_what_it_saw_longest_ago(monkeypatch):
     monkeypatch.setattr("longstride.drafters.shortlist._MOST_PANELS", 2)
-    shortlist, tokens = Shortlist(COMMON), [COMMON - 1, COMMON, 5 * PANEL]
+    shortlist, tokens = Shortlist(COMMON, 9 * PANEL), [COMMON - 1, COMMON, 5 * PANEL]
     assert shortlist.after(tokens) == [2, 5]
     assert shortlist.after([*tokens, COMMON + 1, 7 * PANEL]) == [2, 7]

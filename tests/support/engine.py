@@ -119,13 +119,13 @@ class Rig:
     It writes over the model's cache, so only the latest rig of a model may run.
     """
 
-    def __init__(self, model, *drafters, pages=None, states=None, **limits):
+    def __init__(self, model, *drafters, pages=None, states=None, window_pages=None, **limits):
         self.model, self.seen = model, Counter()
         scribble(model.program)
         self.limits = replace(Limits(), **limits)
         planner = CheckEverything(StepCosts({1: 1.0}))
         self.speculator = _WatchedSpeculator(drafters, planner, self.limits.draft_nodes, self.seen)
-        self.pool = _WatchedPool(model, pages, states, self.seen)
+        self.pool = _WatchedPool(model, pages, states, window_pages, self.seen)
         self.engine = Engine(model.program, self.pool, self.speculator if drafters else None, self.limits)
         self.scheduler = self.engine.scheduler
 
@@ -169,6 +169,7 @@ class Rig:
 def assert_idle(pool):
     assert pool.free + pool.cached == pool.size
     assert pool.states is None or pool.states.spare == pool.states.size
+    assert pool.windows is None or (pool.windows.spare, pool.windows.booked) == (pool.windows.size, 0)
 
 
 def plain(model, prompt, params=None, **arguments):
@@ -178,9 +179,11 @@ def plain(model, prompt, params=None, **arguments):
 
 def scribble(program):
     """Or the pages that an earlier run left would hold the right values by luck."""
-    program.run([Span([0] * PAGE_SLOTS, PAGE_SLOTS, (), (0,), 1)])
+    program.run([Span([0] * PAGE_SLOTS, PAGE_SLOTS, (), (0,), PAGE_SLOTS)])
     for page in range(1, min(program.store.pages, 32)):
         program.store.copy_page(0, page)
+    for page in range(1, min(program.window_store.pages, 32) if program.window_store else 0):
+        program.window_store.copy_page(0, page)
     for state in range(1, min(program.states, 32)):
         program.copy_state(0, state)
 
@@ -207,12 +210,13 @@ class _WatchedSpeculator(Speculator):
 
 
 class _WatchedPool(PagePool):
-    def __init__(self, model, pages, states, seen):
-        program = model.program
-        count = min(program.states, states or program.states)
-        super().__init__(
-            program.store, StatePool(count, program.copy_state, model.defaults.eos_tokens) if count else None
-        )
+    def __init__(self, model, pages, states, window_pages, seen):
+        usual = PagePool.of(model.program, model.defaults.eos_tokens)
+        super().__init__(model.program.store, usual.states, usual.windows)
+        if self.states and states:
+            self.states = StatePool(states, model.program.copy_state, model.defaults.eos_tokens)
+        if self.windows and window_pages:
+            self.windows.size = window_pages
         self.size = min(self.size, pages or self.size)
         self._seen = seen
 

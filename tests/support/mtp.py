@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from longstride.cache import PAGE_SLOTS, pages_for
+from longstride.cache import pages_for
 from longstride.drafters import ROOT, MtpDrafter
 from longstride.graph import Span
 
@@ -23,8 +23,6 @@ class WatchedMtp(MtpDrafter):
     def __init__(self, model):
         super().__init__(model.head)
         self.scored = []
-        # A rig spreads the first page over the others. Only wanted rows write over Gemma's hidden states.
-        model.program.run([Span([0] * PAGE_SLOTS, PAGE_SLOTS, (), (0,), PAGE_SLOTS)])
 
     def of(self, subject):
         return [row for row in self.scored if row.subject is subject]

@@ -11,6 +11,7 @@ from typing import Self
 from longstride import _native
 from longstride.cache.prefixes import Page, PrefixTrie
 from longstride.cache.states import State, StatePool
+from longstride.cache.windows import Window, WindowPool
 from longstride.graph import Program, Span
 
 PAGE_SLOTS = _native.PAGE_SLOTS
@@ -23,7 +24,7 @@ def pages_for(slots: int) -> int:
 class PageTable:
     """One sequence's pages, in order."""
 
-    __slots__ = ("ids", "pages", "salt", "sealed", "state")
+    __slots__ = ("ids", "pages", "salt", "sealed", "state", "window")
 
     def __init__(self, salt: str | None = None) -> None:
         self.salt = salt
@@ -31,12 +32,16 @@ class PageTable:
         self.ids: list[int] = []
         self.sealed = 0  # leading pages that are full and in the trie
         self.state: State | None = None  # if the model has recurrent layers
+        self.window = Window()  # if it has sliding-window layers
 
 
 class PagePool:
-    def __init__(self, store: _native.KvStore, states: StatePool | None = None) -> None:
+    def __init__(
+        self, store: _native.KvStore, states: StatePool | None = None, windows: WindowPool | None = None
+    ) -> None:
         self.size = store.pages
         self.states = states
+        self.windows = windows
         self._store = store
         self._trie = PrefixTrie()
         self._untouched = 0  # pages from here up have never been used, and take no memory
@@ -50,6 +55,9 @@ class PagePool:
         return cls(
             program.store,
             StatePool(program.states, program.copy_state, turn_ends) if program.states else None,
+            WindowPool(store, program.window_reach, program.most_window_pages)
+            if (store := program.window_store)
+            else None,
         )
 
     @property
@@ -66,27 +74,36 @@ class PagePool:
 
         None, with nothing changed, if that would not leave `spare` pages for others.
         """
-        if self.states and not self.states.spare:
+        states, windows = self.states, self.windows
+        if (states and not states.spare) or (windows and not windows.fits(pages_for(len(tokens)), spare)):
             return None
-        shared, closest, hit = self._match(table.salt, tokens, reusable)
-        parted = hit
-        if self.states:
-            shared, closest, hit = self._match(
-                table.salt, tokens, self.states.longest(table.salt, tokens, hit)
-            )
+        shared, closest, parted = self._match(table.salt, tokens, reusable)
+        hit = parted
+        if states:
+            hit = states.longest(table.salt, tokens, hit)
+        elif windows:  # no architecture has both
+            hit = windows.usable([*shared, closest] if closest else shared, hit)
+        if hit < parted:
+            shared, closest, hit = self._match(table.salt, tokens, hit)
         in_use = sum(page.users > 0 for page in shared)
         if pages_for(len(tokens)) - in_use + spare > self.free + self.cached:
             return None
         for page in shared:
+            self._book(table)
             self._append(table, page)
         table.sealed = len(shared)
         if closest is not None and closest in self._cached:  # being copied is a use too
             self._cached.move_to_end(closest)
+        companion = None if closest is None else closest.companion
         self.grow(table, len(tokens))
-        if closest is not None:  # even if `grow` evicted it, nothing has been written over it yet
+        if windows:
+            windows.slide(table.window, table.pages, hit, hit)
+        if closest is not None:  # even if it has just been evicted, nothing has been written over it yet
             self._store.copy_page(closest.id, table.ids[len(shared)])
-        if self.states:
-            table.state = self.states.open(table.salt, tokens, hit, parted)
+            if windows and companion is not None:
+                windows.copy(companion, table.pages[len(shared)])
+        if states:
+            table.state = states.open(table.salt, tokens, hit, parted)
         return hit
 
     def close(self, table: PageTable, tokens: list[int], count: int) -> None:
@@ -102,22 +119,27 @@ class PagePool:
         self, table: PageTable, tokens: Sequence[int], chain: int, parents: Sequence[int], wanted: int
     ) -> Span:
         """A table's part of the next pass. The recurrent states that it saves are offered by `share`."""
+        if self.windows:
+            end = chain + len(parents)
+            self.windows.slide(table.window, table.pages, min(end - len(tokens), chain - 1), end)
         if not (self.states and table.state):
-            return Span(tokens, chain, parents, table.ids, wanted)
+            return Span(tokens, chain, parents, table.ids, wanted, window_pages=table.window.ids)
         return Span(
             tokens, chain, parents, table.ids, wanted, table.state.id, self.states.plan(table.state, chain)
         )
 
     def grow(self, table: PageTable, slots: int) -> int:
         """Makes room for `slots`, or for as many as it can. Returns the room that the table then has."""
-        while len(table.pages) * PAGE_SLOTS < slots and (page := self._take()) is not None:
-            self._append(table, page)
+        while len(table.pages) * PAGE_SLOTS < slots and self.free + self.cached and self._book(table):
+            self._append(table, self._take())
         return len(table.pages) * PAGE_SLOTS
 
     def shrink(self, table: PageTable, slots: int) -> None:
         """Lets go of the pages past `slots`."""
         while (len(table.pages) - 1) * PAGE_SLOTS >= slots:
             table.ids.pop()
+            if self.windows:
+                self.windows.cancel(table.window, table.pages[-1])
             self._let_go(table.pages.pop())
         table.sealed = min(table.sealed, len(table.pages))
 
@@ -132,6 +154,8 @@ class PagePool:
             if twin is None or same < len(content):
                 self._trie.link(parent, page, content)
             elif same == PAGE_SLOTS:
+                if self.windows:
+                    self.windows.replace(table.window, index, page, twin)
                 table.pages[index], table.ids[index] = self._hold(twin), twin.id
                 self._let_go(page)
         table.sealed = count // PAGE_SLOTS
@@ -149,16 +173,19 @@ class PagePool:
                 return shared, closest, hit
             shared.append(parent := closest)
 
-    def _take(self) -> Page | None:
+    def _book(self, table: PageTable) -> bool:
+        return self.windows is None or self.windows.book(table.window)
+
+    def _take(self) -> Page:
         if self._recycled:
             return self._recycled.pop()
         if self._untouched < self.size:
             self._untouched += 1
             return Page(self._untouched - 1)
-        if not self._cached:
-            return None
         page, _ = self._cached.popitem(last=False)
         self._trie.unlink(page)
+        if self.windows:
+            self.windows.forget(page)
         return page
 
     def _append(self, table: PageTable, page: Page) -> None:
@@ -174,5 +201,7 @@ class PagePool:
         page.users -= 1
         if page.users == 0 and page.parent is None:
             self._recycled.append(page)
+            if self.windows:
+                self.windows.forget(page)
         elif page.users == 0:
             self._cached[page] = None

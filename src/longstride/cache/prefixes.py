@@ -7,11 +7,13 @@ _tokens_of = attrgetter("tokens")
 
 
 class Page:
-    __slots__ = ("children", "id", "parent", "tokens", "users")
+    __slots__ = ("children", "companion", "companion_users", "id", "parent", "tokens", "users")
 
     def __init__(self, page_id: int) -> None:
         self.id = page_id
         self.users = 0
+        self.companion: int | None = None  # the same tokens in sliding-window layers, while they are kept
+        self.companion_users = 0
         self.parent: Page | None = None  # None while it is not in the trie
         self.tokens: tuple[int, ...] = ()
         self.children: list[Page] = []  # sorted by tokens; only a full page has any

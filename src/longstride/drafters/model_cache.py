@@ -37,7 +37,10 @@ class Follower(Scratch):
                 return False
             self.cursor = hit
         path = [] if table.state else self._true_path()
-        self._program.store.keep_path(table.ids, self.cursor, path)
+        if path:
+            self._program.keep_path(
+                Span((), self.cursor, (), table.ids, 0, window_pages=table.window.ids), path
+            )
         self.cursor = min(self.cursor + len(path), len(tokens) - 1)
         self.parents, self.tokens = [], []
         return self._pool.grow(table, len(tokens) + self.room) >= len(tokens) + self.room

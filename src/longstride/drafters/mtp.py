@@ -26,7 +26,13 @@ class _InModelCache(Scratch):
     def span(self, root: bool, nodes: int) -> Span:
         tokens = self._text[-1:] if root else self.tokens[-nodes:]
         return Span(
-            tokens, len(self._text), self.parents, self._table.ids, len(tokens), shortlist=self._shortlist
+            tokens,
+            len(self._text),
+            self.parents,
+            self._table.ids,
+            len(tokens),
+            shortlist=self._shortlist,
+            window_pages=self._table.window.ids,
         )
 
 
@@ -53,6 +59,6 @@ class MtpDrafter(ScoringDrafter):
         if common is None:
             return []
         if subject not in self._shortlists:
-            self._shortlists[subject] = Shortlist(common)
+            self._shortlists[subject] = Shortlist(common, self._program.vocabulary)
         guessed = [token // PANEL for token in draft.tree.tokens]
         return self._shortlists[subject].after(subject.tokens) + guessed

@@ -1,27 +1,39 @@
 """Which part of a large output head a drafter scores for one sequence, beyond the commonest tokens."""
 
+from collections import Counter
+
 from longstride._native import PANEL
 
-_MOST_PANELS = 1024  # as many again as Qwen3.5's common tokens
+_MOST_PANELS = 512
+# A language's commonest tokens lie together, so a region that the context keeps drawing on is scored whole.
+_REGION = 4096
+_MOST_REGIONS = 6
+_LEAST_SHARE = 0.01  # of the context, in distinct tokens: about where a region repays its reading
 
 
 class Shortlist:
-    """The panels that hold the context's rarer tokens: a panel costs what one of its tokens would."""
+    """In panels, each of which costs what one of its tokens would."""
 
-    def __init__(self, common: int) -> None:
+    def __init__(self, common: int, vocabulary: int) -> None:
         self._common = common
-        self._panels: dict[int, None] = {}  # least recently seen first
+        self._vocabulary = vocabulary
+        self._panels: dict[int, None] = {}  # of the context's rarer tokens, least recently seen first
+        self._seen: set[int] = set()
+        self._regions: Counter[int] = Counter()  # how many of those each has
         self._read = 0
 
     def after(self, tokens: list[int]) -> list[int]:
         """`tokens` only grows from call to call."""
-        panels = self._panels
         for token in tokens[self._read :]:
             if token >= self._common:
-                panels.pop(token // PANEL, None)
-                panels[token // PANEL] = None
+                self._panels.pop(token // PANEL, None)
+                self._panels[token // PANEL] = None
+                self._regions[token // _REGION] += token not in self._seen
+                self._seen.add(token)
         self._read = len(tokens)
-        listed = list(panels)
-        for panel in listed[:-_MOST_PANELS]:
-            del panels[panel]
-        return listed[-_MOST_PANELS:]
+        listed = list(self._panels)[-_MOST_PANELS:]
+        for region, count in self._regions.most_common(_MOST_REGIONS):
+            if count >= max(3, _LEAST_SHARE * min(len(tokens), 1000)):
+                end = min((region + 1) * _REGION, self._vocabulary)
+                listed += range(region * _REGION // PANEL, -(-end // PANEL))
+        return listed

@@ -46,11 +46,14 @@ def load_model(
     target, draft, head, tokenizer = recording.target, recording.draft, recording.head, recording.tokenizer
     defaults = _sampling_defaults(recording)
     weight_bytes = packed_bytes([part.graph for part in (target, draft, head) if part])
+    cached = [part.graph for part in (target, draft) if part]
     fitted = budget.fit(
         options,
         weight_bytes=weight_bytes,
-        page_bytes=sum(part.graph.page_bytes for part in (target, draft) if part),
-        state_bytes=sum(part.graph.state_bytes for part in (target, draft) if part),
+        page_bytes=sum(graph.page_bytes for graph in cached),
+        window_page_bytes=sum(graph.window_page_bytes for graph in cached),
+        most_window_pages=max(graph.layout.most_window_pages(max_rows) for graph in cached),
+        state_bytes=sum(graph.state_bytes for graph in cached),
         max_positions=target.max_positions,
         available=machine.available_memory(),
     )
@@ -58,7 +61,12 @@ def load_model(
         with _progress_bar(weight_bytes, shown=progress and sys.stderr.isatty()) as advance:
             runtime = options.make_runtime()
             build = partial(
-                Program, pages=fitted.pages, states=fitted.states, max_rows=max_rows, advance=advance
+                Program,
+                pages=fitted.pages,
+                window_pages=fitted.window_pages,
+                states=fitted.states,
+                max_rows=max_rows,
+                advance=advance,
             )
             program = build(target.graph, target.logits, runtime)
             draft_model = (

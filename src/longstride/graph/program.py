@@ -8,6 +8,7 @@ import numpy as np
 
 from longstride import _native
 from longstride.checkpoints.packing import StackedWeights
+from longstride.graph.cache_layout import CacheLayer, make_store
 from longstride.graph.ops import Buffer, Experts, Value
 from longstride.graph.recorder import Graph, packed_bytes
 
@@ -27,6 +28,7 @@ class Span(NamedTuple):
     state: int = 0  # for recurrent layers. It holds the slots before `tokens`, and is left at the chain's end
     saves: Sequence[tuple[int, int]] = ()  # a length of the chain, and a state to copy it to there
     shortlist: Sequence[int] = ()  # panels of the output head, for a program that scores only some
+    window_pages: Sequence[int] = ()  # for sliding-window layers, if not the same as `pages`
 
 
 class Program:
@@ -40,21 +42,30 @@ class Program:
         *,
         pages: int,
         max_rows: int,
+        window_pages: int = 0,
         states: int = 1,
         beside: "Program | None" = None,
         advance: Callable[[float], None] = lambda _: None,
     ) -> None:
         """A program `beside` another shares its cache, and the weights that both read."""
         self.runtime = runtime
-        self.store: _native.KvStore = (
-            beside.store if beside else _native.KvStore(list(graph.cache_layers.values()), pages)
+        whole, windowed = graph.layout.whole, graph.layout.windowed
+        self.store: _native.KvStore = beside.store if beside else make_store(whole, pages)
+        self.window_store: _native.KvStore | None = None
+        if windowed:
+            self.window_store = beside.window_store if beside else make_store(windowed, window_pages or pages)
+        self.window_reach, self.most_window_pages = (
+            graph.layout.reach,
+            graph.layout.most_window_pages(max_rows),
         )
         self.vocabulary = logits.width
         self.common_tokens = graph.common_tokens
         self.max_rows = max_rows
         self.weight_bytes, self.page_bytes = packed_bytes([graph]), graph.page_bytes
         self.states = states if graph.state_bytes else 0
-        self._native = _native.Program(runtime, self.store, max_rows, max_rows, self.states)
+        self._native = _native.Program(
+            runtime, self.store, max_rows, max_rows, self.states, self.window_store
+        )
         self._matrices: dict[StackedWeights, _native.Matrix] = dict(beside._matrices) if beside else {}
         for op in graph.ops:
             for weights in op.weights():
@@ -68,6 +79,8 @@ class Program:
         def bind(argument: object) -> object:
             if isinstance(argument, Value):
                 return view(argument)
+            if isinstance(argument, CacheLayer):
+                return [*whole, *windowed].index(argument)
             if isinstance(argument, Experts):
                 return [tuple(self._matrices[weights] for weights in pair) for pair in argument.pairs]
             return self._matrices[argument] if isinstance(argument, StackedWeights) else argument
@@ -90,11 +103,15 @@ class Program:
         for table, rows in self._lookups:
             tokens = np.array([token for span in spans for token in span.tokens], np.intp)
             rows[: len(tokens)] = table.rows(tokens).to_float32()
+        if self.window_store:
+            spans = [span if span.window_pages else span._replace(window_pages=span.pages) for span in spans]
         return self._native.run(spans)
 
     def keep_path(self, span: Span, path: Sequence[int]) -> None:
         """Makes a path of nodes, from a span of the last pass, the next tokens of its chain."""
         self.store.keep_path(span.pages, span.chain, path)
+        if self.window_store:
+            self.window_store.keep_path(span.window_pages or span.pages, span.chain, path)
         self._native.keep_path(span.state, path)
 
     def copy_state(self, source: int, target: int) -> None:

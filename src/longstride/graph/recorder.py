@@ -11,10 +11,9 @@ from longstride._native import Gate
 from longstride._native import Program as Native
 from longstride.checkpoints import Tensor
 from longstride.checkpoints.packing import whole_panels
+from longstride.graph.cache_layout import NO_WINDOW, CacheLayer, CacheLayout, page_bytes
 from longstride.graph.ops import Buffer, Experts, Op, Value
 from longstride.graph.weights import Weights
-
-_NO_WINDOW = 2**31 - 1
 
 
 class Graph:
@@ -26,8 +25,7 @@ class Graph:
         self.ops: list[Op] = []
         self.lookups: list[tuple[Tensor, Value]] = []
         self.common_tokens: int | None = None  # if the output head scores only those and a shortlist
-        # Heads and head size, by name. A layer with no heads holds one vector for each token.
-        self.cache_layers: dict[str, tuple[int, int]] = beside.cache_layers if beside else {}
+        self.layout: CacheLayout = beside.layout if beside else CacheLayout()
 
     def reading(self, weights: Weights) -> "Graph":
         """The same graph, for ops whose weights come from elsewhere."""
@@ -37,7 +35,11 @@ class Graph:
 
     @property
     def page_bytes(self) -> int:
-        return _native.KvStore.page_bytes(list(self.cache_layers.values()))
+        return page_bytes(self.layout.whole)
+
+    @property
+    def window_page_bytes(self) -> int:
+        return page_bytes(self.layout.windowed)
 
     @property
     def state_bytes(self) -> int:
@@ -181,8 +183,8 @@ class Graph:
     # Across tokens
 
     def cache(self, layer: str, keys: Value, values: Value, head_size: int) -> None:
-        self.cache_layers.setdefault(layer, (keys.width // head_size, head_size))
-        self.ops.append(Op(Native.store_kv, (keys, values, self._number(layer))))
+        cached = self.layout.layers.setdefault(layer, CacheLayer(keys.width // head_size, head_size))
+        self.ops.append(Op(Native.store_kv, (keys, values, cached)))
 
     def attend(
         self,
@@ -195,18 +197,21 @@ class Graph:
         anchored: bool = False,
     ) -> Value:
         """Causal attention over a layer of the cache. The window counts the query's own position."""
-        reach = _native.Reach(window or _NO_WINDOW, first, anchored)
-        return self._record(Native.attend, _like(queries), queries, self._number(layer), reach, scale)
+        cached, reach = self.layout.layers[layer], _native.Reach(window or NO_WINDOW, first, anchored)
+        cached.reach = max(
+            cached.reach, window or NO_WINDOW
+        )  # one more than most need, for an anchored query
+        return self._record(Native.attend, _like(queries), queries, cached, reach, scale)
 
     def remember(self, layer: str, x: Value) -> None:
         """Keeps each row in the cache, at 16 bits."""
-        self.cache_layers.setdefault(layer, (0, x.width))
-        self.ops.append(Op(Native.store_vector, (x, self._number(layer))))
+        cached = self.layout.layers.setdefault(layer, CacheLayer(0, x.width))
+        self.ops.append(Op(Native.store_vector, (x, cached)))
 
     def previous(self, layer: str) -> Value:
         """What was remembered for the token before each row's: zeros at the start of a sequence."""
-        out = Buffer(self.cache_layers[layer][1], narrowed=False)
-        return self._record(Native.previous_vector, out, self._number(layer))
+        cached = self.layout.layers[layer]
+        return self._record(Native.previous_vector, Buffer(cached.head_size, narrowed=False), cached)
 
     def convolve(self, x: Value, name: str, taps: int) -> Value:
         weights = self.weights.vector(f"{name}.weight", x.width, 1, taps)[:, 0].T.flatten()
@@ -221,9 +226,6 @@ class Graph:
         return self._record(
             Native.delta_rule, _like(v), q, k, v, b, a, rates, biases, key_size, state_floats=floats
         )
-
-    def _number(self, layer: str) -> int:
-        return list(self.cache_layers).index(layer)
 
     def _record(
         self, method: Callable[..., None], out: Buffer, *arguments: object, state_floats: int = 0
