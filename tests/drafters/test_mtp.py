@@ -258,6 +258,7 @@ def test_it_guesses_only_what_a_grammar_allows(model, headless):
 
 @pytest.mark.parametrize("saved", ["qwen3.5"], indirect=True)
 def test_a_shortlist_may_hold_no_legal_token(saved, headless, monkeypatch):
+    monkeypatch.setattr("longstride.drafters.shortlist._MOST_REGIONS", 0)  # one would hold this vocabulary
     monkeypatch.setattr("longstride.models.qwen3_5_mtp.COMMON_TOKENS", PANEL)
     score_everything(monkeypatch)
     model, params = load(saved.folder, **saved.options), replace(GREEDY, regex="[a-k]{3}[0-9][a-k]{30}")

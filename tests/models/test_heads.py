@@ -133,6 +133,7 @@ def test_a_region_that_the_context_draws_on_is_listed_whole():
 
 def test_a_full_shortlist_forgets_what_it_saw_longest_ago(monkeypatch):
     monkeypatch.setattr("longstride.drafters.shortlist._MOST_PANELS", 2)
+    monkeypatch.setattr("longstride.drafters.shortlist._MOST_REGIONS", 0)
     shortlist, tokens = Shortlist(COMMON, 9 * PANEL), [COMMON - 1, COMMON, 5 * PANEL]
     assert shortlist.after(tokens) == [2, 5]
     assert shortlist.after([*tokens, COMMON + 1, 7 * PANEL]) == [2, 7]
