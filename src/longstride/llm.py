@@ -33,8 +33,8 @@ class LLM:
     """A loaded model. Calls from any number of threads are batched together.
 
     Args:
-        model: A Hugging Face id or a folder.
-        weights: auto, q8, q4 or bf16. auto quantises a float checkpoint to q8.
+        model: A Hugging Face id, a folder or a GGUF file. "owner/repo:Q4_K_M" picks a GGUF on the Hub.
+        weights: auto, q8, q4 or bf16. auto keeps a quantised checkpoint's precision, and makes floats q8.
         threads: By default, one for each core that this process may use.
         context: The most tokens in a prompt and its answer. By default the model's, if the cache holds it.
         cache_memory: The most that the KV cache may grow to, in bytes or as in "2GB".

@@ -1,5 +1,6 @@
 """`generate`: its inputs, its result and its settings, against `complete`."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,8 +11,9 @@ import torch
 from transformers import GenerationConfig
 
 from longstride import LLM, LongstrideError, OptionError, RequestError, SamplingParams
+from tests.checkpoints.gguf_files import convert
 from tests.support.models import chain, random_model, scripted_model
-from tests.support.tokens import END_OF_TEXT, EOS, IM_START
+from tests.support.tokens import BOS, END_OF_TEXT, EOS, IM_START
 
 A, B, C, D, X, Y = b"abcdxy"
 PAD = END_OF_TEXT
@@ -67,6 +69,24 @@ def test_without_a_mask_only_a_pad_that_ends_nothing_is_taken_for_padding(llm):
     assert answer([PAD, PAD, A, PAD, B, PAD], pad_token_id=PAD) == answer([A, PAD, B]) != answer([A, B])
     assert answer([EOS, A], pad_token_id=EOS) == answer([EOS, A]) != answer([A])
     assert answer([PAD, A], pad_token_id=PAD, attention_mask=[1, 1]) == answer([PAD, A]) != answer([A])
+
+
+@pytest.mark.parametrize(
+    ("kind", "pad", "is_removed"),
+    [("folder", IM_START, True), ("gguf", IM_START, True), ("gguf", BOS, False), ("gguf", 0, False)],
+)
+def test_the_tokenizers_pad_comes_before_its_eos(tmp_path, kind, pad, is_removed):
+    model = scripted_model(tmp_path / "a", chain(*"abcd") | chain(*"xy"))
+    if kind == "gguf":
+        model = convert(
+            model, metadata={"tokenizer.ggml.padding_token_id": pad, "tokenizer.ggml.bos_token_id": BOS}
+        )
+    else:
+        (model / "special_tokens_map.json").write_text(json.dumps({"pad_token": "<|im_start|>"}))
+    with LLM(model) as llm:
+        assert llm.generate([[B], [X]], max_new_tokens=9).tolist() == [[B, C, D, EOS], [X, Y, EOS, pad]]
+        assert llm.generate([[B], [X]], max_new_tokens=9, pad_token_id=-1)[1, -1] == -1
+        assert (llm.generate([A, pad], max_new_tokens=1)[0, -1] == B) == is_removed
 
 
 @pytest.mark.parametrize(
@@ -199,6 +219,8 @@ def test_values_that_change_nothing_are_accepted(llm):
         "early_stopping": True,
         "logits_processor": [],
         "use_tqdm": False,
+        "logits_to_keep": 1,
+        "mm_token_type_ids": torch.zeros(1, 3),
     }
     assert generated(llm, **idle, past_key_values=None, token_type_ids=torch.zeros(1, 3)) == expected
 
@@ -245,6 +267,8 @@ def test_torchs_seed_repeats_a_run_in_which_every_row_and_call_differs(llm):
         ({"stopping_criteria": [print]}, ValueError, "Use stop_strings"),
         ({"return_dict_in_generate": True}, ValueError, r"use llm\.complete"),
         ({"token_type_ids": torch.tensor([[0, 0, 1]])}, ValueError, "Use attention_mask"),
+        ({"mm_token_type_ids": [[0, 1, 0]]}, ValueError, "reads text alone"),
+        ({"pixel_values": torch.ones(1, 3, 2, 2)}, ValueError, "reads text alone"),
         ({"temprature": 1}, TypeError, "Did you mean temperature"),
         ({"generation_config": {"colour": 1}}, ValueError, "'colour' in generation_config"),
         ({"generation_config": "fast"}, TypeError, "GenerationConfig or a mapping"),

@@ -90,8 +90,13 @@ def read_settings(
             raise type(error)(str(error).replace(error.param, name, 1), name) from None
 
     ends = {*model.defaults.eos_tokens, *(params.stop_token_ids or ())}
-    pad = (model.tokenizer.eos_token_id or 0) if given_pad is None else given_pad
-    return Settings(params, pad, given_pad is not None and pad not in ends)
+    if given_pad is not None:
+        return Settings(params, given_pad, given_pad not in ends)
+    tokenizer = model.tokenizer
+    if (pad := tokenizer.pad_token_id) is None:
+        return Settings(params, tokenizer.eos_token_id or 0, pad_marks_padding=False)
+    # Some tokenizers pad with their BOS, and some GGUF files with whatever text has the id 0.
+    return Settings(params, pad, tokenizer.is_special(pad) and pad not in (*ends, tokenizer.bos_token_id))
 
 
 def _entries(config: Any) -> Mapping[str, Any]:

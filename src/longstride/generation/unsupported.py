@@ -13,6 +13,7 @@ from longstride.generation.values import ArgumentTypeError, plain
 _HARMLESS = {
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"),
     *("compile_config", "disable_compile", "low_memory", "synced_gpus", "renormalize_logits"),
+    *("logits_to_keep", "num_logits_to_keep"),
     *("bos_token_id", "decoder_start_token_id", "tokenizer", "transformers_version"),
     *("early_stopping", "length_penalty"),
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
@@ -79,6 +80,12 @@ _ADVICE: dict[str, dict[str, object]] = {
         "inputs_embeds": None,
     },
     "Use attention_mask alone, from which positions follow.": {"position_ids": None, "token_type_ids": None},
+    "Longstride reads text alone: use transformers for images and sound.": {
+        "mm_token_type_ids": None,
+        "pixel_values": None,
+        "pixel_values_videos": None,
+        "input_features": None,
+    },
     "Tokenize the prompts yourself, and use input_ids.": {"tokenization_kwargs": None},
     "Merge the adapter into the checkpoint, and load that.": {"lora_request": None},
     "Use a streamer to follow progress.": {"use_tqdm": False},
@@ -109,7 +116,7 @@ def refuse_unless_idle(name: str, value: object, supported: Iterable[str], where
         raise ArgumentTypeError(f"generate does not know '{name}'{where}. {advice}", name)
     idle, advice = _REFUSED[name]
     value = plain(value)
-    if value in (idle, [], {}) or (name == "token_type_ids" and _all_zero(value)):
+    if value in (idle, [], {}) or (name.endswith("token_type_ids") and _all_zero(value)):
         return
     raise RequestError(f"{name}={reprlib.repr(value)}{where} is not supported. {advice}", name)
 

@@ -55,6 +55,7 @@ class Tokenizer:
         ids = {name: backend.token_to_id(text) for name, text in names.items()}
         self.bos_token_id: int | None = ids.get("bos_token")
         self.eos_token_id: int | None = ids.get("eos_token")
+        self.pad_token_id: int | None = ids.get("pad_token")
         self.vocab_size: int = max(
             backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1
         )
