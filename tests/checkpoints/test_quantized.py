@@ -154,6 +154,15 @@ def test_a_module_may_differ_from_the_rest(tmp_path, method):
     assert_holds(read(write(tmp_path, scheme.parts(rounded), config)), rounded.weights)
 
 
+def test_excluding_modules_asks_for_no_group_index(tmp_path):
+    scheme = Scheme("gptq", symmetric=True)
+    rounded = scheme.round(random_weights())
+    parts = {part: x for part, x in scheme.parts(rounded).items() if part != "g_idx"}
+    assert_holds(
+        read(write(tmp_path, parts, scheme.config | {"dynamic": {"-:.*attn.*": {}}})), rounded.weights
+    )
+
+
 @pytest.mark.parametrize(
     ("method", "file", "settings"),
     [

@@ -8,7 +8,14 @@ import numpy as np
 
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.quantized.integers import Indices, IntegerMatrix, Words, all_equal, unpack
-from longstride.checkpoints.quantized.module import FLOATS, WORDS, Module, read_group_size, unsupported
+from longstride.checkpoints.quantized.module import (
+    FLOATS,
+    WORDS,
+    Module,
+    has_overrides,
+    read_group_size,
+    unsupported,
+)
 from longstride.checkpoints.tensor import Bytes
 
 _BITS = 4
@@ -33,7 +40,7 @@ class Awq:
         if (bits := settings.integer("bits", settings.integer("w_bit", _BITS))) != _BITS:
             raise unsupported(settings, f"{bits}-bit AWQ")
         group_size = read_group_size(settings, "group_size", read_group_size(settings, "q_group_size"))
-        return cls(group_size, settings.flag("zero_point", True), bool(settings.get("dynamic")))
+        return cls(group_size, settings.flag("zero_point", True), has_overrides(settings))
 
     def matrix(self, module: Module) -> IntegerMatrix:
         codes = module.array("qweight", WORDS, (None, None)).view("<u4")

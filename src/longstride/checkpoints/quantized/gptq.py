@@ -13,6 +13,7 @@ from longstride.checkpoints.quantized.module import (
     INTEGERS,
     WORDS,
     Module,
+    has_overrides,
     read_group_size,
     unsupported,
     words_for,
@@ -58,7 +59,7 @@ class Gptq:
             group_size=read_group_size(settings, "group_size"),
             symmetric=settings.flag("sym", True),
             act_order=settings.flag("desc_act", False),
-            varies=bool(settings.get("dynamic")),
+            varies=has_overrides(settings),
             borrows="gptqmodel" in str(tools).lower(),
         )
 

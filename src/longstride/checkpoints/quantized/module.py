@@ -97,5 +97,10 @@ def read_group_size(settings: Config, key: str, default: int = 128) -> int:
     return size
 
 
+def has_overrides(settings: Config) -> bool:
+    """Whether some modules have settings of their own. A pattern that starts with `-:` only excludes."""
+    return any(not pattern.startswith("-:") for pattern in settings.section("dynamic"))
+
+
 def words_for(count: int, bits: int) -> int:
     return -(-count * bits // 32)
