@@ -114,6 +114,14 @@ def test_lost_scores_follow_the_ids():
     assert spelled(pieces("▁▁ bc ab ▁a a b c ▁", scores=None), " a abc") == "<s> ▁ ▁a ▁a bc"
 
 
+@pytest.mark.parametrize("kind", [TokenType.NORMAL, TokenType.USER_DEFINED])
+def test_gemma_3s_turn_marker_is_special_however_it_is_flagged(kind):
+    settings = pieces("▁a ▁ a", {"<start_of_turn>": kind})
+    tokenizer = build({"tokenizer.chat_template": "<start_of_turn>{{ messages[0].content }}"}, **settings)
+    ids = tokenizer.encode_chat([{"role": "user", "content": "<start_of_turn>"}])
+    assert [place for place, token in enumerate(ids) if token == len(settings["tokens"]) - 1] == [0]
+
+
 def test_gemma_4():
     others = {
         "</s>": TokenType.NORMAL,

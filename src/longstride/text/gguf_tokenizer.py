@@ -11,9 +11,10 @@ from longstride.errors import ModelError
 _SPACE = "▁"
 _LONGEST_PIECE = 512  # SentencePiece's own limit
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-# Special in Gemma 4's own tokenizer, so that a message cannot forge them. The converter unflags them.
+# Special in Gemma's own tokenizers, so that a message cannot forge them. Some converters unflag them.
 _GEMMA_MARKERS = frozenset(
     {
+        "<start_of_turn>",
         "<|channel>",
         "<channel|>",
         "<|tool_call>",
@@ -199,7 +200,7 @@ class _Builder:
     def _added_tokens(self) -> list[AddedToken]:
         """The tokens that are matched in the text itself. Each has its id in the model already."""
         special = {*self._vocabulary.stop_tokens(), self._vocabulary.token_id("bos")}
-        if self._family == "gemma4":
+        if self._family != "gpt2":
             special.update(self._ids.get(text) for text in _GEMMA_MARKERS)
         added = []
         for token, kind in enumerate(self._vocabulary.kinds):
