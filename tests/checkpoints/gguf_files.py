@@ -22,13 +22,15 @@ SETTINGS = {
 
 
 def write_gguf(path, metadata, tensors=None, kind=F32, **options):
-    """A None in `metadata` leaves the key out. Matrices are stored as `kind`."""
+    """A None in `metadata` leaves the key out. Matrices are stored as `kind`, or given as (bytes, kind)."""
     metadata = {key: value for key, value in metadata.items() if value is not None}
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "llama"), **options)
     for key, value in metadata.items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, values in (tensors or {}).items():
-        if values is not None and values.dtype == np.float32 and values.ndim > 1:
+        if isinstance(values, tuple):
+            writer.add_tensor(name, values[0], raw_dtype=values[1])
+        elif values is not None and values.dtype == np.float32 and values.ndim > 1:
             writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
         elif values is not None:
             writer.add_tensor(name, values)

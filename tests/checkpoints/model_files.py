@@ -34,6 +34,27 @@ def sharded():
     }
 
 
+def with_a_second_file():
+    """As some quantisers keep an MTP head."""
+    return single_file() | {
+        INDEX: as_json(weight_map={"matrix": "model.safetensors", "norm": "model_mtp.safetensors"}),
+        "model.safetensors": save({"matrix": MATRIX}),
+        "model_mtp.safetensors": save({"norm": NORM}),
+    }
+
+
+def as_autogptq_names_it():
+    return without(single_file(), "model.safetensors") | {
+        "quantize_config.json": as_json(bits=4),
+        "gptq_model-4bit-128g.safetensors": single_file()["model.safetensors"],
+    }
+
+
+def layouts():
+    stale = [single_file() | {INDEX: index} for index in (sharded()[INDEX], b"{")]
+    return [single_file(), sharded(), with_a_second_file(), as_autogptq_names_it(), *stale]
+
+
 def without(files, *names):
     return {name: content for name, content in files.items() if name not in names}
 

@@ -13,7 +13,9 @@ from tests.checkpoints.model_files import (
     MATRIX,
     NORM,
     SECOND,
+    as_autogptq_names_it,
     as_json,
+    layouts,
     raw_safetensors,
     sharded,
     single_file,
@@ -41,7 +43,7 @@ def with_index(**weight_map):
     return sharded() | {INDEX: as_json(weight_map=weight_map)}
 
 
-@pytest.mark.parametrize("files", [single_file(), sharded()])
+@pytest.mark.parametrize("files", layouts())
 def test_reads_settings_and_tensors(folder_of, files):
     folder, checked = folder_of(files), []
     checkpoint = open_checkpoint(folder, check_config=checked.append)
@@ -131,6 +133,9 @@ BAD_FOLDERS = {
     "broken config": (single_file() | {"config.json": b"{"}, "config.json is not valid JSON"),
     "no config": (without(single_file(), "config.json"), "has no config.json"),
     "no weights": (NO_WEIGHTS, "has neither model.safetensors"),
+    "adapter": (NO_WEIGHTS | {"adapter_model.safetensors": b""}, "has neither"),
+    "two GPTQ files": (as_autogptq_names_it() | {"other.safetensors": b""}, "has neither"),
+    "lone GPTQ shard": (NO_WEIGHTS | {"quantize_config.json": b"{}", FIRST: b""}, "has neither"),
     "pickle": (NO_WEIGHTS | {"pytorch_model.bin": b""}, "only pickle weights"),
     "quantised": (single_file() | {"config.json": as_json(quantization_config=FP8)}, "quantised with fp8"),
 }

@@ -59,7 +59,7 @@ def stored(name, values, architecture):
     return values[0] if "shared_expert_gate" in name else values
 
 
-def convert(folder, architecture, settings=None, leave_out="^$"):
+def convert(folder, architecture, settings=None, leave_out="^$", scaled="^$"):
     config = json.loads((folder / "config.json").read_text())
     config |= config.get("text_config", {})
     layers, slides = config["num_hidden_layers"], [kind == SLIDING for kind in config["layer_types"]]
@@ -93,6 +93,9 @@ def convert(folder, architecture, settings=None, leave_out="^$"):
         name = names.get_name(name, (".weight", ".bias")) or name
         tensors[name] = np.ascontiguousarray(values)
     tensors = {name: values for name, values in tensors.items() if not re.search(leave_out, name)}
+    for name in [name for name in tensors if re.search(scaled, name)]:
+        factors = 2 ** np.arange(1, len(tensors[name]) + 1, dtype=np.float32)
+        tensors |= {name: tensors[name] / factors[:, None, None], name.replace("weight", "scale"): factors}
     metadata = {f"{architecture}.{key}": value for key, value in (own | (settings or {})).items()}
     metadata |= {"general.architecture": architecture} | tokenizer_metadata(folder, VOCABULARY)
     return write_gguf(folder / "model.gguf", metadata, tensors)
@@ -110,6 +113,12 @@ def convert(folder, architecture, settings=None, leave_out="^$"):
 )
 def test_a_file_equals_its_source(tmp_path, variant, architecture):
     assert_same_model(convert(write_source(variant, tmp_path), architecture), tmp_path)
+
+
+def test_each_expert_may_have_a_scale(tmp_path):
+    path = convert(write_source("qwen3.5, experts", tmp_path), "qwen35moe", scaled="_exps")
+    assert any(tensor.name.endswith("_exps.scale") for tensor in gguf.GGUFReader(path).tensors)
+    assert_same_tensors(path, tmp_path)
 
 
 def test_the_assistant_drafts(tmp_path):

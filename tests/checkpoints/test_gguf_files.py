@@ -1,6 +1,7 @@
 """Finding a GGUF model: by path, in a folder, in parts, and by its quantisation's name."""
 
 import pytest
+from huggingface_hub import constants
 
 from longstride.checkpoints import open_checkpoint
 from longstride.checkpoints.gguf_model.naming import choose
@@ -16,6 +17,14 @@ REPOSITORY = [
     *("m.q6_k.gguf", "m_q5_0.gguf", "m-Q3_K_S-imatrix.gguf", "a-Q8_0.gguf", "b-Q8_0.gguf", "tiny.gguf"),
     *("BF16/M-BF16-00002-of-00002.gguf", "BF16/M-BF16-00001-of-00002.gguf", "M-F32-00002-of-00002.gguf"),
     *("mmproj-F16.gguf", "mtp-M-Q4_0.gguf", "imatrix_unsloth.gguf", "README.md", "Q4_1.txt"),
+    *(
+        "eagle3-M-Q4_0.gguf",
+        "dflash-M-Q4_0.gguf",
+        "dspark-M-Q4_0.gguf",
+        "._M-Q4B-Q4_0.gguf",
+        "MTP/M-F16.gguf",
+    ),
+    *("m-q5_k_m.gguf", "m-q5_k_m-00001-of-00002.gguf", "m-q5_k_m-00002-of-00002.gguf"),
 ]
 
 
@@ -31,6 +40,8 @@ REPOSITORY = [
         "Q5_0": "m_q5_0.gguf",
         "Q3_K_S": "m-Q3_K_S-imatrix.gguf",
         "b-q8_0.gguf": "b-Q8_0.gguf",
+        "Q5_K_M": "m-q5_k_m.gguf",
+        "m-q5_k_m-00001-of-00002.gguf": "m-q5_k_m-00001-of-00002.gguf m-q5_k_m-00002-of-00002.gguf",
         "tiny": "tiny.gguf",
         "mtp-M-Q4_0.gguf": "mtp-M-Q4_0.gguf",
         "bf16": "BF16/M-BF16-00001-of-00002.gguf BF16/M-BF16-00002-of-00002.gguf",
@@ -56,6 +67,12 @@ def test_no_single_choice(quant, message):
         choose("repo", REPOSITORY, quant)
 
 
+@pytest.mark.parametrize("piece", ["m.Q8_0.gguf.part1of2", "m.Q8_0.gguf-split-a"])
+def test_pieces_must_be_joined(piece):
+    with pytest.raises(ModelError, match="Join them"):
+        choose("repo", [piece], "Q8_0")
+
+
 def context(model):
     return open_checkpoint(model).config.integer("max_position_embeddings")
 
@@ -71,6 +88,12 @@ def test_paths_and_folders(tmp_path):
     random_model(folder)
     assert (context(folder), context(f"{folder}:Q4_0")) == (512, 40)
     assert context(str(path.rename(tmp_path / "sha256:0a"))) == 40
+
+
+def test_a_folders_only_model_may_be_in_a_subfolder(tmp_path):
+    folder = random_gguf(tmp_path, "Q8_0/m-Q8_0.gguf", metadata={"llama.context_length": 80}).parents[1]
+    (folder / "mmproj-F16.gguf").touch()
+    assert context(folder) == 80
 
 
 @pytest.fixture
@@ -109,6 +132,10 @@ def test_a_bad_part(parts, damage, message):
     [
         ("typo.gguf", "no file typo.gguf"),
         ("models/typo.gguf", "no file models/typo.gguf"),
+        ("hf.co/owner/repo:Q4_0", "is an address.* as in owner/repo:Q4_0$"),
+        ("https://huggingface.co/owner/repo/tree/main", "as in owner/repo$"),
+        ("https://huggingface.co/owner/repo/resolve/main/m.gguf?download=true", "as in owner/repo:m.gguf$"),
+        ("s3://bucket/m.gguf", "is an address"),
         ("./typo:Q4_0", r"no folder \./typo\."),
         ("source-gguf/model.gguf:Q4_0", "single GGUF model. Leave out ':Q4_0'"),
         ("source:Q4_0", "has no GGUF model. Leave out ':Q4_0'"),
@@ -117,5 +144,6 @@ def test_a_bad_part(parts, damage, message):
 def test_bad_path(tmp_path, monkeypatch, model, message):
     random_gguf(tmp_path)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match=message):
         open_checkpoint(model)

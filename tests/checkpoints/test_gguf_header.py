@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longstride.checkpoints import open_checkpoint
-from longstride.checkpoints.gguf_model.header import peek_architecture, read_header
+from longstride.checkpoints.gguf_model.header import peek_metadata, read_header
 from longstride.errors import ModelError
 from tests.checkpoints.gguf_files import write_gguf
 
@@ -82,7 +82,11 @@ def test_every_truncation_is_refused(sample):
 
 
 def test_the_first_bytes_name_the_architecture(sample):
-    assert [peek_architecture(sample[:size]) for size in (0, 68, 69)] == [None, None, "llama"]
+    assert [peek_metadata(sample[:size]) for size in (0, 68, 69)] == [
+        {},
+        {},
+        {"general.architecture": "llama"},
+    ]
 
 
 EXTREMES = [(2**bits - less).to_bytes(9, "little")[:8] for bits in (0, 16, 31, 32, 63, 64) for less in (0, 1)]

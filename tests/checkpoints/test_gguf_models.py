@@ -96,6 +96,21 @@ def test_stored_values_reach_the_model_unchanged(tmp_path, kind):
         assert tensor.name == name and np.array_equal(tensor.to_float32(), expected)
 
 
+def test_nvfp4_has_a_scale_for_each_matrix(tmp_path):
+    kind, folder = Quant.NVFP4, random_model(tmp_path / "a")
+    blocks = np.random.default_rng(0).integers(1, 0x70, (64, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    scale = np.float32([3e-4])
+    others = {f"blk.0.{name}": scale for name in ("attn_q.input_scale", "attn_k.k_scale", "attn_v.v_scale")}
+    path = convert(
+        folder, tensors={"blk.0.attn_q.weight": (blocks, kind), "blk.0.attn_q.scale": scale} | others
+    )
+    floats = convert(
+        folder, "floats.gguf", tensors={"blk.0.attn_q.weight": gguf.dequantize(blocks, kind) * scale}
+    )
+    for weights in ("auto", "bf16"):
+        assert np.array_equal(logits(path, weights=weights), logits(floats, weights=weights))
+
+
 def test_a_quantised_file_keeps_its_size_and_grid(tmp_path):
     folder = random_model(tmp_path / "a")
     q4, q8 = (convert(folder, f"{kind.name}.gguf", kind=kind) for kind in (Quant.Q4_0, Quant.Q8_0))
@@ -180,6 +195,8 @@ BAD_MODELS = {
     "extra tensor": ({}, {"blk.0.ssm_a": VECTOR}, "'blk.0.ssm_a' for which its config has no place"),
     "wrong shape": ({}, {"blk.0.attn_q.weight": np.ones((7, 64), np.float32)}, r"has shape \(7, 64\)"),
     "wrong type": ({}, {"output_norm.weight": np.ones(64, np.int32)}, "'output_norm.weight' .* I32"),
+    "many scales": ({}, {"blk.0.attn_q.scale": VECTOR}, "'blk.0.attn_q.scale' must hold one number"),
+    "bad scale": ({}, {"blk.0.attn_q.scale": np.float32([np.nan])}, "holds NaN"),
     "few divisors": ({}, {"rope_freqs.weight": VECTOR[:3]}, "'rope_freqs.weight' does not fit"),
     "zero divisor": ({}, {"rope_freqs.weight": 0 * VECTOR}, "frequency_divisors.* above 0"),
 }

@@ -13,7 +13,16 @@ from longstride.checkpoints import open_checkpoint
 from longstride.errors import ModelError
 from tests.checkpoints.gguf_files import random_gguf
 from tests.checkpoints.mock_hub import MODEL, MockHub
-from tests.checkpoints.model_files import INDEX, MATRIX, SECOND, as_json, sharded, single_file, without
+from tests.checkpoints.model_files import (
+    INDEX,
+    MATRIX,
+    SECOND,
+    as_json,
+    layouts,
+    sharded,
+    single_file,
+    without,
+)
 
 UNWANTED = ("pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "modeling.py", "README.md")
 
@@ -52,9 +61,10 @@ def stop(server):
     server.server_close()
 
 
-@pytest.mark.parametrize("files", [single_file(), sharded()])
+@pytest.mark.parametrize("files", layouts())
 def test_downloads_only_what_is_needed(hub, files):
-    hub.files = files | dict.fromkeys(UNWANTED, b"unwanted")
+    unwanted = [name for name in UNWANTED if "quantize_config.json" not in files or "safetensors" not in name]
+    hub.files = files | dict.fromkeys(unwanted, b"unwanted")
     checkpoint = open_checkpoint(MODEL)
     assert checkpoint.name == MODEL
     assert checkpoint.tensor("matrix", (2, 3)).data.tobytes() == MATRIX.tobytes()
@@ -85,7 +95,7 @@ def test_progress_goes_to_standard_error(hub, capsys, progress):
 
 
 @pytest.mark.parametrize(
-    "files", [sharded(), without(single_file(), "tokenizer.json", "tokenizer_config.json")]
+    "files", [*layouts(), without(single_file(), "tokenizer.json", "tokenizer_config.json")]
 )
 def test_cached_model_makes_no_request(hub, files):
     hub.files, checked = files, []
@@ -143,6 +153,7 @@ def test_gap_in_the_cache_is_filled(hub, file):
         ({"config.json": b"{}", "pytorch_model.bin": b""}, "only pickle weights"),
         (sharded() | {"config.json": as_json(quantization_config={})}, "quantization_config"),
         (sharded() | {INDEX: as_json(weight_map={"a": "../a.safetensors"})}, "outside"),
+        (sharded() | {"quant_config.json": as_json(version="GEMV")}, "'gemv' layout"),
         (without(sharded(), SECOND), f"lacks {SECOND}"),
     ],
 )
@@ -150,7 +161,7 @@ def test_unusable_repository_is_refused_before_its_weights(hub, files, message):
     hub.files = files
     with pytest.raises(ModelError, match=message):
         open_checkpoint(MODEL)
-    assert set(hub.downloads) <= {"config.json", INDEX}
+    assert set(hub.downloads) <= {"config.json", "quant_config.json", INDEX}
 
 
 @pytest.mark.parametrize("model", ["owner/typo", "owner/two--dashes"])
@@ -256,12 +267,14 @@ def test_interrupted_gguf_download_continues(hub, gguf_files):
     assert (context("Q8_0"), hub.downloads) == (8, SPLIT[1:])
 
 
-def test_unusable_gguf_is_refused_before_its_download(hub, gguf_files, monkeypatch):
+def test_unusable_gguf_is_refused_before_its_download(hub, gguf_files, monkeypatch, tmp_path):
     hub.files = without(gguf_files, SPLIT[1])
+    hub.files["m-Q6_K.gguf"] = random_gguf(tmp_path, metadata={"llama.expert_count": 8}).read_bytes()
     hub.files["m-Q4_0.gguf"] = hub.files["m-Q4_0.gguf"].replace(b"llama", b"mamba")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=150))
     refusals = {
         "Q4_0": "'mamba'",
+        "Q6_K": "mixture of experts",
         "Q8_0": f"lacks {SPLIT[1]}",
         "Q5_0": "It has Q8_0",
         "UD-Q4_0": "150 B free",

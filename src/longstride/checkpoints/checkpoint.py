@@ -59,7 +59,7 @@ class Checkpoint:
         self._tensors = {}
 
 
-def read_config(name: str, folder: Path) -> Config:
+def read_config(folder: Path) -> Config:
     """A folder's config, unless it describes weights that cannot be read."""
     config = Config.read(folder / layout.CONFIG)
     read_scheme(config, folder)
@@ -76,15 +76,14 @@ def open_folder(name: str, folder: Path) -> Checkpoint:
 
 
 def _open_weights(folder: Path) -> dict[str, SafetensorsFile]:
-    """The file that holds each tensor. A single file wins over an index, as it does in transformers."""
-    if (folder / layout.WEIGHTS).exists() or not (folder / layout.WEIGHTS_INDEX).exists():
-        file = SafetensorsFile(folder / layout.WEIGHTS)
-        return dict.fromkeys(file.tensor_names, file)
+    """The file that holds each tensor."""
+    listing = [path.name for path in folder.iterdir()]
+    names = layout.weight_files(folder, listing)
+    files = {name: SafetensorsFile(folder / name) for name in names}
+    if names == [layout.single_file(listing)]:
+        return dict.fromkeys(files[names[0]].tensor_names, files[names[0]])
     shard_map = layout.read_shard_map(folder)
-    files: dict[str, SafetensorsFile] = {}
     for name, shard in shard_map.items():
-        if shard not in files:
-            files[shard] = SafetensorsFile(folder / shard)
         if name not in files[shard]:
             raise ModelError(
                 f"{folder / shard} lacks tensor '{name}', which {layout.WEIGHTS_INDEX} places there. "

@@ -14,9 +14,10 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from longstride.checkpoints import layout
+from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model import naming
-from longstride.checkpoints.gguf_model.checkpoint import require_architecture
-from longstride.checkpoints.gguf_model.header import peek_architecture
+from longstride.checkpoints.gguf_model.checkpoint import require_runnable
+from longstride.checkpoints.gguf_model.header import ARCHITECTURE, peek_metadata
 from longstride.checkpoints.hub_cache import TOKENIZER_FILES, CachedRepository
 from longstride.checkpoints.quantized import QUANTIZER_CONFIGS
 from longstride.errors import ModelError
@@ -25,7 +26,6 @@ from longstride.machine import format_size
 # The files by which a snapshot is judged complete come last, so that an interruption is noticed.
 _SMALL_FILES = (
     layout.GENERATION_CONFIG,
-    *QUANTIZER_CONFIGS,
     "chat_template.jinja",
     "chat_template.json",
     "special_tokens_map.json",
@@ -43,7 +43,7 @@ def download(
 ) -> Path:
     """Completes the model's snapshot, and returns its folder or, for GGUF, its first file.
 
-    `check_folder` may refuse a folder when only its config has been fetched.
+    `check_folder` may refuse a folder when only its configs have been fetched.
     """
     constants.HF_HUB_DISABLE_TELEMETRY = True
     repository = CachedRepository(repo_id)
@@ -72,18 +72,19 @@ class _Snapshot:
 
     def complete_folder(self, check_folder: Callable[[Path], object]) -> Path:
         layout.require_checkpoint_files(self._repo_id, self.sizes)
-        self._fetch(layout.CONFIG)
+        for file in (layout.CONFIG, *QUANTIZER_CONFIGS):
+            if file in self.sizes:
+                self._fetch(file)
         check_folder(self._folder)
 
-        weights = [layout.WEIGHTS]
-        if layout.WEIGHTS not in self.sizes:
+        if layout.WEIGHTS_INDEX in self.sizes:
             self._fetch(layout.WEIGHTS_INDEX)
-            weights = sorted(set(layout.read_shard_map(self._folder).values()))
-            for shard in weights:
-                if shard not in self.sizes:
-                    raise ModelError(
-                        f"{self._repo_id} lacks {shard}, which its index names. Use a complete copy."
-                    )
+        weights = layout.weight_files(self._folder, self.sizes)
+        for shard in weights:
+            if shard not in self.sizes:
+                raise ModelError(
+                    f"{self._repo_id} lacks {shard}, which its index names. Use a complete copy."
+                )
         self._fetch_all([*filter(_NAMED_TEMPLATE.fullmatch, self.sizes), *_SMALL_FILES], weights)
 
         with self._explained():
@@ -96,8 +97,8 @@ class _Snapshot:
     def complete_gguf(self, quant: str | None) -> Path:
         files = naming.choose(self._repo_id, self.sizes, quant)
         first = self._folder / files[0]
-        if not first.exists() and (architecture := peek_architecture(self._first_bytes(files[0]))):
-            require_architecture(self._repo_id, architecture)
+        if not first.exists() and ARCHITECTURE in (start := peek_metadata(self._first_bytes(files[0]))):
+            require_runnable(self._repo_id, Config(start, self._repo_id))
         self._fetch_all([], files)
         with self._explained():
             self._repository.record_main(self._commit)

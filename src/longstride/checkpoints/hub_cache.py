@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from longstride.checkpoints.gguf_model import naming
-from longstride.checkpoints.layout import CONFIG, WEIGHTS, WEIGHTS_INDEX, is_gguf_only, read_shard_map
+from longstride.checkpoints.layout import CONFIG, has_safetensors, is_gguf_only, weight_files
 from longstride.errors import ModelError
 
 # Other tools share the cache, and may have fetched the weights without these.
@@ -32,10 +32,10 @@ class CachedRepository:
             return None
         folder = self.snapshot(commit)
         needed = [CONFIG, *(file for file in TOKENIZER_FILES if not self._absence(commit, file).exists())]
-        if not (folder / WEIGHTS).is_file():
-            if not (folder / WEIGHTS_INDEX).is_file():
-                return None
-            needed += set(read_shard_map(folder).values())
+        files = [path.name for path in folder.glob("*") if path.is_file()]
+        if not has_safetensors(files):
+            return None
+        needed += weight_files(folder, files)
         return folder if all((folder / file).is_file() for file in needed) else None
 
     def gguf_file(self, quant: str | None, *, exactly: bool) -> Path | None:

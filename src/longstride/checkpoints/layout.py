@@ -1,10 +1,13 @@
 """Which files make up a checkpoint. The same rules serve a folder and a repository's listing."""
 
+import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model.naming import is_gguf
+from longstride.checkpoints.quantized import QUANTIZER_CONFIGS
 from longstride.errors import ModelError
 
 CONFIG = "config.json"
@@ -13,15 +16,42 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_UNSHARDED = re.compile(r"(?!.*-of-\d)[^./][^/]*\.safetensors")
 
 
 def is_gguf_only(files: Collection[str]) -> bool:
-    return WEIGHTS not in files and WEIGHTS_INDEX not in files and any(map(is_gguf, files))
+    return not has_safetensors(files) and any(map(is_gguf, files))
+
+
+def has_safetensors(files: Collection[str]) -> bool:
+    return WEIGHTS_INDEX in files or single_file(files) is not None
+
+
+def weight_files(folder: Path, files: Collection[str]) -> list[str]:
+    """The safetensors files of the model that `files` lists. Its index, if it has one, is in `folder`."""
+    single = single_file(files)
+    if single is None:
+        return sorted(set(read_shard_map(folder).values()))
+    # An index beside a single file is stale, unless it names that file: some keep an MTP head in a second.
+    with suppress(ModelError):
+        if WEIGHTS_INDEX in files and single in (shards := set(read_shard_map(folder).values())):
+            return sorted(shards)
+    return [single]
+
+
+def single_file(files: Collection[str]) -> str | None:
+    if WEIGHTS in files:
+        return WEIGHTS
+    if WEIGHTS_INDEX in files or not any(file in files for file in QUANTIZER_CONFIGS):
+        return None
+    # AutoGPTQ names it after its settings, as in gptq_model-4bit-128g.safetensors.
+    candidates = list(filter(_UNSHARDED.fullmatch, files))
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def require_checkpoint_files(model: str, files: Collection[str]) -> None:
     """Raises unless `files` has a config and safetensors weights, saying what it has instead."""
-    if WEIGHTS in files or WEIGHTS_INDEX in files:
+    if has_safetensors(files):
         if CONFIG not in files:
             raise ModelError(f"{model} has no {CONFIG}. Use a complete model in the transformers format.")
         return

@@ -15,6 +15,8 @@ from longstride.checkpoints.hub_cache import CachedRepository
 from longstride.errors import ModelError
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+# As a browser shows a repository, and as Ollama names one.
+_HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+(?::[\w.-]+)?)", re.ASCII)
 
 
 def open_checkpoint(
@@ -34,9 +36,10 @@ def open_checkpoint(
     check = check_config or (lambda config: None)
 
     def check_folder(folder: Path) -> None:
-        check(read_config(name, folder))
+        check(read_config(folder))
 
     try:
+        _refuse_address(name)
         place, quant = _split(name)
         path = _find(place, quant, may_be_id=isinstance(model, str))
     except OSError as error:
@@ -53,6 +56,14 @@ def open_checkpoint(
     checkpoint = GgufCheckpoint(name, path)
     check(checkpoint.config)
     return checkpoint
+
+
+def _refuse_address(name: str) -> None:
+    match = _HUB_ADDRESS.match(name)
+    if (match or "://" in name) and not _local(_split(name)[0]).exists():
+        file = re.search(r"/([^/?]+\.gguf)", name)
+        example = (match[1] + (f":{file[1]}" if file else "")) if match else "owner/name"
+        raise ModelError(f"{name} is an address. Give a path, or a Hugging Face id, as in {example}")
 
 
 def _split(name: str) -> tuple[str, str | None]:
@@ -92,7 +103,8 @@ def _find(place: str, quant: str | None, *, may_be_id: bool) -> Path | None:
 
 def _find_in_folder(place: str, folder: Path, quant: str | None) -> Path:
     files = [path.name for path in folder.iterdir()]
-    if quant is not None:  # a repository keeps a split model in a folder of its own
+    if quant is not None or not (layout.has_safetensors(files) or naming.has_model(files)):
+        # A repository keeps a split model in a folder of its own.
         files += [path.relative_to(folder).as_posix() for path in folder.glob("*/*.gguf")]
     if quant is not None or layout.is_gguf_only(files):
         return folder / naming.choose(place, files, quant)[0]

@@ -36,9 +36,8 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, name: str, path: Path) -> None:
         container = Container(path)
         metadata = container.metadata
+        require_runnable(name, metadata)
         architecture = metadata.text(ARCHITECTURE)
-        require_architecture(name, architecture)
-        _require_generative(name, metadata, architecture)
         decoder = _ARCHITECTURES[architecture](container, architecture)
         config = Config(decoder.config(), metadata.source)
         self.vocabulary = Vocabulary(metadata)
@@ -46,7 +45,6 @@ class GgufCheckpoint(Checkpoint):
 
         generation = {ours: metadata.get(f"general.sampling.{key}") for ours, key in _SAMPLING_KEYS.items()}
         generation["eos_token_id"] = self.vocabulary.stop_tokens()
-        generation["pad_token_id"] = self.vocabulary.token_id("padding")
         super().__init__(name, path.parent, config, Config(generation, metadata.source), decoder.tensors())
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -59,16 +57,17 @@ class GgufCheckpoint(Checkpoint):
         self._decoder = None
 
 
-def require_architecture(name: str, architecture: str) -> None:
+def require_runnable(name: str, metadata: Config) -> None:
+    """Needs only the architecture, so the first bytes of a file can spare its download."""
+    architecture = metadata.text(ARCHITECTURE)
     if architecture not in _ARCHITECTURES:
         raise ModelError(
             f"{name} has the GGUF architecture {architecture!r:.80}, which is not supported. "
             f"Longstride runs {', '.join(_ARCHITECTURES)}."
         )
-
-
-def _require_generative(name: str, metadata: Config, architecture: str) -> None:
-    """These files have a supported architecture's tensors, and would load and give nonsense."""
+    if metadata.get(f"{architecture}.expert_count") and not _ARCHITECTURES[architecture].may_have_experts:
+        raise ModelError(f"{name} is a mixture of experts, which is not supported for '{architecture}'.")
+    # These files have a supported architecture's tensors, and would load and give nonsense.
     if (kind := metadata.text("general.type", "model")) != "model":
         raise ModelError(f"{name} is a GGUF {kind!r:.80}, not a model. Use a whole model.")
     if not metadata.flag(f"{architecture}.attention.causal", True):

@@ -10,6 +10,7 @@ from typing import ClassVar, TypeVar
 import numpy as np
 
 from longstride.checkpoints.gguf_model.container import Container
+from longstride.checkpoints.gguf_model.scales import fold_scales
 from longstride.checkpoints.tensor import FloatTensor, Rows, Tensor
 from longstride.errors import ModelError
 
@@ -47,6 +48,7 @@ class Decoder:
         "ffn_down": "mlp.down_proj",
     }
     unused: ClassVar[tuple[str, ...]] = (ROPE_DIVISORS,)  # how the names start that the model never reads
+    may_have_experts: ClassVar[bool] = False
 
     def __init__(self, container: Container, architecture: str) -> None:
         self.architecture = architecture
@@ -65,8 +67,6 @@ class Decoder:
         return ModelError(f"Cannot run {self.settings.source}: {fault}.")
 
     def config(self) -> dict[str, object]:
-        if self.experts:
-            raise self.error(f"a mixture of experts is not supported for '{self.architecture}'")
         return self.common_config() | {
             "model_type": self.architecture,
             "intermediate_size": self.settings.integer("feed_forward_length"),
@@ -187,7 +187,8 @@ class Decoder:
 
     def _unfused(self) -> dict[str, Callable[[], Tensor]]:
         tensors: dict[str, Callable[[], Tensor]] = {}
-        for name, read in self.stored.tensors.items():
+        own = tuple(key for key in self.layer_names if key.endswith(".scale"))
+        for name, read in fold_scales(self.stored, own).items():
             shape, end = self.stored.shapes[name], 0
             if (match := _IN_LAYER.fullmatch(name)) and int(match[1]) < self.layers:
                 for part, rows in self.fused_parts(int(match[1]), match[2], shape):

@@ -50,6 +50,7 @@ class Gemma3(_Gemma):
 
 
 class Gemma4(_Gemma):
+    may_have_experts = True
     names = Decoder.names | {
         "per_layer_token_embd": "model.embed_tokens_per_layer",
         "per_layer_model_proj": "model.per_layer_model_projection",

@@ -3,6 +3,7 @@
 import math
 import mmap
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,17 +71,14 @@ def read_header(data: bytes | mmap.mmap, source: str) -> Header:
     return Header(metadata, tensors)
 
 
-def peek_architecture(start: bytes) -> str | None:
-    """The architecture, if these first bytes of a file name it."""
-    reader = _Reader(start, "")
-    try:
+def peek_metadata(start: bytes) -> dict[str, object]:
+    """The entries that lie whole in these first bytes of a file. The vocabulary usually comes last."""
+    reader, metadata = _Reader(start, ""), {}
+    with suppress(ModelError):
         for _ in range(reader.opening()[1]):
-            key, value = reader.string(), reader.value()
-            if key == ARCHITECTURE and isinstance(value, str):
-                return value
-    except ModelError:
-        pass
-    return None
+            key = reader.string()
+            metadata[key] = reader.value()
+    return metadata
 
 
 class _Reader:

@@ -10,13 +10,17 @@ _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)(?:_[A-Z0-9]+)*(?![A-Z0-9])"
 )
-# Vision encoders and draft heads are published beside the models.
-_COMPANION = re.compile(r"mmproj|^mtp-", re.IGNORECASE)
+# Vision encoders and draft heads are published beside the models. macOS leaves a `._` file beside each copy.
+_COMPANION = re.compile(r"mmproj|^(?:mtp-|eagle3-|dflash-|dspark-|\._)", re.IGNORECASE)
 _MOST_LISTED = 40
 
 
 def is_gguf(file: str) -> bool:
     return file.lower().endswith(".gguf")
+
+
+def has_model(files: Collection[str]) -> bool:
+    return bool(_models(files))
 
 
 def shards(file: str) -> list[str]:
@@ -39,6 +43,8 @@ def choose(place: str, files: Collection[str], quant: str | None) -> list[str]:
     """The files of the one model that `quant` picks among those of a repository or folder."""
     matches = models = _models(files)
     if not models and not (quant and named(files, quant)):
+        if any(".gguf.part" in file or ".gguf-split-" in file for file in files):
+            raise ModelError(f"{place} has GGUF files that were cut into pieces. Join them with `cat` first.")
         raise ModelError(f"{place} has no GGUF model" + (f". Leave out ':{quant}'." if quant else "."))
     if quant is not None:
         part = re.compile(rf"(^|[-./]){re.escape(quant)}[-./]", re.IGNORECASE)
@@ -58,12 +64,17 @@ def choose(place: str, files: Collection[str], quant: str | None) -> list[str]:
 
 
 def _models(files: Collection[str]) -> list[str]:
-    return _first_files([file for file in files if not _is_companion(PurePosixPath(file).name)])
+    models = _first_files([file for file in files if not _is_companion(PurePosixPath(file))])
+    # Qwen publishes some models both whole and in parts.
+    whole = {file for file in models if not _SHARD.fullmatch(file)}
+    return [file for file in models if file in whole or _SHARD.sub(r"\1\4", file) not in whole]
 
 
-def _is_companion(name: str) -> bool:
+def _is_companion(file: PurePosixPath) -> bool:
+    if _COMPANION.search(file.name) or file.parent.name.upper() == "MTP":
+        return True
     # So is an importance matrix. A model made with one may say so too, but it also names its type.
-    return bool(_COMPANION.search(name)) or ("imatrix" in name.lower() and _label(name) is None)
+    return "imatrix" in file.name.lower() and _label(file.name) is None
 
 
 def _first_files(files: Collection[str]) -> list[str]:

@@ -24,6 +24,7 @@ _HEAD_NAMES = {
 
 
 class Qwen35(Decoder):
+    may_have_experts = True
     layer_names = Decoder.layer_names | {
         "post_attention_norm": "post_attention_layernorm",
         "attn_qkv": "linear_attn.in_proj_qkv",

@@ -1,0 +1,49 @@
+"""The second level of scaling that NVFP4 files have: a factor for each matrix, or for each expert."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride.checkpoints.gguf_model.container import Container
+from longstride.checkpoints.tensor import Bytes, DType, Rows, Tensor, widen
+from longstride.errors import ModelError
+
+_FOR_ACTIVATIONS = (".input_scale", ".k_scale", ".v_scale")  # to round them, which we do in our own way
+
+
+def fold_scales(stored: Container, own: tuple[str, ...]) -> dict[str, Callable[[], Tensor]]:
+    """The tensors, with `x.weight` times `x.scale`. Scales named in `own` are the model's to read."""
+    tensors = {name: read for name, read in stored.tensors.items() if not name.endswith(_FOR_ACTIVATIONS)}
+    for name in stored.tensors:
+        weight = name.removesuffix(".scale") + ".weight"
+        if name.endswith(".scale") and not name.endswith(own) and weight in tensors:
+            shape = stored.shapes[weight]
+            if stored.shapes[name] not in ((1,), shape[:-2]):
+                raise ModelError(
+                    f"{stored.metadata.source}: {name!r:.80} must hold one number, or one for each expert."
+                )
+            tensors[weight] = partial(_scaled, tensors[weight], tensors.pop(name))
+    return tensors
+
+
+def _scaled(read: Callable[[], Tensor], read_factors: Callable[[], Tensor]) -> Tensor:
+    source = read()
+    return _Scaled(source.name, source.shape, source, read_factors().to_float32().ravel())
+
+
+@dataclass(frozen=True, eq=False)
+class _Scaled(Tensor):
+    source: Tensor
+    factors: NDArray[np.float32]  # each for an equal run of rows
+
+    def release(self, rows: Rows = slice(None)) -> None:
+        self.source.release(rows)
+
+    def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
+        values = widen(*self.source.read_floats(rows))
+        with np.errstate(all="ignore"):  # whoever uses the values reports those that are not finite
+            values *= self.factors.repeat(self.row_count // len(self.factors))[rows, None]
+        return "f32", values.view(np.uint8)
