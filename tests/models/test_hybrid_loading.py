@@ -103,7 +103,7 @@ def test_shared_layers_run_only_on_wanted_rows_and_take_no_cache(tmp_path):
     assert on_every_row == {"embed_tokens", "per_layer_model_projection", *keys}
     attention = [op.arguments[-1] for op in graph.ops if op.method is _native.Program.attend]
     assert [out.buffer.narrowed for out in attention] == [False, True, True, True]
-    assert len(graph.cache_layers) == 2
+    assert len(graph.layout.layers) == 2
 
 
 def test_the_per_layer_table_is_neither_packed_nor_copied(tmp_path):
