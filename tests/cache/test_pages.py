@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from longstride.cache import PAGE_SLOTS, PagePool, PageTable, pages_for
+from longstride.cache.windows import WindowPool
 
 
 class Store:
@@ -16,6 +17,11 @@ class Store:
 
     def copy_page(self, source, target):
         self.slots[target] = list(self.slots[source])
+
+    def write(self, ids, user, end, room):
+        for slot in range(user.cursor, room):  # past `end`, as rejected guesses do
+            page = self.slots[ids[slot // PAGE_SLOTS]]
+            page[slot % PAGE_SLOTS] = user.prefix(slot) if slot < end else "rejected"
 
 
 @dataclass(eq=False)
@@ -60,13 +66,14 @@ class World:
         room = self.pool.grow(table, len(user.tokens) + rng.randrange(40))
         del user.tokens[room:]
         end = min(len(user.tokens), user.cursor + rng.randint(1, 50))
-        for slot in range(user.cursor, room):  # past `end`, as rejected guesses do
-            page = self.store.slots[table.ids[slot // PAGE_SLOTS]]
-            page[slot % PAGE_SLOTS] = user.prefix(slot) if slot < end else "rejected"
+        self.write(user, end, room)
         user.cursor = end
         self.pool.shrink(table, len(user.tokens))
         if rng.random() < 0.7:
             self.share(user)
+
+    def write(self, user, end, room):
+        self.store.write(user.table.ids, user, end, room)
 
     def share(self, user):
         self.pool.share(user.table, user.tokens, user.cursor)
@@ -97,6 +104,42 @@ class World:
             assert slots[: user.cursor] == [user.prefix(slot) for slot in range(user.cursor)]
 
 
+class SlidingWorld(World):
+    """With a second store, for layers that read `reach` slots back."""
+
+    ROWS = 62  # a chunk and its guesses
+
+    def __init__(self, rng, pages, reach, further):
+        super().__init__(rng, pages)
+        most = (reach + self.ROWS) // PAGE_SLOTS + 3
+        self.reach, self.window_store = reach, Store(most + further)
+        self.pool.windows = WindowPool(self.window_store, reach, most)
+
+    def advance(self, user):
+        if user.cursor == len(user.tokens) and self.rng.random() < 0.3:  # past what a table books
+            user.tokens += [0] * 150
+        super().advance(user)
+
+    def write(self, user, end, room):
+        super().write(user, end, room)
+        nodes = min(room, user.cursor + self.ROWS) - end
+        if rows := end + nodes - user.cursor:
+            span = self.pool.span(user.table, [0] * rows, end, [-1] * nodes, 0)
+            self.window_store.write(span.window_pages, user, end, end + nodes)
+
+    def check(self):
+        super().check()
+        windows, held = self.pool.windows, set()
+        for user in self.users:
+            window = user.table.window
+            held.update(window.ids[window.start : window.stop])
+            for slot in range(max(0, user.cursor - self.reach), user.cursor):
+                page = self.window_store.slots[window.ids[slot // PAGE_SLOTS]]
+                assert page[slot % PAGE_SLOTS] == user.prefix(slot)
+        assert windows.size - windows.spare == len(held) <= windows.booked <= windows.size
+        assert self.users or not windows.booked
+
+
 def common(a, b):
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
@@ -111,6 +154,14 @@ def test_every_table_reads_its_own_prefix_in_a_crowded_pool(seed, pages):
     # Whatever is cached can be taken back, and then no salt has left anything behind.
     assert world.pool.grow(PageTable(), 1000 * PAGE_SLOTS) == pages * PAGE_SLOTS
     assert not world.pool._trie._roots
+
+
+@pytest.mark.parametrize(("pages", "further"), [(12, 9), (60, 0), (60, 9)])
+@pytest.mark.parametrize("reach", [8, 32, 70])
+def test_every_table_reads_its_own_window_in_a_crowded_pool(reach, pages, further):
+    world = SlidingWorld(random.Random(reach), pages, reach, further)
+    world.run(400)
+    assert set(+world.seen) == {"hit", "lost", "refused"}
 
 
 @pytest.mark.parametrize("seed", range(3))
