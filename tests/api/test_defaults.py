@@ -33,6 +33,14 @@ def test_do_sample_false_is_greedy(llm, tmp_path):
         assert tokens(configured, temperature=1) == tokens(llm)
 
 
+def test_suppressed_tokens_are_never_picked_unless_the_request_gives_them_a_bias(llm, tmp_path):
+    usual = tokens(llm)
+    with LLM(random_model(tmp_path, generation={"suppress_tokens": [*usual, 9999]})) as configured:
+        assert not set(tokens(configured)) & set(usual)
+        assert set(tokens(configured, logit_bias={usual[0]: 0})) & set(usual) == {usual[0]}
+        assert tokens(configured, logit_bias=dict.fromkeys(usual, 0)) == usual
+
+
 def test_default_lengths_yield_to_the_requests_own(tmp_path):
     with LLM(random_model(tmp_path, generation={"max_new_tokens": 8, "min_new_tokens": 4})) as llm:
         assert len(tokens(llm, max_tokens=None)) == 8

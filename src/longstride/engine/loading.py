@@ -45,6 +45,7 @@ def load_model(
     recording = record_model(name, options, progress)
     target, draft, head, tokenizer = recording.target, recording.draft, recording.head, recording.tokenizer
     defaults = _sampling_defaults(recording)
+    suppressed = recording.checkpoint.generation_config.integers("suppress_tokens")
     weight_bytes = packed_bytes([part.graph for part in (target, draft, head) if part])
     cached = [part.graph for part in (target, draft) if part]
     fitted = budget.fit(
@@ -83,6 +84,7 @@ def load_model(
         program,
         tokenizer,
         defaults,
+        [token for token in suppressed if token < program.vocabulary],
         fitted.context,
         fitted.advice,
         GrammarCompiler(tokenizer, program.vocabulary, defaults.eos_tokens),

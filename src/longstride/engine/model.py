@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from longstride.engine.request import Request
@@ -13,6 +13,8 @@ from longstride.sampling.grammar import Constraint, GrammarCompiler, constraint_
 from longstride.sampling.picker import check_token_ids
 from longstride.text import Tokenizer
 from longstride.text.reasoning import Phase, ReasoningStyle
+
+_BAN = -100.0  # the strongest logit bias
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Model:
     program: Program
     tokenizer: Tokenizer
     defaults: SamplingDefaults
+    suppressed: list[int]  # tokens that its publisher rules out
     context: int
     context_advice: str  # for errors: how to get a longer one, if the model has more
     grammars: GrammarCompiler
@@ -59,6 +62,9 @@ class Model:
         if not tokens:
             raise RequestError("The prompt is empty.", "prompt")
         params = self.defaults.fill(params)
+        if self.suppressed:
+            bias = {**dict.fromkeys(self.suppressed, _BAN), **(params.logit_bias or {})}
+            params = replace(params, logit_bias=bias)
         room = self.context - len(tokens)
         if room < 0:
             raise RequestError(
