@@ -85,19 +85,53 @@ def test_a_context_fits_a_cache_that_could_not_hold_all_its_layers(folder):
         assert llm.complete(TEXT, PARAMS)[0].logprobs == expected.logprobs
 
 
+def fit(left, page, window, most, max_positions=1 << 17, state=0, **options):
+    return budget.fit(
+        EngineOptions(**options),
+        weight_bytes=0,
+        page_bytes=page,
+        window_page_bytes=window,
+        most_window_pages=most,
+        state_bytes=state,
+        max_positions=max_positions,
+        available=left + budget._WORKING_BYTES,
+    )
+
+
 def test_the_budget_never_overspends_and_one_sequence_always_fits():
     rng = random.Random(0)
-    for _ in range(2000):
+    for _ in range(4000):
         page, window, most = rng.randint(1, 50), rng.randint(1, 500), rng.randint(1, 40)
-        memory = rng.randint(page + window, 60_000)
-        fitted = budget.fit(
-            EngineOptions(cache_memory=memory),
-            weight_bytes=0,
-            page_bytes=page,
-            window_page_bytes=window,
-            most_window_pages=most,
-            max_positions=1 << 14,
-            available=1 << 40,
-        )
-        assert fitted.pages * page + fitted.window_pages * window <= memory
-        assert fitted.window_pages >= min(most, fitted.pages) and fitted.context <= fitted.pages * PAGE_SLOTS
+        context, state = rng.choice([None, rng.randint(2, 1 << 14)]), rng.choice([0, rng.randint(1, 2000)])
+        pages = pages_for(context or 1)
+        room = pages * page + min(pages, most) * window + state + int(2 ** rng.uniform(0, 19)) - 1
+        left, memory = rng.choice([(room, None), (1 << 40, room)])
+        fitted = fit(left, page, window, most, 1 << 14, state, context=context, cache_memory=memory)
+        assert fitted.pages * page + fitted.window_pages * window + fitted.states * state <= room
+        assert min(most, fitted.pages) <= fitted.window_pages <= fitted.pages
+        assert (context or fitted.context) == fitted.context <= fitted.pages * PAGE_SLOTS
+
+
+@pytest.mark.parametrize(
+    ("page", "window", "most", "left", "memory", "windows", "context"),
+    [
+        (3 << 16, 12 << 15, 25, 2 << 30, None, 28, 1 << 17),
+        (5 << 17, 29 << 17, 41, 8 << 30, None, 7, 1 << 17),
+        (5 << 17, 29 << 17, 41, 8 << 30, 2 << 30, 5, 62_336),
+    ],
+    ids=["Gemma 4 E2B", "Gemma 3 4B", "Gemma 3 4B in 2 GB"],
+)
+def test_a_long_context_leaves_windows_for_other_sequences(
+    page, window, most, left, memory, windows, context
+):
+    fitted = fit(left, page, window, most, cache_memory=memory)
+    assert (fitted.window_pages // most, fitted.context) == (windows, context)
+
+
+def test_long_prompts_run_together_in_a_cache_that_is_short_of_a_context(folder):
+    page = load(folder).program.page_bytes
+    rig = Rig(load(folder, cache_memory=66 * page))
+    for start in (0, 1):
+        rig.add(TEXT[start : start + 400], PARAMS)
+    rig.step()
+    assert len(rig.scheduler.running) == 2
