@@ -41,6 +41,12 @@ def test_suppressed_tokens_are_never_picked_unless_the_request_gives_them_a_bias
         assert tokens(configured, logit_bias=dict.fromkeys(usual, 0)) == usual
 
 
+def test_generate_suppresses_tokens_too(llm):
+    usual = llm.generate([[1, 2]], max_new_tokens=8)[0, 2:].tolist()
+    other = llm.generate([[1, 2]], max_new_tokens=8, generation_config={"suppress_tokens": usual})
+    assert not set(other[0, 2:].tolist()) & set(usual)
+
+
 def test_default_lengths_yield_to_the_requests_own(tmp_path):
     with LLM(random_model(tmp_path, generation={"max_new_tokens": 8, "min_new_tokens": 4})) as llm:
         assert len(tokens(llm, max_tokens=None)) == 8

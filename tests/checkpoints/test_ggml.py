@@ -1,5 +1,7 @@
 """GGUF's tensor types, against the gguf package's own decoding."""
 
+from functools import partial
+
 import gguf
 import numpy as np
 import pytest
@@ -7,12 +9,12 @@ from gguf import GGMLQuantizationType as Type
 
 from longstride import _native
 from longstride._native import Format
-from longstride.checkpoints import ggml
+from longstride.checkpoints import Checkpoint, ggml
 from longstride.checkpoints import tensor as tensor_module
 from longstride.checkpoints.ggml import ggml_tensor
 from longstride.checkpoints.packing import stack
 from longstride.errors import ModelError
-from longstride.graph import Span
+from longstride.graph import Span, Weights
 from tests.checkpoints.matrices import RUNTIME, bits_per_weight, packed_weights
 
 KEPT = {"Q4_0": 4.5, "Q4_1": 5, "Q4_K": 4.5, "Q5_0": 8.5, "Q5_1": 9, "Q5_K": 8.5, "Q8_0": 8.5}
@@ -119,6 +121,16 @@ def test_rows_and_columns_are_chosen_as_in_numpy(name):
 )
 def test_a_requested_format_rounds_only_a_grid_that_does_not_fit(name, requested, bits):
     assert bits_per_weight(random_tensor(name, rows=32)[0], Format[requested]) == bits
+
+
+def test_an_expert_whose_gate_and_up_differ_in_type_goes_through_q8():
+    parts = {
+        f"e.0.{part}_proj.weight": partial(lambda kind: random_tensor(kind, rows=256, blocks=1)[0], kind)
+        for part, kind in (("gate", "Q4_K"), ("up", "Q5_K"), ("down", "Q4_K"))
+    }
+    ((gate_up, down),) = Weights(Checkpoint("m", None, None, None, parts), None).experts("e", 1, 256, 256)
+    assert (gate_up.shape, gate_up.format, down.format) == ((512, 256), Format.q8, Format.q4)
+    gate_up.pack(RUNTIME, lambda _: None)
 
 
 def test_only_neighbours_of_one_layout_share_a_stack():

@@ -124,11 +124,14 @@ def test_sampling_defaults_and_stop_tokens(tmp_path):
     folder = scripted_model(tmp_path / "a", chain(*"abc") | chain(*"xy", "<|endoftext|>", "z"))
     sampling = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "penalty_repeat": 1.1}
     metadata = {f"general.sampling.{key}": value for key, value in sampling.items()}
+    metadata["tokenizer.ggml.suppress_tokens"] = [5, 7]
     path = convert(
         folder,
         metadata=metadata | {"tokenizer.ggml.eot_token_id": ord("c"), "tokenizer.ggml.eom_token_id": 0},
     )
-    defaults = load(path).defaults
+    model = load(path)
+    defaults = model.defaults
+    assert model.suppressed == [5, 7]
     assert defaults.params == SamplingParams(
         temperature=0.6, top_k=20, top_p=0.95, min_p=0.05, repetition_penalty=1.1
     )

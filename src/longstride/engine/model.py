@@ -14,7 +14,7 @@ from longstride.sampling.picker import check_token_ids
 from longstride.text import Tokenizer
 from longstride.text.reasoning import Phase, ReasoningStyle
 
-_BAN = -100.0  # the strongest logit bias
+BAN = -100.0  # the strongest logit bias
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Model:
             raise RequestError("The prompt is empty.", "prompt")
         params = self.defaults.fill(params)
         if self.suppressed:
-            bias = {**dict.fromkeys(self.suppressed, _BAN), **(params.logit_bias or {})}
+            bias = {**dict.fromkeys(self.suppressed, BAN), **(params.logit_bias or {})}
             params = replace(params, logit_bias=bias)
         room = self.context - len(tokens)
         if room < 0:

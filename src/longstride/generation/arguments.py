@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from types import SimpleNamespace
 from typing import Any
 
-from longstride.engine.model import Model
+from longstride.engine.model import BAN, Model
 from longstride.errors import RequestError
 from longstride.generation.unsupported import refuse_unless_idle
 from longstride.generation.values import ArgumentTypeError, loaded_torch, plain, token_id, token_ids
@@ -30,7 +30,7 @@ _SETTINGS = {
     for name in (
         *("max_tokens", "min_tokens", "do_sample", *_FILTERS, "seed"),
         *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-        *("stop", "stop_token_ids", "eos_token_id", "ignore_eos", "pad_token_id"),
+        *("stop", "stop_token_ids", "eos_token_id", "ignore_eos", "pad_token_id", "suppress_tokens"),
     )
 }
 
@@ -162,6 +162,9 @@ def _mapped_params(model: Model, values: dict[str, Any]) -> SamplingParams:
         tokens = token_ids(values.pop(name, []), name)
         check_token_ids(tokens, model.program.vocabulary, name)
         stops += tokens
+    if suppressed := token_ids(values.pop("suppress_tokens", []), "suppress_tokens"):
+        check_token_ids(suppressed, model.program.vocabulary, "suppress_tokens")
+        values["logit_bias"] = dict.fromkeys(suppressed, BAN)
     params = SamplingParams(**values)
 
     if not do_sample:

@@ -48,7 +48,6 @@ _ADVICE: dict[str, dict[str, object]] = {
         "bad_words_ids": None,
         "force_words_ids": None,
         "constraints": None,
-        "suppress_tokens": None,
         "begin_suppress_tokens": None,
         "sequence_bias": None,
         "forced_bos_token_id": None,

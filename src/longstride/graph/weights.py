@@ -87,10 +87,10 @@ class Weights:
 
         experts = []
         for gate, up, down_part in map(parts, range(count)):
-            stacks = (*self.stack([gate, up]), *self.stack([down_part]))
-            if len(stacks) > 2:
-                raise ModelError(f"{self.model} quantises '{gate.name}' and '{up.name}' differently.")
-            experts.append(stacks)
+            stacks = self.stack([gate, up])
+            if len(stacks) > 1:  # their grids differ, and the kernel wants one matrix
+                stacks = [StackedWeights((gate, up), _native.Format.q8)]
+            experts.append((*stacks, *self.stack([down_part])))
         return experts
 
     def ignore(self, *prefixes: str) -> None:

@@ -45,6 +45,7 @@ class GgufCheckpoint(Checkpoint):
 
         generation = {ours: metadata.get(f"general.sampling.{key}") for ours, key in _SAMPLING_KEYS.items()}
         generation["eos_token_id"] = self.vocabulary.stop_tokens()
+        generation["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
         super().__init__(name, path.parent, config, Config(generation, metadata.source), decoder.tensors())
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
