@@ -9,12 +9,12 @@ from longstride import _native
 from longstride.graph import Span
 
 FORMATS = ("q4", "q8", "bf16")
+READ_STREAMS = (1, 2, 4)  # which is fastest depends on the processor
 
 _MOST_BYTES = 640 << 20  # far more than a processor's caches hold
 _COLUMNS = 2048
 _MATRIX_ROWS = 4096  # with the columns, a typical layer's
 _ROUNDS = 3
-_READ_STREAMS = (1, 2, 4)  # which is fastest depends on the processor
 _OUTSIDE_PRODUCTS = 0.05  # of a plain step at a short context: attention, norms, sampling
 
 
@@ -41,7 +41,7 @@ def measure_bandwidth(runtime: _native.Runtime, memory: int) -> Bandwidth:
     count = max(1, min(memory, _MOST_BYTES) // one_of_each)
     products = {weights: _Products(runtime, weights, count) for weights in FORMATS}
     matrices = [matrix for each in products.values() for matrix in each.matrices]
-    reads: dict[int, list[float]] = {streams: [] for streams in _READ_STREAMS}
+    reads: dict[int, list[float]] = {streams: [] for streams in READ_STREAMS}
     passes: dict[str, list[float]] = {weights: [] for weights in FORMATS}
     for _ in range(_ROUNDS):
         for streams, times in reads.items():

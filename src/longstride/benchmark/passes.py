@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from longstride.benchmark import driver
+from longstride.benchmark.bandwidth import READ_STREAMS
 from longstride.cache import PAGE_SLOTS, PageTable
 from longstride.drafters import Draft, Market, MtpDrafter
 from longstride.engine.model import Model
@@ -22,7 +23,6 @@ _PASS_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _PROMPT_TOKENS = 512
 _DECODE_STEPS = 8  # between two readings of the limit
 _DECODE_BURSTS = 3
-_READ_STREAMS = (1, 2, 4)  # which is fastest depends on the processor
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def measure_speeds(model: Model, engine: Engine, rounds: int) -> Speeds:
         bursts += _decode(engine, model, salt=f"decode {index}")
 
     # The limit is the best way to read, chosen over all readings so that noise does not choose it.
-    best = min(range(len(_READ_STREAMS)), key=lambda way: median(burst.reads[way] for burst in bursts))
+    best = min(range(len(READ_STREAMS)), key=lambda way: median(burst.reads[way] for burst in bursts))
     return Speeds(
         read_limit_bytes_per_second=program.streamed_bytes / median(burst.reads[best] for burst in bursts),
         prompt_tokens=length,
@@ -136,9 +136,7 @@ def _decode(engine: Engine, model: Model, salt: str) -> list[_Burst]:
     sequence = _start_plain(engine, model, [token % program.vocabulary for token in range(100, 108)], salt)
     bursts = []
     for _ in range(_DECODE_BURSTS):
-        reads = [
-            program.runtime.time_reading(program.streamed_matrices, streams) for streams in _READ_STREAMS
-        ]
+        reads = [program.runtime.time_reading(program.streamed_matrices, streams) for streams in READ_STREAMS]
         forward, start = 0.0, time.perf_counter()
         for _ in range(_DECODE_STEPS):
             engine.step()
