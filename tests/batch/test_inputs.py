@@ -149,6 +149,13 @@ def test_a_bad_line_spoils_only_itself(read, cause):
     spoils_only_itself(read(lines), 1, cause)
 
 
+@pytest.mark.parametrize("template", [None, "{prompt}"])
+def test_a_bad_first_line_spoils_only_itself_in_a_file_with_no_suffix(read, template):
+    bad, *rest = read('ompt": "cut"}\n' + LINES, template)
+    assert "not valid JSON" in str(bad[2])
+    assert [item[2] for item in rest] == TEXTS
+
+
 @pytest.mark.parametrize("cause", BAD_ROWS)
 def test_a_bad_row_spoils_only_itself(read, cause):
     spoils_only_itself(read(b'id,text\n1,a\n%s\n3,b\n4,"c"' % BAD_ROWS[cause], "{text}"), 2, cause)
@@ -166,8 +173,9 @@ def test_a_bad_element_spoils_only_itself(read, cause):
         ("prompt\nHello, world; again\n", ["Hello, world; again"]),
         ('id\tprompt\n1\t"Hi" she said\n2\t"open\n', ['"Hi" she said', '"open']),
         ("id,prompt\n1, indented\n", [" indented"]),
+        ('prompt\n{"a": 1}\n', ['{"a": 1}']),
     ],
-    ids=["one column", "tabs without quoting", "leading space"],
+    ids=["one column", "tabs without quoting", "leading space", "JSON"],
 )
 def test_text_in_cells_stays_as_it_is(read, data, prompts):
     assert [item[2] for item in read(data)] == prompts

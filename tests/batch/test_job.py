@@ -59,6 +59,15 @@ def test_flags_fill_in_what_a_line_leaves_out(tiny_folder, tmp_path):
     assert list(map(text_of, records)) == [result.text for result in results]
 
 
+def test_a_responses_line_that_asks_for_plain_text_takes_no_constraint(tiny_folder, tmp_path):
+    bodies = [{"input": "hi"}, {"input": "hi", "text": {"format": {"type": "text"}}}]
+    source = write(tmp_path / "in", [{"url": RESPONSES, "body": body} for body in bodies])
+    held = run_job(tiny_folder, source, tmp_path / "held", max_tokens=9, choice=["yes"])
+    free = run_job(tiny_folder, source, tmp_path / "free", max_tokens=9)
+    texts = [record["response"]["body"]["output"][0]["content"][0]["text"] for record in (*held, *free)]
+    assert texts[:2] == ["yes", texts[3]]
+
+
 def test_unseeded_lines_differ_and_each_replays_from_its_seed(tiny_folder, tmp_path):
     source = write(tmp_path / "in", [{"prompt": "hi"}] * 5)
     records = run_job(tiny_folder, source, tmp_path / "out", raw=True, engine={"context": 40})

@@ -1,5 +1,6 @@
 """An output that is already there: resumed if it is this job's, and otherwise left as it is."""
 
+import gc
 import hashlib
 import json
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from longstride import LongstrideError, OptionError
+from longstride.engine.step import Engine
 from tests.batch.jobs import Silent, read, run_job, settled, write
 from tests.checkpoints.gguf_files import random_gguf
 from tests.support.models import random_model
@@ -68,6 +70,23 @@ def test_what_cannot_change_an_answer_may_change(resume, whole, tiny_folder, tmp
     records = resume(whole[2], model=moved, lines=lines, engine=engine)
     expected = b"".join(whole).decode().replace(str(tiny_folder), str(moved)).splitlines()
     assert settled(records[3:]) == settled(list(map(json.loads, expected[3:])))
+
+
+def test_running_out_of_memory_stops_the_job_and_spoils_no_line(resume, whole, tmp_path, monkeypatch, caplog):
+    def fail(engine):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "step", fail)
+        with pytest.raises(LongstrideError, match="ran out of memory"):
+            resume(whole[1])
+    gc.collect()
+    assert not caplog.records
+    assert settled(resume((tmp_path / "out").read_bytes())) == settled(list(map(json.loads, whole)))
+
+
+def test_a_context_that_no_longer_fits_is_said_to_be_the_jobs(refuses, whole):
+    refuses(whole[0], "needs .* begun with a context of 512", engine={"cache_memory": "64KB"})
 
 
 def test_a_resumed_job_keeps_its_context(tiny_folder, tmp_path):

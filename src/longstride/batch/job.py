@@ -83,9 +83,7 @@ def run(job: Job, observer: Observer) -> Tally:
         observer.surveyed(survey, output.tally)
         output.repair()
         if output.tally.done < survey.total:
-            # By default the context depends on free memory, and it decides where long answers end.
-            engine = replace(job.engine, context=identity.get("context", job.engine.context))
-            with closing(LocalBackend(job.model, engine)) as backend:
+            with closing(_load(job, identity.get("context"))) as backend:
                 if survey.has_prompts and not (job.raw or backend.has_chat_template):
                     raise OptionError("This model has no chat template. Add --raw to continue the prompts.")
                 gc.freeze()  # or each full collection would walk the libraries' objects, holding the GIL
@@ -94,6 +92,16 @@ def run(job: Job, observer: Observer) -> Tally:
         output.check_place()
         output.finish()
         return output.tally
+
+
+def _load(job: Job, context: int | None) -> LocalBackend:
+    """A job keeps its first context, which by default depends on free memory, and ends long answers."""
+    try:
+        return LocalBackend(job.model, replace(job.engine, context=context))
+    except OptionError as error:
+        if context == job.engine.context:
+            raise
+        raise OptionError(f"{error} The job was begun with a context of {context}, and keeps it.") from error
 
 
 def _survey(source: Source, raw: bool) -> Survey:
@@ -122,7 +130,7 @@ def _identify(job: Job, flags: dict[str, Any], source: Source, output: Output) -
     if output.job is not None and (changes := differences(output.job, identity)):
         raise OptionError(
             f"{output.name} was begun by a different job: {', and '.join(changes)}. "
-            "Undo that to resume it, or choose another output."
+            "Undo that to resume it, or choose another output, or delete this one to start afresh."
         )
     return identity
 
@@ -140,8 +148,15 @@ class _Feeder:
         """Only this task writes, so nothing that an interruption causes is recorded as a line's failure."""
         await self._check_constraint()
         observer.started()
-        pending = self._pending()
         running: dict[asyncio.Future[Json], int] = {}  # with the places that each takes
+        try:
+            await self._feed(running, observer)
+        finally:
+            for future in running:  # also stops asyncio from logging the failure of each
+                future.cancel()
+
+    async def _feed(self, running: dict[asyncio.Future[Json], int], observer: Observer) -> None:
+        pending = self._pending()
         synced = time.monotonic()
         while True:
             room = _WINDOW - sum(running.values())

@@ -9,7 +9,7 @@ from typing import Any
 
 from longstride.batch.items import Item
 from longstride.batch.template import Template, find_field
-from longstride.errors import GenerationError, RequestError
+from longstride.errors import GenerationError, LongstrideError, RequestError
 from longstride.sampling import SamplingParams
 from longstride.server.backend import Backend, Query, Started
 from longstride.server.body import parse_json
@@ -118,7 +118,12 @@ class Call:
         except Exception as error:
             raise self._as_sent(error) from None
 
-    def _as_sent(self, cause: Exception) -> ApiError:
+    def _as_sent(self, cause: Exception) -> LongstrideError:
+        if isinstance(cause, MemoryError) or isinstance(cause.__cause__, MemoryError):
+            # No fault of the line's, so it gets no record, and is answered when the job resumes.
+            return LongstrideError(
+                "The machine ran out of memory. Free some or lower --cache-memory, and the job can resume."
+            )
         if isinstance(cause, GenerationError):  # its record tells of it, where the server would log it
             return ApiError(str(cause), 500)
         if self._body and isinstance(cause, ApiError | RequestError):
@@ -134,8 +139,15 @@ def _with_flags(
     """Flags fill in what the request leaves out. One with its own format or tools takes no constraint."""
     params, given = query.params, body.model_fields_set
     values = {name: value for name, value in flags.items() if getattr(params, name) is None}
-    if params.constrained or query.tool_use or "response_format" in given:
+    if params.constrained or query.tool_use or _names_a_format(body):
         values = {name: value for name, value in values.items() if name not in _CONSTRAINTS}
     if request.route is CompletionBody and "max_tokens" not in given:  # the route's own default is 16
         values["max_tokens"] = flags.get("max_tokens", None if request.from_prompt else params.max_tokens)
     return replace(params, **values)
+
+
+def _names_a_format(body: GenerationBody) -> bool:
+    """Even plain text."""
+    if isinstance(body, ResponsesBody):
+        return "format" in body.text.model_fields_set
+    return "response_format" in body.model_fields_set

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 import shutil
 import sys
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import IO
 
 from longstride.batch.items import MARK_BAD_BYTES, Item
 from longstride.batch.json_items import read_json
-from longstride.batch.table_items import read_table
+from longstride.batch.table_items import has_header, read_table
 from longstride.batch.template import Template
 from longstride.charsets import find_encoding, nul_error
 from longstride.errors import RequestError
@@ -19,6 +20,8 @@ from longstride.errors import RequestError
 _HEAD = 1 << 16
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_OBJECT_LINE = re.compile(r'^\{ *"[^"\n]+" *:', re.MULTILINE)
+_PROMPT_COLUMN = Template("{prompt}")
 
 
 class Source:
@@ -40,8 +43,17 @@ class Source:
         self._head = self._text.read(_HEAD)
         if "\0" in self._head[:2] or self._head.count("\0") * 8 > len(self._head):
             raise nul_error(self.name)
-        suffix, looks_like_json = path.suffix.lower(), self._head.lstrip().startswith(("{", "["))
-        self._is_json = suffix in _JSON_SUFFIXES or (suffix not in _TABLE_SUFFIXES and looks_like_json)
+        suffix = path.suffix.lower()
+        self._is_json = suffix in _JSON_SUFFIXES or (
+            suffix not in _TABLE_SUFFIXES and self._looks_like_json()
+        )
+
+    def _looks_like_json(self) -> bool:
+        """Even if its first lines are bad ones."""
+        return self._head.lstrip().startswith(("{", "[")) or (
+            _OBJECT_LINE.search(self._head) is not None
+            and not has_header(self._head, self._template or _PROMPT_COLUMN)
+        )
 
     def items(self) -> Iterator[Item]:
         self._text.seek(0)
@@ -49,7 +61,7 @@ class Source:
             yield from read_json(self._text, self._head, self.name)
             return
         try:
-            yield from read_table(self._text, self._head, self.name, self._template or Template("{prompt}"))
+            yield from read_table(self._text, self._head, self.name, self._template or _PROMPT_COLUMN)
         except RequestError as error:
             if self._template:
                 raise
@@ -61,7 +73,7 @@ class Source:
     @property
     def template(self) -> Template | None:
         """A table's cells are never a request's fields, whatever its columns are called."""
-        return self._template or (None if self._is_json else Template("{prompt}"))
+        return self._template or (None if self._is_json else _PROMPT_COLUMN)
 
     def digest(self) -> str:
         """Of the text, whatever its encoding and line ends."""

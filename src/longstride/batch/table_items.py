@@ -27,11 +27,10 @@ class _Header:
 
 
 def read_table(text: TextIO, head: str, source: str, template: Template) -> Iterator[Item]:
-    csv.field_size_limit(MOST_CHARACTERS)
     if is_blank(head):
         return
     try:
-        header = _find_header([f"{line}\n" for line in head.split("\n")], template)
+        header = _find_header(head, template)
     except RequestError as error:
         raise RequestError(f"{source}, in its header: {error}", "template") from None
     lines = _Lines(read_lines(text))
@@ -42,8 +41,18 @@ def read_table(text: TextIO, head: str, source: str, template: Template) -> Iter
             yield item
 
 
-def _find_header(lines: list[str], template: Template) -> _Header:
+def has_header(head: str, template: Template) -> bool:
+    try:
+        _find_header(head, template)
+    except RequestError:
+        return False
+    return True
+
+
+def _find_header(head: str, template: Template) -> _Header:
     """The first row with the template's columns, if only narrower rows, such as a title, are above it."""
+    csv.field_size_limit(MOST_CHARACTERS)
+    lines = [f"{line}\n" for line in head.split("\n")]
     starts = [n for n, line in enumerate(lines) if not (is_blank(line) or _SEPARATOR_HINT.fullmatch(line))]
     widest_above, refusals = 0, []
     for start in starts[:_MOST_TITLE_LINES]:
