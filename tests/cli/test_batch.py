@@ -53,7 +53,7 @@ def test_after_a_full_disk_ctrl_c_and_a_kill_the_same_command_resumes(
     assert result.stderr.endswith("File too large. Its records are safe, and the same command resumes.\n")
     assert 0 < len(read(tmp_path / "out")) < 30
 
-    for sent, code in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+    for sent in (signal.SIGINT, signal.SIGKILL):
         before = count()
         pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
         with subprocess.Popen([*patched(STEPPED), *arguments], **pipes) as process:
@@ -63,7 +63,7 @@ def test_after_a_full_disk_ctrl_c_and_a_kill_the_same_command_resumes(
             finally:
                 process.send_signal(sent)
                 err = process.communicate(timeout=60)[1].decode().replace("<step>", "")
-        assert (process.returncode, "Traceback" in err, count() < len(LINES)) == (code, False, True)
+        assert (process.returncode, "Traceback" in err, count() < len(LINES)) == (-sent, False, True)
         assert (f"Stopped with {count()} of 200 done" in err) == (sent == signal.SIGINT)
 
     before = count()
@@ -89,6 +89,19 @@ def test_on_a_terminal_there_is_a_bar_and_no_text_acts_on_it(tmp_path):
     assert b"\x07" not in shown
     assert text_of(read(tmp_path / "[b]out")[0]) == HOSTILE
     assert re.fullmatch(rb"[ -~\n]+", (tmp_path / "[b]out").read_bytes())
+
+
+def test_a_logged_failure_does_not_act_on_the_terminal(tiny_folder, tmp_path):
+    fault = (
+        "from longstride.server.local import LocalBackend\n"
+        f"def fail(*_): raise RuntimeError({HOSTILE!r})\n"
+        "LocalBackend.generate = fail"
+    )
+    arguments = ["batch", tiny_folder, "-i", write(tmp_path / "in", LINES[:1]), "-o", tmp_path / "out"]
+    result = subprocess.run([*patched(fault), *arguments], capture_output=True, timeout=60)
+    assert result.returncode == 1
+    assert rb"RuntimeError: \x1b]0;title\x07" in result.stderr
+    assert b"\x1b" not in result.stderr
 
 
 def test_the_input_is_never_the_output(longstride, arguments, tmp_path):

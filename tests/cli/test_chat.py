@@ -6,11 +6,13 @@ import signal
 import stat
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
 from longstride import LLM, SamplingParams
 from longstride.cli import main
+from longstride.cli.files import decode_lines
 from tests.cli.screen import Screen, unstyled
 from tests.support.models import chain, scripted_model
 
@@ -111,6 +113,29 @@ def test_no_history_saves_nothing(folder, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_history_linked_to_what_is_no_file_is_left_alone(folder, tmp_path):
+    """A folder stands for /dev/null, which root could make unusable for everyone else."""
+    (tmp_path / "longstride").mkdir()
+    (tmp_path / "longstride" / "chat-history-v1").symlink_to(tmp_path / "shared")
+    (tmp_path / "shared").mkdir()
+    mode = (tmp_path / "shared").stat().st_mode
+    with Chat(folder, tmp_path) as chat:
+        assert "not saved" in chat.banner
+    assert (tmp_path / "shared").stat().st_mode == mode
+
+
+def test_piped_lines_are_not_kept():
+    stream = io.BytesIO((b"a" * 1000 + b"\r\n%PDF- opens a PDF\n") * 500)
+    tracemalloc.start()
+    try:
+        lines = set(decode_lines(stream, "input"))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert lines == {"a" * 1000, "%PDF- opens a PDF"}
+    assert peak < 100_000
+
+
 @pytest.fixture
 def piped(monkeypatch, capfdbinary):
     """Runs the command in this process, which is quicker. Returns its exit code and its two outputs."""
@@ -148,7 +173,7 @@ def test_a_pipe_is_answered_a_line_at_a_time_and_ctrl_c_ends_it(start, folder):
         process.stdin.flush()
         assert process.stdout.readline() == answer
     process.send_signal(signal.SIGINT)
-    assert process.wait(60) == 130
+    assert process.wait(60) == -signal.SIGINT
 
 
 @pytest.mark.parametrize(

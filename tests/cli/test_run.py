@@ -2,12 +2,14 @@
 
 import re
 import signal
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from longstride import LLM, SamplingParams
+from tests.server.harness import COMMAND
 from tests.support.models import chain, scripted_model
 
 SUMMARY = re.compile(
@@ -48,6 +50,12 @@ def test_flags_mean_what_they_do_in_python_and_the_reported_seed_replays(longstr
     assert longstride("run", tiny_folder, *flags.split(), "-p", "hi", "--seed", params.seed)[1] == out
 
 
+def test_blank_lines_around_a_piped_message_are_not_part_of_it(longstride, tmp_path):
+    folder = scripted_model(tmp_path / "model", {}, template="{{ raise_exception([messages[0].content]) }}")
+    saved = "\r\n \r\n  a\r\n\r\nb \r\n\t\r\n\r\n".encode("utf-8-sig")
+    assert repr(["  a\n\nb"]) in longstride("run", folder, stdin=saved)[2]
+
+
 @pytest.mark.parametrize("limit", [0, 1])
 def test_the_shortest_answers_still_get_their_line(longstride, folder, limit):
     code, out, err = longstride("run", folder, "-p", "hi", "--max-tokens", limit)
@@ -57,7 +65,7 @@ def test_the_shortest_answers_still_get_their_line(longstride, folder, limit):
 @pytest.mark.parametrize(
     ("flags", "stdin", "message"),
     [
-        ([], b"\n", "The prompt is empty"),
+        ([], b"\n \n", "The prompt is empty"),
         ([], b"caf\xe9", "not valid UTF-8 at byte 3"),
         (["--temperature", "nan"], b"hi", "temperature must be"),
         (["--weights", "q5"], b"hi", "weights must be"),
@@ -88,16 +96,22 @@ def test_a_closed_pipe_ends_it_quietly(start, folder):
     process = start("run", folder, "--raw", "-p", "a")
     assert process.stdout.read(4) == b"baba"
     process.stdout.close()
-    assert process.wait(60) != 0
+    assert process.wait(60) == 141
     assert process.stderr.read() == b""
 
 
-def test_ctrl_c_ends_it_with_130_and_no_traceback(start, folder):
+def test_closed_streams_leave_the_answer_exact(folder):
+    command = ["sh", "-c", '"$@" <&- 2>&-', "sh", *COMMAND, "run", folder, "-p", "hi"]
+    result = subprocess.run(command, capture_output=True, timeout=60)
+    assert (result.returncode, result.stdout.decode()) == (0, GREETING)
+
+
+def test_ctrl_c_ends_it_by_its_signal_so_that_a_shells_loop_stops(start, folder):
     process = start("run", folder, "--raw", "-p", "a")
     assert process.stdout.read(4) == b"baba"
     process.send_signal(signal.SIGINT)
     _, err = process.communicate(timeout=60)
-    assert (process.returncode, err.strip()) == (130, b"")
+    assert (process.returncode, err.strip()) == (-signal.SIGINT, b"")
 
 
 def test_a_cached_model_runs_with_no_request_to_the_hub_and_without_torch(longstride, tmp_path):

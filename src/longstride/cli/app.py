@@ -1,7 +1,10 @@
 """Gathers the commands, and turns errors into one line and an exit code."""
 
+import logging
 import os
+import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -51,9 +54,20 @@ def _options(
 
 
 def main() -> None:
-    """Exits with 2 for bad usage, 1 for any other failure, and 130 after Ctrl-C."""
+    """A shell sees 2 for bad usage, 130 after Ctrl-C, 141 after a closed pipe, and 1 for other failures."""
+    _open_closed_streams()
+    if logging.lastResort:
+        logging.lastResort.setFormatter(_PrintableLog())
     try:
         app(prog_name="longstride")
+    except SystemExit as end:
+        if isinstance(end.__context__, BrokenPipeError):  # which Typer reports as a failure
+            sys.exit(128 + signal.SIGPIPE)
+        if end.__context__ and isinstance(end.__context__.__cause__, KeyboardInterrupt):
+            # A shell's loop stops only if the signal itself ends us. Python sees to that, after cleaning up.
+            sys.excepthook = lambda *_: None
+            raise KeyboardInterrupt from None
+        raise
     except LongstrideError as error:
         print(f"longstride: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, OptionError | RequestError) else 1)
@@ -61,3 +75,17 @@ def main() -> None:
         print(f"longstride: {error.strerror or error}.", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails again
         sys.exit(1)
+
+
+def _open_closed_streams() -> None:
+    """Or a file opened later, such as a job's output, would take a closed one's number and its messages."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode, errors="backslashreplace"))  # noqa: SIM115
+
+
+class _PrintableLog(logging.Formatter):
+    """A logged failure may quote a prompt or a model's text."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))

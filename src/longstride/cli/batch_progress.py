@@ -12,7 +12,7 @@ from rich.text import Text
 
 from longstride.batch.job import Survey
 from longstride.batch.output import Tally
-from longstride.cli.terminal import printable
+from longstride.cli.terminal import clock, printable
 
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 15
@@ -102,7 +102,7 @@ class BatchProgress:
             parts.append(f"{tally.failed:,} failed")
         parts.append(f"{self._tokens / seconds:,.0f} tokens/s")
         if answered := tally.done - self._done_before - self._failures:  # a failure takes no time
-            parts.append(f"{_duration((self._total - tally.done) * seconds / answered)} left")
+            parts.append(f"{clock((self._total - tally.done) * seconds / answered)} left")
         return ", ".join(parts)
 
     def _summary(self) -> str:
@@ -114,7 +114,7 @@ class BatchProgress:
             parts.append(f"{tally.failed:,} failed")
         if self._started is None:
             return f"{self._output} is already complete: {', '.join(parts)}."
-        speed = f"{_duration(self._seconds())} at {self._tokens / self._seconds():,.0f} tokens/s"
+        speed = f"{clock(self._seconds())} at {self._tokens / self._seconds():,.0f} tokens/s"
         return f"Wrote {self._output} in {speed}: {', '.join(parts)}."
 
     def _count(self) -> str:
@@ -126,8 +126,3 @@ class BatchProgress:
 
 def _requests(count: int) -> str:
     return "1 request" if count == 1 else f"{count:,} requests"
-
-
-def _duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

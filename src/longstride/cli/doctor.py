@@ -9,7 +9,7 @@ from typer import Option
 
 from longstride.cli import options
 from longstride.cli.terminal import printable
-from longstride.errors import OptionError
+from longstride.errors import LongstrideError, OptionError
 
 if TYPE_CHECKING:
     from longstride.benchmark.bandwidth import Bandwidth
@@ -38,7 +38,7 @@ def doctor(
     try:
         bandwidth = measure_bandwidth(runtime, available // 2)
     except MemoryError as error:
-        raise OptionError("Not enough memory to measure its bandwidth.") from error
+        raise LongstrideError("Not enough memory to measure its bandwidth.") from error
     facts = {
         "processor": printable(machine.cpu_name()),
         "instruction set": f"{runtime.isa} (this processor runs {', '.join(_native.instruction_sets())})",

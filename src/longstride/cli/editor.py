@@ -57,8 +57,11 @@ class Editor:
     def _make_private(self, path: Path) -> bool:
         try:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            path.touch(0o600)
-            path.chmod(0o600)
+            if path.exists() and not path.is_file():  # such as a link to /dev/null, whose mode is not ours
+                self._problem = "Not a regular file"
+            else:
+                path.touch(0o600)
+                path.chmod(0o600)
         except OSError as error:
             self._problem = error.strerror
         return self._problem is None

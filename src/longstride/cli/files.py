@@ -1,6 +1,8 @@
 """Reads text as people save it."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from longstride.charsets import find_encoding, nul_error
 from longstride.errors import RequestError
@@ -15,13 +17,32 @@ def read_text(path: Path) -> str:
 
 def decode_text(data: bytes, source: str) -> str:
     """UTF-8, or whatever a byte-order mark says, with Windows and classic Mac line ends made plain."""
-    encoding = find_encoding(data, source)
+    return _decode(data, find_encoding(data, source), source)
+
+
+def decode_lines(stream: BinaryIO, source: str) -> Iterator[str]:
+    """Each as soon as it comes, for a program that waits for one answer before it sends the next line."""
+    data = stream.readline()
+    if (encoding := find_encoding(data, source)) != "utf-8":  # the others' line ends are not single bytes
+        data += stream.read()
+    bytes_before = lines_before = 0
+    while data:
+        text = _decode(data, encoding, source, bytes_before, lines_before)
+        yield from text.removesuffix("\n").split("\n")
+        bytes_before += len(data)
+        lines_before += text.count("\n")
+        data = stream.readline()
+
+
+def _decode(data: bytes, encoding: str, source: str, bytes_before: int = 0, lines_before: int = 0) -> str:
     try:
         text = _plain_line_ends(data.decode(encoding).lstrip("\ufeff"))
     except UnicodeDecodeError as error:
-        line = _plain_line_ends(data[: error.start].decode(encoding, "replace")).count("\n") + 1
+        line = (
+            lines_before + _plain_line_ends(data[: error.start].decode(encoding, "replace")).count("\n") + 1
+        )
         raise RequestError(
-            f"{source} is not valid {encoding.upper()} at byte {error.start}, on line {line}. "
+            f"{source} is not valid {encoding.upper()} at byte {bytes_before + error.start}, on line {line}. "
             "Save it as UTF-8."
         ) from error
     if "\0" in text:

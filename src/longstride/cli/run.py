@@ -1,5 +1,6 @@
 """`longstride run`: one prompt, one streamed answer."""
 
+import re
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -46,9 +47,8 @@ def run(
 
 
 def _read_prompt(raw: bool) -> str:
-    if sys.stdin is None:
-        return ""
     if sys.stdin.isatty():
         print("Type a prompt, then Ctrl-D.", file=sys.stderr)
     text = decode_text(sys.stdin.buffer.read(), "Standard input")
-    return text if raw else text.removesuffix("\n")  # as `echo` adds; a raw prompt may mean it
+    # Editors and `echo` add blank lines around a message. A raw prompt may mean them.
+    return text if raw else re.sub(r"\A\s*\n", "", text).rstrip()

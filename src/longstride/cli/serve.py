@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from longstride.cli import options
 from longstride.defaults import DEFAULT_MODEL
@@ -46,4 +46,7 @@ def serve(
         send_timeout=send_timeout,
         drain_timeout=drain_timeout,
     )
-    process.serve(model, engine_options, settings)
+    try:
+        process.serve(model, engine_options, settings)
+    except KeyboardInterrupt:  # it has shut down in order, which a supervisor learns from an exit code
+        raise Exit(130) from None

@@ -39,3 +39,8 @@ def styled(stream: TextIO, text: str, *styles: str) -> str:
 def note(text: str, *styles: str) -> None:
     """A line for the person, apart from the output."""
     print(styled(sys.stderr, text, *styles), file=sys.stderr, flush=True)
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -19,7 +19,7 @@ def top(
     from longstride.cli.dashboard.source import Source
 
     source = Source(url, api_key)
-    if not (sys.stdin and sys.stdin.isatty() and takes_styles(sys.stdout) and sys.stderr.isatty()):
+    if not (sys.stdin.isatty() and takes_styles(sys.stdout) and sys.stderr.isatty()):
         raise OptionError(f"top needs a terminal. A script can read {source.address}/metrics.")
 
     from longstride.cli.dashboard.app import Dashboard

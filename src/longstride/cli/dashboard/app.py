@@ -16,6 +16,7 @@ from textual.widgets import Static
 from longstride.cli.dashboard.history import History
 from longstride.cli.dashboard.panels import Chart, Drafters, Load, Panel, duration, plain
 from longstride.cli.dashboard.source import Source, UnreadableError
+from longstride.cli.terminal import clock
 
 
 class Dashboard(App[None]):
@@ -85,9 +86,8 @@ class Dashboard(App[None]):
 
     def _life(self) -> str:
         assert self.history.latest
-        minutes, seconds = divmod(int(self.history.latest["uptime_seconds"]), 60)
         restarts = f" Restarts seen: {self.history.restarts}." if self.history.restarts else ""
-        return f"Up {minutes // 60}:{minutes % 60:02}:{seconds:02}.{restarts}"
+        return f"Up {clock(self.history.latest['uptime_seconds'])}.{restarts}"
 
     def _show(self, status: str, *, stale: bool) -> None:
         if not self.is_running:  # a reading that came as the screen was taken down
