@@ -57,7 +57,7 @@ class BatchProgress:
         console = Console(stderr=True)
         if sys.stderr.isatty() and console.is_interactive:
             self._live = Live(
-                self._bar(), console=console, auto_refresh=False, transient=True, redirect_stdout=False
+                self._bar(console), console=console, auto_refresh=False, transient=True, redirect_stdout=False
             )
             self._live.start(refresh=True)
             console.show_cursor()  # a killed job could not bring it back
@@ -67,7 +67,7 @@ class BatchProgress:
         if now >= self._shown + (_BAR_SECONDS if self._live else _LINE_SECONDS):
             self._shown = now
             if self._live:
-                self._live.update(self._bar(), refresh=True)
+                self._live.update(self._bar(self._live.console), refresh=True)
             else:
                 self._say(self._status())
 
@@ -87,11 +87,11 @@ class BatchProgress:
         else:
             print(line, file=sys.stderr, flush=True)
 
-    def _bar(self) -> Table:
-        row = Table.grid(padding=(0, 1), expand=True)
+    def _bar(self, console: Console) -> Table:
+        row = Table.grid(padding=(0, 1))
+        row.width = max(console.width - 3, 1)  # or the echo of Ctrl-C would wrap, and leave the bar behind
         row.add_column(ratio=1)
         row.add_column(no_wrap=True)
-        row.add_column(width=2)  # for the echo of Ctrl-C, which would wrap and leave the bar behind
         row.add_row(ProgressBar(self._total, self._tally.done), Text(self._status()))
         return row
 
@@ -100,9 +100,9 @@ class BatchProgress:
         parts = [self._count()]
         if tally.failed:
             parts.append(f"{tally.failed:,} failed")
-        parts.append(f"{self._tokens / seconds:,.0f} tokens/s")
         if answered := tally.done - self._done_before - self._failures:  # a failure takes no time
             parts.append(f"{clock((self._total - tally.done) * seconds / answered)} left")
+        parts.append(f"{self._tokens / seconds:,.0f} tokens/s")  # last, as a narrow screen cuts the end
         return ", ".join(parts)
 
     def _summary(self) -> str:
