@@ -72,8 +72,7 @@ def _model_files(checkpoint: Checkpoint) -> list[Path]:
     folder = checkpoint.folder
     if isinstance(checkpoint, GgufCheckpoint):
         return [folder / name for name in shards(Path(checkpoint.config.source).name)]
-    is_whole = (folder / layout.WEIGHTS).exists()
-    weights = [layout.WEIGHTS] if is_whole else sorted(set(layout.read_shard_map(folder).values()))
+    weights = layout.weight_files(folder, [path.name for path in folder.iterdir()])
     return [folder / name for name in (*_SETTINGS_FILES, *weights) if (folder / name).exists()]
 
 

@@ -11,6 +11,7 @@ from longstride.batch.items import Item
 from longstride.batch.template import Template, find_field
 from longstride.errors import GenerationError, LongstrideError, RequestError
 from longstride.sampling import SamplingParams
+from longstride.sampling.params import CONSTRAINTS
 from longstride.server.backend import Backend, Query, Started
 from longstride.server.body import parse_json
 from longstride.server.errors import ApiError
@@ -25,7 +26,6 @@ _ROUTES: dict[str, type[GenerationBody]] = {
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
 }
-_CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ def _with_flags(
     params, given = query.params, body.model_fields_set
     values = {name: value for name, value in flags.items() if getattr(params, name) is None}
     if params.constrained or query.tool_use or _names_a_format(body):
-        values = {name: value for name, value in values.items() if name not in _CONSTRAINTS}
+        values = {name: value for name, value in values.items() if name not in CONSTRAINTS}
     if request.route is CompletionBody and "max_tokens" not in given:  # the route's own default is 16
         values["max_tokens"] = flags.get("max_tokens", None if request.from_prompt else params.max_tokens)
     return replace(params, **values)

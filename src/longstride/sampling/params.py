@@ -22,7 +22,7 @@ _INTEGER_RANGES = {
     "prompt_logprobs": (0, _LARGEST_COUNT),
     "reasoning_budget": (0, _LARGEST_COUNT),
 }
-_CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
+CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 _NUMBER_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -93,7 +93,7 @@ class SamplingParams:
             values["stop_token_ids"] = tuple(_token_id("stop_token_ids", token) for token in ids)
         if self.logit_bias is not None:
             values["logit_bias"] = _bias(self.logit_bias)
-        if len(given := [name for name in _CONSTRAINTS if getattr(self, name) is not None]) > 1:
+        if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
             raise RequestError(f"Give one constraint, not {' and '.join(given)}.", given[1])
         if self.json_schema is not None:
             values["json_schema"] = _schema(self.json_schema)
@@ -112,7 +112,7 @@ class SamplingParams:
     @property
     def constrained(self) -> bool:
         """Whether a schema, regex, choice or grammar holds the answer."""
-        return any(getattr(self, name) is not None for name in _CONSTRAINTS)
+        return any(getattr(self, name) is not None for name in CONSTRAINTS)
 
 
 def _invalid(name: str, expected: str, value: object) -> RequestError:
