@@ -88,7 +88,7 @@ def test_on_a_terminal_there_is_a_bar_and_no_text_acts_on_it(tmp_path):
     os.close(screen)
     assert all(text in shown for text in (b"0 of 2", rb"\x1b]0;title\x07[bold red]\x9b", b"[b]out"))
     assert b"\x07" not in shown
-    bar = shown.decode().partition("\x1b[?25l")[2].partition("\x1b[?25h")[0]  # drawn with the cursor hidden
+    bar = shown.decode().rpartition("\x1b[?25l")[2].partition("\x1b[?25h")[0]  # drawn with the cursor hidden
     assert "0 of 2" in bar
     assert len(unstyled(bar) + "^C") < 80
     assert text_of(read(tmp_path / "[b]out")[0]) == HOSTILE
