@@ -28,7 +28,7 @@ bench: .venv/.built
 
 test: .venv/.built .venv/.tools
 	kernels/tests/run
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.built .venv/.tools
 	$(BIN)/ruff check
@@ -52,5 +52,5 @@ format: .venv/.tools
 	@touch $@
 
 .venv/.tools: requirements-dev.txt | .venv/.made
-	$(INSTALL) --requirement requirements-dev.txt
+	$(INSTALL) --no-compile --requirement requirements-dev.txt
 	@touch $@
