@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.models import random_model
 
-pytest.register_assert_rewrite("tests.support.engine")
+pytest.register_assert_rewrite("tests.support.engine", "tests.server.harness", "tests.server.calls")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -151,7 +151,7 @@ def test_a_setting_of_the_same_name_reaches_the_engine(llm, setting):
         ({"eos_token_id": C, "stop_token_ids": [D]}, [B, C]),
         ({"eos_token_id": X, "ignore_eos": True, "max_tokens": 5}, [B, C, D, EOS, EOS]),
         ({"stop": "bc"}, [B, C]),
-        ({"stop_strings": ["cd"], "tokenizer": object()}, [B, C, D]),
+        ({"stop_strings": ["cd"], "tokenizer": "unused"}, [B, C, D]),
     ],
     ids=str,
 )

@@ -5,11 +5,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.server.harness", "tests.server.calls")
-
-from tests.server.harness import Server  # noqa: E402
-from tests.support.models import chain, random_model, scripted_model  # noqa: E402
-from tests.support.tokens import CHATML  # noqa: E402
+from tests.server.harness import Server
+from tests.support.models import chain, random_model, scripted_model
+from tests.support.tokens import CHATML
 
 # Refuses one role order, and reads a variable and past reasoning, as real templates do.
 TEMPLATE = (
