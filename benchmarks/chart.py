@@ -10,7 +10,7 @@ import sys
 from html import escape
 from pathlib import Path
 
-COLOURS = ("#9aa3ad", "#56a0d9", "#14508c")
+COLOURS = ("#d9a456", "#9aa3ad", "#56a0d9", "#14508c")
 WIDTH, HEIGHT, TOP, BASE, MARGIN = 760, 290, 76, 258, 20
 
 
