@@ -67,10 +67,11 @@ class Sequence:
         self._transcript = Transcript(request, tokenizer, self.guide)
         self._logprobs: list[TokenLogprob] | None = None if params.logprobs is None else []
         self._reported = 0
+        self._inherited = self._inherited_guesses = 0  # of the answer, from the engine that began it
 
     @property
     def accepted(self) -> int:
-        return len(self.guessed_by)
+        return self._inherited_guesses + len(self.guessed_by)
 
     @property
     def tokens_left(self) -> int:
@@ -82,6 +83,21 @@ class Sequence:
         if self.prompt_logprobs is None or len(self.tokens) > self.prompt_length:
             return len(self.tokens) - 1
         return len(self.prompt_logprobs) - 1
+
+    def inherit(self, tokens: list[int], *, cached_tokens: int, steps: int, drafted: int) -> str:
+        """Before it starts, takes over an unfinished answer that another engine has reported so far.
+
+        The tokens pass through the penalties, the grammar and the stops as if picked here, and the model
+        reads them as prefill. Their logprobs are not made again. Returns the content that they released.
+        """
+        for token in tokens:
+            self.picker.accept(token)
+            self._transcript.add(token)
+        self.tokens += tokens
+        self._reported = self._inherited = len(tokens)
+        self._inherited_guesses = len(tokens) - steps
+        self.cached_tokens, self.steps, self.drafted = cached_tokens, steps, drafted
+        return "".join(self._transcript.content)
 
     def score_prompt(self, row: int) -> None:
         """Takes the logits at `first_wanted_row`, which is inside the prompt."""
@@ -120,7 +136,7 @@ class Sequence:
         completion = self._completion(transcript.finish_reason) if transcript.finish_reason else None
         self.ended = completion is not None
         text, reasoning = "".join(transcript.content[start:]), "".join(transcript.reasoning[start:])
-        logprobs = None if self._logprobs is None else self._logprobs[start:]
+        logprobs = None if self._logprobs is None else self._logprobs[start - self._inherited :]
         tokens = self.tokens[self.prompt_length + start :]
         sources = [
             TokenSource(transcript.content[place], transcript.reasoning[place], self.guessed_by.get(place))

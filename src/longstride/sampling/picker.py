@@ -118,5 +118,9 @@ class Picker:
             raise not_finite()
         if token == _native.NOTHING_ALLOWED:
             raise NothingAllowedError(f"The request's settings rule out every token at position {position}.")
-        self._sampler.accept(token)
+        self.accept(token)
         return token
+
+    def accept(self, token: int) -> None:
+        """Counts a token of the answer towards the penalties."""
+        self._sampler.accept(token)

@@ -1,6 +1,7 @@
 """Runs parsing, templating and tokenising off the event loop."""
 
 import asyncio
+import pickle
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -9,6 +10,11 @@ T = TypeVar("T")
 
 _LARGE_BYTES = 64 << 10
 _GRAMMAR_THREADS = 4  # they mostly wait, each for a process that tries a grammar
+
+
+def size_of(data: object) -> int:
+    """A measure of any plain data, taken at native speed."""
+    return len(pickle.dumps(data))
 
 
 class Workers:

@@ -1,7 +1,7 @@
 """An engine on a thread of this process, behind the server's interface."""
 
-import pickle
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from functools import partial
 
 from longstride.engine.loading import load_model, make_engine
@@ -14,10 +14,11 @@ from longstride.sampling.picker import NothingAllowedError, check_token_ids
 from longstride.server.backend import Event, Prompt, Query, Started, Stats
 from longstride.server.errors import ApiError
 from longstride.server.local.events import EventMaker
-from longstride.server.local.mailbox import Courier, Mailbox
+from longstride.server.local.mailbox import Courier, Mailbox, letter_weight
+from longstride.server.local.progress import Bookmark, Opening, Progress
 from longstride.server.local.prompts import encode, make_requests
-from longstride.server.workers import Workers
-from longstride.text.tools import ToolParser, find_tool_format
+from longstride.server.workers import Workers, size_of
+from longstride.text.tools import find_tool_format
 
 
 class LocalBackend:
@@ -25,6 +26,7 @@ class LocalBackend:
         self._model = load_model(model, options)
         self.name = self._model.name
         self.context = self._model.context
+        self.is_context_cut = bool(self._model.context_advice)  # to what this machine's memory holds
         self.has_chat_template = self._model.tokenizer.has_chat_template
         self._tool_format = find_tool_format(self._model.tokenizer)
         self._encode = partial(encode, self._model.tokenizer, self._tool_format)
@@ -34,19 +36,25 @@ class LocalBackend:
         self._thread = EngineThread(self._model, make_engine(self._model, options), self._courier.send)
 
     async def generate(self, query: Query) -> AsyncGenerator[list[Event], None]:
+        async with aclosing(self.follow(query)) as updates:
+            async for progress in updates:
+                yield progress.events
+
+    async def follow(self, query: Query, bookmark: Bookmark | None = None) -> AsyncGenerator[Progress, None]:
+        """`generate`, with what a bookmark is made of. Given one, it opens again and goes on from there."""
         sequences: list[Sequence] = []
-        mailbox = Mailbox(on_full=lambda: self._thread.pause(sequences))
+        mailbox = Mailbox(letter_weight, on_full=lambda: self._thread.pause(sequences))
         listener = self._courier.listener(mailbox, streamed=query.streamed)
         try:
-            sequences, parsers = await self._prepare(query, listener)
+            sequences, maker = await self._prepare(query, bookmark, listener)
             self._thread.start(sequences)
             requests = [sequence.request for sequence in sequences[:: query.params.n]]
-            yield [Started([len(request.prompt) for request in requests], requests[0].params)]
-            maker = EventMaker(self._model.tokenizer, query, sequences, parsers)
+            opening = Opening([request.prompt for request in requests], [r.seed for r in requests])
+            yield Progress([Started(list(map(len, opening.prompts)), requests[0].params)], opening=opening)
             while maker.unfinished:
                 if mailbox.full:  # the reader is back
                     self._thread.start(sequences)
-                yield maker.events([(_piece(event), time) for event, time in await mailbox.take()])
+                yield maker.progress([(_piece(event), time) for event, time in await mailbox.take()])
         except LongstrideError:
             if self._closed:
                 raise ApiError("The server is shutting down.", 503) from None
@@ -55,15 +63,18 @@ class LocalBackend:
             self._thread.cancel(sequences)
             sequences = []  # breaks the cycle through the mailbox, so that they are freed at once
 
+    def check_health(self) -> None:
+        """An engine in this process lives as long as the server does."""
+
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await self._workers.run(partial(self._encode, prompt), _size(prompt))
+        return await self._workers.run(partial(self._encode, prompt), size_of(prompt))
 
     async def detokenize(self, tokens: list[int]) -> str:
         def decode() -> str:
             check_token_ids(tokens, self._model.program.vocabulary, "tokens")
             return self._model.tokenizer.decode(tokens)
 
-        return await self._workers.run(decode, _size(tokens))
+        return await self._workers.run(decode, size_of(tokens))
 
     async def stats(self) -> Stats:
         """Read while the engine runs, so the figures may straddle a step."""
@@ -88,17 +99,24 @@ class LocalBackend:
         self._closed = True
         self._thread.close()
 
-    async def _prepare(self, query: Query, listener: Listener) -> tuple[list[Sequence], list[ToolParser]]:
+    async def _prepare(
+        self, query: Query, bookmark: Bookmark | None, listener: Listener
+    ) -> tuple[list[Sequence], EventMaker]:
         def encoded() -> list[list[int]]:
-            return [self._encode(prompt) for prompt in query.prompts]
+            return bookmark.opening.prompts if bookmark else [self._encode(p) for p in query.prompts]
 
-        def prepared(prompts: list[list[int]]) -> tuple[list[Sequence], list[ToolParser]]:
-            requests = make_requests(self._model, self._tool_format, query, prompts)
+        def prepared(prompts: list[list[int]]) -> tuple[list[Sequence], EventMaker]:
+            seeds = bookmark.opening.seeds if bookmark else None
+            requests = make_requests(self._model, self._tool_format, query, prompts, seeds)
             sequences = self._thread.prepare(requests, listener, streaming=True)
             use = query.tool_use
-            return sequences, [self._tool_format.parser(use.tools) for _ in sequences] if use else []
+            parsers = [self._tool_format.parser(use.tools) for _ in sequences] if use else []
+            maker = EventMaker(self._model.tokenizer, query, sequences, parsers)
+            if bookmark:
+                maker.resume(bookmark)
+            return sequences, maker
 
-        size = _size((query.prompts, query.params.prediction))
+        size = size_of((query.prompts, query.params.prediction, bookmark))
         if query.tool_use or query.params.constrained:
             return await self._workers.compile(partial(prepared, await self._workers.run(encoded, size)))
         return await self._workers.run(lambda: prepared(encoded()), size)
@@ -110,8 +128,3 @@ def _piece(event: Piece | Failure) -> Piece:
     if isinstance(event.error, NothingAllowedError):  # the client's doing, and a retry would fail as well
         raise ApiError(str(event.error))
     raise event.error
-
-
-def _size(data: object) -> int:
-    """A measure of any plain data, taken at native speed."""
-    return len(pickle.dumps(data))

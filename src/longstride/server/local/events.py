@@ -1,5 +1,6 @@
 """From the engine's pieces to one query's events."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from longstride.server.backend import (
     Text,
     Thought,
 )
+from longstride.server.local.progress import Bookmark, Place, Progress
 from longstride.text import Tokenizer
 from longstride.text.tools import CallArguments, CallEnd, CallStart, Content, ToolParser
 
@@ -36,21 +38,40 @@ class EventMaker:
         self._parsers = parsers
         self._in_call: set[int] = set()
         self._first_token_times: dict[int, float] = {}
+        self._steps: Counter[int] = Counter()  # a sequence's own count runs ahead of its pieces
+        self._inherited: dict[int, Place] = {}
 
-    def events(self, timed_pieces: list[tuple[Piece, float]]) -> list[Event]:
+    def resume(self, bookmark: Bookmark) -> None:
+        """Brings the sequences, which have not started, and their parsers to where another engine was."""
+        self.unfinished -= len(bookmark.finished)
+        for index in bookmark.finished:
+            self._sequences[index].ended = True
+        self._inherited = bookmark.places
+        for index, place in bookmark.places.items():
+            self._steps[index] = place.steps
+            text = self._sequences[index].inherit(
+                place.tokens, cached_tokens=place.cached_tokens, steps=place.steps, drafted=place.drafted
+            )
+            if self._parsers:
+                list(self._parsed(index, text, is_last=False))  # the reader has had these events
+
+    def progress(self, timed_pieces: list[tuple[Piece, float]]) -> Progress:
         """A choice's pieces join into one event, so a reader that lags gets fewer and larger chunks."""
         events: list[Event] = []
+        places: dict[int, Place] = {}
         by_choice: dict[int, list[tuple[Piece, float]]] = {}
         for timed in timed_pieces:
             by_choice.setdefault(timed[0].index, []).append(timed)
         for index, pieces in by_choice.items():
             if index not in self._first_token_times:
-                self._first_token_times[index] = pieces[0][1]
-                if self._query.echo:
+                earlier = self._inherited.get(index)
+                self._first_token_times[index] = pieces[0][1] - (earlier.decode_seconds if earlier else 0)
+                if self._query.echo and not earlier:
                     events.append(self._echo(index))
             text = "".join([piece.text for piece, _ in pieces])
             logprobs = [self._scored(token) for piece, _ in pieces for token in piece.logprobs or ()]
             last, last_time = pieces[-1]
+            seconds = last_time - self._first_token_times[index]
             if reasoning := "".join([piece.reasoning for piece, _ in pieces]):
                 events.append(Thought(index, reasoning))
             if self._parsers:
@@ -68,13 +89,20 @@ class EventMaker:
                         len(result.token_ids),
                         result.cached_tokens,
                         result.speculation,
-                        last_time - self._first_token_times[index],
+                        seconds,
                         result.reasoning_tokens,
                         result.accepted_prediction_tokens,
                         result.rejected_prediction_tokens,
                     )
                 )
-        return events
+            else:
+                places[index] = self._place(index, [piece for piece, _ in pieces], seconds)
+        return Progress(events, places)
+
+    def _place(self, index: int, pieces: list[Piece], seconds: float) -> Place:
+        self._steps[index] += len(pieces)
+        sequence, tokens = self._sequences[index], [token for piece in pieces for token in piece.token_ids]
+        return Place(tokens, sequence.cached_tokens or 0, self._steps[index], sequence.drafted, seconds)
 
     def _parsed(self, index: int, text: str, *, is_last: bool) -> Iterator[Event]:
         parser = self._parsers[index]

@@ -1,5 +1,7 @@
 """From a query to the engine's requests. Long prompts and new grammars are slow, so it runs on workers."""
 
+from dataclasses import replace
+
 from longstride.engine.model import Model
 from longstride.engine.request import Request
 from longstride.errors import RequestError
@@ -26,14 +28,16 @@ def encode(tokenizer: Tokenizer, form: ToolFormat, prompt: Prompt) -> list[int]:
     )
 
 
-def make_requests(model: Model, form: ToolFormat, query: Query, encoded: list[list[int]]) -> list[Request]:
+def make_requests(
+    model: Model, form: ToolFormat, query: Query, encoded: list[list[int]], seeds: list[int] | None
+) -> list[Request]:
     constraint = tool_constraint(model, form, query.tool_use, query.params) if query.tool_use else None
     requests = []
     for index, (prompt, tokens) in enumerate(zip(query.prompts, encoded, strict=True)):
         try:
             request = model.request(
                 tokens,
-                query.params,
+                replace(query.params, seed=seeds[index]) if seeds else query.params,
                 starts_text=isinstance(prompt, Chat) and not prompt.answer_start,
                 cache_salt=query.cache_salt,
                 tool_grammar=constraint,
