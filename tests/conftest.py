@@ -5,7 +5,9 @@ import pytest
 
 from tests.support.models import random_model
 
-pytest.register_assert_rewrite("tests.support.engine", "tests.server.harness", "tests.server.calls")
+pytest.register_assert_rewrite(
+    "tests.support.engine", "tests.server.harness", "tests.server.calls", "tests.cluster.fleets"
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

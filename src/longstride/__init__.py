@@ -1,6 +1,7 @@
 """LLM inference for CPUs, with speculation that never changes the answer.
 
-The names here, the commands and the server's routes are the public interface. Submodules are internal.
+The names here, `cluster.build_app`, the commands and the server's routes are the public interface. Submodules
+are otherwise internal.
 """
 
 from importlib import import_module

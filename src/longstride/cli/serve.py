@@ -1,11 +1,13 @@
 """`longstride serve`: the HTTP server."""
 
+from contextlib import closing
 from typing import Annotated
 
 from typer import Exit, Option
 
 from longstride.cli import options
-from longstride.defaults import DEFAULT_MODEL
+from longstride.defaults import DEFAULT_MAX_QUEUE, DEFAULT_MODEL, DEFAULT_SEND_TIMEOUT
+from longstride.errors import OptionError
 
 
 @options.with_engine_options
@@ -23,17 +25,29 @@ def serve(
     ] = None,
     max_queue: Annotated[
         int, Option(metavar="N", help="With this many answers running or waiting, requests get a 429.")
-    ] = 256,
+    ] = DEFAULT_MAX_QUEUE,
     send_timeout: Annotated[
         float, Option(metavar="SECONDS", help="Drops a stream whose client reads nothing for this long.")
-    ] = 60,
+    ] = DEFAULT_SEND_TIMEOUT,
     drain_timeout: Annotated[
         float, Option(metavar="SECONDS", help="How long answers in progress get after SIGTERM.")
     ] = 25,
+    replicas: Annotated[
+        int | None,
+        Option(metavar="N", help="Run N engines on Ray Serve, with --threads each. Needs the ray extra."),
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        Option(
+            metavar="ADDRESS", help="The Ray cluster for them: HOST:PORT or auto. [default: a private one]"
+        ),
+    ] = None,
 ) -> None:
     """Serve a model to OpenAI and Anthropic clients."""
+    from longstride.cluster.loading import replicas_loader
     from longstride.engine.options import EngineOptions
     from longstride.server import process
+    from longstride.server.local import LocalBackend
     from longstride.server.settings import Settings
 
     engine_options = EngineOptions(**engine)
@@ -46,7 +60,12 @@ def serve(
         send_timeout=send_timeout,
         drain_timeout=drain_timeout,
     )
+    if replicas is None and ray_address is not None:
+        raise OptionError("--ray-address needs --replicas.")
     try:
-        process.serve(model, engine_options, settings)
+        if replicas is None:
+            process.serve(model, settings, lambda _: closing(LocalBackend(model, engine_options)))
+        else:
+            process.serve(model, settings, replicas_loader(model, engine_options, replicas, ray_address))
     except KeyboardInterrupt:  # it has shut down in order, which a supervisor learns from an exit code
         raise Exit(130) from None

@@ -107,7 +107,7 @@ def _card(service: Service) -> Json:
 
 
 async def _health(request: Request) -> Response:
-    request.app.state.service.ready()
+    request.app.state.service.ready().check_health()
     return json_response({"status": "ok"})
 
 

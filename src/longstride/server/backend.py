@@ -132,6 +132,8 @@ class Stats:
     decode_steps: int  # one for each sequence in each step
     drafted: dict[str, int]
     accepted: dict[str, int]
+    replicas: int | None = None  # that take requests, if there are any but this process's engine
+    failovers: int = 0
 
 
 class Backend(Protocol):
@@ -139,6 +141,7 @@ class Backend(Protocol):
 
     name: str
     context: int
+    has_chat_template: bool
 
     def generate(self, query: Query) -> AsyncGenerator[list[Event], None]:
         """Yields `Started` alone, then all that has happened since it was last asked, until each choice ends.
@@ -146,6 +149,9 @@ class Backend(Protocol):
         The second list comes with the first token, and is empty if that has no text yet. Closing the
         generator cancels the query. One that is not being read holds a bounded backlog.
         """
+
+    def check_health(self) -> None:
+        """Raises a 503 while there is no engine to answer."""
 
     async def tokenize(self, prompt: Prompt) -> list[int]: ...
 

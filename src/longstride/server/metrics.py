@@ -81,3 +81,8 @@ class Metrics:
             for drafter, count in counts.items():
                 family.add_metric([drafter], count)
             yield family
+        if stats.replicas is not None:
+            yield GaugeMetricFamily("longstride_replicas", "Replicas that take requests.", stats.replicas)
+            yield CounterMetricFamily(
+                "longstride_failovers", "Times that a request lost its replica.", stats.failovers
+            )

@@ -12,40 +12,44 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 
 import uvicorn
 
-from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.server.app import make_app
-from longstride.server.local import LocalBackend
+from longstride.server.backend import Backend
 from longstride.server.service import Service
 from longstride.server.settings import Settings
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
 _LAST_WORDS_SECONDS = 2  # for the errors of answers that were cut off to reach their clients
-_SWITCH_SECONDS = 0.0005  # how long the engine may wait for the GIL while a long prompt is templated
+SWITCH_SECONDS = 0.0005  # how long the engine may wait for the GIL while a long prompt is templated
 
 
 class _Terminated(BaseException):
     """SIGTERM, as KeyboardInterrupt is SIGINT."""
 
 
-def serve(model: str, options: EngineOptions, settings: Settings) -> None:
-    """Returns after SIGTERM and the drain. Ctrl-C, or a second SIGTERM, does not wait for answers."""
+def serve(model: str, settings: Settings, load: Callable[[str], AbstractContextManager[Backend]]) -> None:
+    """Returns after SIGTERM and the drain. Ctrl-C, or a second SIGTERM, does not wait for answers.
+
+    `load` is given the server's address. Leaving its context fails the answers in progress with a 503.
+    """
     listener = _bind(settings.host, settings.port)
     address = _address(*listener.getsockname()[:2])
     logging.basicConfig(format="longstride: %(message)s")
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(SWITCH_SECONDS)
     service = Service(model, settings)
     http = _HttpThread(service, listener)
-    backend = None
+    loaded = ExitStack()
     try:
         try:
             signal.signal(signal.SIGTERM, _terminate)
             _say(f"Listening on http://{address}. Loading {model}.")
-            service.backend = backend = LocalBackend(model, options)
+            service.backend = backend = loaded.enter_context(load(address))
             gc.freeze()  # or each full collection would walk the libraries' objects, holding the GIL
             _say(f"Ready. Try:\n\n{_example(listener, backend, settings)}\n")
             while not http.stopped.wait(1):  # in spells, in case another thread was handed the signal
@@ -58,8 +62,7 @@ def serve(model: str, options: EngineOptions, settings: Settings) -> None:
         pass
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if backend is not None:
-            backend.close()
+        loaded.close()
         http.stop(_LAST_WORDS_SECONDS)
 
 
@@ -112,7 +115,7 @@ def _address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _example(listener: socket.socket, backend: LocalBackend, settings: Settings) -> str:
+def _example(listener: socket.socket, backend: Backend, settings: Settings) -> str:
     host, port = listener.getsockname()[:2]
     address = _address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
     question = "Why is the sky blue?"

@@ -85,9 +85,11 @@ class Dashboard(App[None]):
                 await asyncio.sleep(due - time.monotonic())
 
     def _life(self) -> str:
-        assert self.history.latest
+        now = self.history.latest
+        assert now
         restarts = f" Restarts seen: {self.history.restarts}." if self.history.restarts else ""
-        return f"Up {clock(self.history.latest['uptime_seconds'])}.{restarts}"
+        replicas = f" Replicas: {now['replicas']:.0f}. Failovers: {now['failovers_total']:.0f}."
+        return f"Up {clock(now['uptime_seconds'])}.{replicas if 'replicas' in now.samples else ''}{restarts}"
 
     def _show(self, status: str, *, stale: bool) -> None:
         if not self.is_running:  # a reading that came as the screen was taken down

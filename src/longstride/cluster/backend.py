@@ -1,0 +1,128 @@
+"""Replicas, behind the server's interface."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from longstride.cluster.affinity import marks_of
+from longstride.cluster.dispatch import Dispatcher
+from longstride.cluster.jobs import Generation, Job
+from longstride.cluster.roster import Roster
+from longstride.server.backend import Event, Prompt, Query, Stats, Text
+from longstride.server.errors import ApiError
+from longstride.server.local.mailbox import Mailbox
+from longstride.server.local.progress import Progress
+from longstride.server.workers import Workers, size_of
+
+
+class ClusterBackend:
+    def __init__(self, model: str, roster: Roster) -> None:
+        """The roster must have met a replica."""
+        assert roster.description is not None
+        self.name = model
+        self.context = roster.description.context
+        self.has_chat_template = roster.description.has_chat_template
+        self._roster = roster
+        self._dispatcher = Dispatcher(roster)
+        self._workers = Workers()
+        self._relays: dict[asyncio.Task[None], Mailbox[Any]] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._closed = False
+
+    async def generate(self, query: Query) -> AsyncGenerator[list[Event], None]:
+        marks = await self._workers.run(partial(marks_of, query), size_of(query.prompts[0]))
+        async with aclosing(self._batches(Generation(query, marks))) as batches:
+            async for batch in batches:
+                if batch[0].opening:
+                    yield batch.pop(0).events
+                if batch:
+                    yield [event for progress in batch for event in progress.events]
+
+    def check_health(self) -> None:
+        if not self._roster.usable():
+            raise ApiError("No replica is available.", 503)
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        tokens: list[int] = await self._result(Job("tokenize", prompt))
+        return tokens
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        text: str = await self._result(Job("detokenize", tokens))
+        return text
+
+    async def stats(self) -> Stats:
+        return replace(await self._roster.stats(), failovers=self._dispatcher.failovers)
+
+    def close(self) -> None:
+        """From any thread. Queries in progress fail with a 503."""
+        self._closed = True
+        if self._loop is not None:
+            with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+                self._loop.call_soon_threadsafe(self._fail_all)
+
+    async def _result(self, job: Job) -> Any:
+        [[result]] = [batch async for batch in self._batches(job)]
+        return result
+
+    async def _batches(self, job: Job) -> AsyncGenerator[list[Any], None]:
+        """All the results that have come since it was last asked.
+
+        Ray would buffer a stream without limit. So a relay reads it as it comes, and cancels the call once
+        the mailbox is full. When the reader is back, the job goes on as it would after a replica's loss.
+        """
+        self._loop = asyncio.get_running_loop()
+        mailbox: Mailbox[Any] = Mailbox(_weight)
+        relay = self._start_relay(job, mailbox)
+        try:
+            while True:
+                if mailbox.full and job.unfinished:
+                    relay = self._start_relay(job, mailbox)
+                results = await mailbox.take()
+                is_last = not job.unfinished
+                failures = [result for result in results if isinstance(result, Exception)]
+                if news := [result for result in results if not isinstance(result, Exception)]:
+                    yield news
+                if is_last:
+                    return
+                if failures:
+                    raise failures[0]
+        finally:
+            if job.unfinished:  # otherwise the call is about to end by itself
+                relay.cancel()
+
+    def _start_relay(self, job: Job, mailbox: Mailbox[Any]) -> asyncio.Task[None]:
+        if self._closed:
+            raise _shutting_down()
+        relay = asyncio.create_task(self._relay(job, mailbox))
+        self._relays[relay] = mailbox
+        relay.add_done_callback(self._relays.pop)
+        return relay
+
+    async def _relay(self, job: Job, mailbox: Mailbox[Any]) -> None:
+        try:
+            async with aclosing(self._dispatcher.run(job)) as results:
+                async for result in results:
+                    mailbox.put(result)
+                    if mailbox.full:
+                        return
+        except Exception as error:
+            mailbox.put(error)
+
+    def _fail_all(self) -> None:
+        for relay, mailbox in self._relays.items():
+            relay.cancel()
+            mailbox.put(_shutting_down())
+
+
+def _weight(result: object) -> int:
+    if not isinstance(result, Progress):
+        return 0
+    scored = [token for event in result.events if isinstance(event, Text) for token in event.logprobs]
+    return sum(len(place.tokens) for place in result.places.values()) + sum(1 + len(t.top) for t in scored)
+
+
+def _shutting_down() -> ApiError:
+    return ApiError("The server is shutting down.", 503)

@@ -1,0 +1,87 @@
+"""One engine, as the front calls it."""
+
+import asyncio
+import pickle
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, closing
+from importlib.metadata import version
+from itertools import count
+from typing import Any
+
+from longstride.checkpoints import open_checkpoint
+from longstride.checkpoints.digest import model_digest
+from longstride.cluster import fleet
+from longstride.cluster.fleet import Description, ReplicaUnreachedError, Report, order_of
+from longstride.engine.options import EngineOptions
+from longstride.errors import OptionError, RequestError
+from longstride.server.errors import ApiError
+from longstride.server.local import LocalBackend
+
+
+class Replica:
+    def __init__(self, name: str, model: str, options: EngineOptions) -> None:
+        self.name = name
+        self.backend = backend = LocalBackend(model, options)
+        if backend.is_context_cut:  # where a long answer ends would depend on the machine
+            backend.close()
+            raise OptionError(
+                f"This machine's memory holds a context of {backend.context} tokens, less than the model's. "
+                "Replicas must all have the same: set it with --context."
+            )
+        with closing(open_checkpoint(model, progress=False)) as checkpoint:
+            digest = model_digest(checkpoint)
+        self.description = Description(
+            order_of(model, options),
+            digest,
+            version("longstride"),
+            backend.context,
+            backend.has_chat_template,
+        )
+        self._serials = count()
+
+    async def serve(self, addressee: str, request: bytes) -> AsyncGenerator[bytes, None]:
+        """Reports and heartbeats. Errors are sent as reports too, which keeps their type and their fields."""
+        outbox: asyncio.Queue[bytes | None] = asyncio.Queue(1)
+        work = asyncio.create_task(self._work(addressee, request, outbox))
+        try:
+            while (message := await _take(outbox)) is not None:
+                yield message
+        finally:
+            work.cancel()
+
+    async def _work(self, addressee: str, request: bytes, outbox: asyncio.Queue[bytes | None]) -> None:
+        async def report(result: object) -> None:
+            await outbox.put(pickle.dumps(Report(result, await self.backend.stats(), next(self._serials))))
+
+        try:
+            if addressee != self.name:
+                raise ReplicaUnreachedError("it is not taking calls")
+            async with aclosing(self._results(*pickle.loads(request))) as results:
+                async for result in results:
+                    await report(result)
+        except (ReplicaUnreachedError, RequestError) as error:
+            await report(error)
+        except Exception as error:
+            await report(ApiError.wrapping(error))
+        await outbox.put(None)
+
+    async def _results(self, method: str, *arguments: Any) -> AsyncGenerator[object, None]:
+        match method:
+            case "follow":
+                async with aclosing(self.backend.follow(*arguments)) as updates:
+                    async for progress in updates:
+                        yield progress
+            case "tokenize":
+                yield await self.backend.tokenize(*arguments)
+            case "detokenize":
+                yield await self.backend.detokenize(*arguments)
+            case "ping":
+                yield None
+
+
+async def _take(outbox: asyncio.Queue[bytes | None]) -> bytes | None:
+    try:
+        async with asyncio.timeout(fleet.HEARTBEAT_SECONDS):
+            return await outbox.get()
+    except TimeoutError:
+        return fleet.HEARTBEAT

@@ -1,0 +1,173 @@
+"""An answer is the same when its replica dies after every step."""
+
+import os
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+
+from longstride import SamplingParams
+from longstride.cluster import dispatch
+from longstride.engine.sequence import Sequence
+from longstride.server.backend import CallBegun, Chat, Finished, Query, RawText, Text, Thought
+from longstride.server.local.mailbox import Mailbox
+from longstride.server.protocols.chat import ChatBody
+from tests.cluster.fleets import Fleet, events_of, loaded, on_calls, run, told
+from tests.server import test_tool_formats, test_tools
+from tests.server.calls import thinking, tool
+from tests.server.harness import CHAT, body_for, user
+from tests.support.models import chain, random_model, scripted_model
+from tests.support.tokens import CHATML
+
+LONG = {"max_tokens": 24, "ignore_eos": True, "seed": 5}
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 6}, "size": {"enum": [1, 22, 333]}},
+    "required": ["name", "size"],
+    "additionalProperties": False,
+}
+QUERIES = {
+    "chat": Query([Chat(user("hi"))], SamplingParams(**LONG, logprobs=2), streamed=True),
+    "unstreamed": Query([Chat(user("hi"))], SamplingParams(**LONG)),
+    "penalties": Query(
+        [[1, 2]],
+        SamplingParams(
+            **LONG, temperature=0, repetition_penalty=1.3, frequency_penalty=1, presence_penalty=1
+        ),
+    ),
+    "choices that end apart": Query(
+        [RawText("a"), [7, 8]], SamplingParams(**LONG, n=3, min_tokens=2, stop_token_ids=range(40))
+    ),
+    "echo": Query([RawText("é漢")], SamplingParams(**LONG, n=2, logprobs=1, prompt_logprobs=1), echo=True),
+    "scoring": Query([[1, 2], [3, 4]], SamplingParams(max_tokens=0, seed=1, prompt_logprobs=0), echo=True),
+    "schema": Query([Chat(user("hi"))], SamplingParams(max_tokens=60, seed=3, n=2, json_schema=SCHEMA)),
+    "regex": Query([[1]], SamplingParams(seed=3, regex="(ab|é){4}-[0-9]{3}")),
+    "to the context's end": Query([[9] * 500], SamplingParams(seed=3, ignore_eos=True)),
+}
+CALLERS = test_tools.FAMILIES | {
+    family.template: family.script for family in test_tool_formats.FAMILIES.values()
+}
+
+
+@pytest.fixture(autouse=True)
+def _a_report_for_each_step(monkeypatch):
+    """An engine's pieces would otherwise be joined, by timing."""
+    take = Mailbox.take
+
+    async def take_one(self):
+        first, *self._letters = await take(self)
+        return [first]
+
+    class OneByOne(Mailbox):
+        take = take_one
+
+    monkeypatch.setattr("longstride.server.local.backend.Mailbox", OneByOne)
+    monkeypatch.setattr(dispatch, "_MOST_LOSSES", 10_000)
+
+
+@pytest.fixture(scope="module")
+def replicas(tiny_folder):
+    with loaded(tiny_folder, tiny_folder, drafters="none") as both:
+        yield both
+
+
+def survives(replicas, query):
+    """The choices, which must be those of one engine left in peace."""
+    fleet = Fleet(replicas, dies=lambda name, results: len(results) == 2)
+    events = run(events_of(fleet.backend().generate(query)))
+    assert told(events) == told(run(events_of(replicas[0].backend.generate(query))))
+    assert len(fleet.asked) == sum(e.speculation.steps for e in events if isinstance(e, Finished)) > 1
+    return told(events)[1]
+
+
+@pytest.mark.parametrize("name", QUERIES)
+def test_a_sampled_answer(replicas, name):
+    choices = survives(replicas, QUERIES[name])
+    if name == "choices that end apart":
+        assert len({end.tokens for *_, end in choices}) > 2
+
+
+def test_held_back_text_and_accepted_guesses(tmp_path):
+    table = chain("go:", "x ", "EN", "ough ", *"é漢".encode(), "E", "ND!", " z") | chain(
+        "red ", "blue ", "red "
+    )
+    folder = scripted_model(tmp_path, table, generation={"do_sample": False})
+    with loaded(folder, folder, weights="bf16", drafters="prediction,lookup", max_draft=2) as both:
+        [(parts, _, end)] = survives(both, Query([RawText("go:")], SamplingParams(seed=1, stop="END")))
+        assert (parts, end.stop_reason) == ([(Text, "x ENough é漢")], "END")
+        params = SamplingParams(seed=1, max_tokens=30, prediction="blue red " * 9)
+        query = Query([RawText("red ")], params)
+        events = run(events_of(Fleet(both, lambda _, results: len(results) == 4).backend().generate(query)))
+        assert told(events) == told(run(events_of(both[0].backend.generate(query))))
+        assert events[-1].accepted_prediction_tokens == 18
+
+
+@pytest.mark.parametrize("template", CALLERS)
+def test_reasoning_and_calls(tmp_path, template):
+    if "LONGSTRIDE_SHARED" not in os.environ:
+        pytest.skip("LONGSTRIDE_SHARED does not name a folder with real templates")
+    text = Path(os.environ["LONGSTRIDE_SHARED"], "templates", f"{template}.jinja").read_text()
+    folder = scripted_model(
+        tmp_path,
+        CALLERS[template],
+        template=text,
+        generation={"do_sample": False},
+        max_position_embeddings=4096,
+    )
+    body = body_for(CHAT, "hi", 300, tools=[tool(CHAT)], frequency_penalty=2, seed=1, **thinking(CHAT))
+    with loaded(folder, folder, weights="bf16", drafters="none") as both:
+        [(parts, _, end)] = survives(both, ChatBody.read(body).query())
+        assert (CallBegun(0, "weather") in parts, end.reason) == (True, "stop")
+        if "Qwen3-" in template:
+            assert parts[0] == (Thought, test_tools.THOUGHT)
+            [(parts, *_)] = survives(both, ChatBody.read(body | {"reasoning_budget": 1}).query())
+            assert parts[0] == (Thought, "Hmm, ")
+
+
+def test_drawn_seeds_and_the_templates_clock_are_kept(tmp_path):
+    folder = random_model(tmp_path, template="{{ strftime_now('%H:%M:%S.%f') }}" + CHATML)
+    params = SamplingParams(max_tokens=12, ignore_eos=True)
+    openings = []
+
+    def dies(name, results):
+        openings.extend(result.opening for result in results[:1])
+        return len(results) == 2
+
+    with loaded(folder, folder, drafters="none") as both:
+        query = Query([Chat(user("hi"))] * 2, params)
+        _, choices = told(run(events_of(Fleet(both, dies).backend().generate(query))))
+        first = openings[0]
+        assert datetime.strptime(bytes(first.prompts[0][:15]).decode(), "%H:%M:%S.%f")
+        assert all(opening == first for opening in openings)
+        assert len(set(first.seeds)) == 2
+        for prompt, seed, (parts, *_) in zip(first.prompts, first.seeds, choices, strict=True):
+            alone = run(events_of(both[0].backend.generate(Query([prompt], replace(params, seed=seed)))))
+            assert told(alone)[1][0][0][0][1].strip() == parts[0][1].strip()
+
+
+def test_the_next_replica_reads_the_answer_and_does_not_decode_it(tiny_folder, monkeypatch):
+    picked, emit = [], Sequence.emit
+
+    def logged(self, *arguments):
+        picked.append((self._program, len(self.tokens)))
+        return emit(self, *arguments)
+
+    monkeypatch.setattr(Sequence, "emit", logged)
+    query = Query([[1] * 40], SamplingParams(**LONG))
+    with loaded(tiny_folder, tiny_folder, drafters="none") as (a, b):
+        run(events_of(a.backend.generate(replace(query, params=SamplingParams(max_tokens=1)))))
+        fleet = Fleet([a, b], on_calls(0, after=11))
+        end = run(events_of(fleet.backend().generate(query)))[-1]
+        on_b = [position for program, position in picked if program is b.backend._model.program]
+    assert (fleet.asked, on_b) == (["a", "b"], list(range(50, 64)))
+    assert (end.tokens, end.cached_tokens) == (24, 39)
+
+
+@pytest.mark.parametrize("after", [0, 1])
+def test_losses_before_any_new_token(replicas, after):
+    query, first = QUERIES["echo"], on_calls(0, after=5)
+    later = on_calls(1, after=after)
+    fleet = Fleet(replicas, lambda *report: first(*report) | later(*report))
+    events = run(events_of(fleet.backend().generate(query)))
+    assert (len(fleet.asked), told(events)) == (3, told(run(events_of(replicas[0].backend.generate(query)))))
