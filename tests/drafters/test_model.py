@@ -160,6 +160,19 @@ def test_it_does_not_run_when_it_is_as_slow_as_the_model(counting, monkeypatch, 
     assert program.passes == []
 
 
+@pytest.mark.parametrize("length", [1, 40], ids=["short", "long"])
+@pytest.mark.parametrize(("sequences", "runs"), [(1, True), (8, False)])
+def test_each_sequences_rows_count_against_it(counting, monkeypatch, length, sequences, runs):
+    drafter, program = model_drafter(counting, monkeypatch)
+    drafter._row_seconds = PASS_SECONDS / 2
+    rig = Rig(counting, drafter)
+    fix_market(rig, monkeypatch, 4 * PASS_SECONDS)
+    for start in range(sequences):
+        rig.add(list(range(start, start + length)), max_tokens=50, temperature=0)
+    rig.finish()
+    assert bool(program.passes) == runs
+
+
 def test_it_rests_while_another_drafter_is_confident_and_then_catches_up(counting, monkeypatch):
     drafter, program = model_drafter(counting, monkeypatch)
     sure = CallableDrafter(lambda ids: range(ids[-1] + 1, ids[-1] + 9) if ids[-1] < 40 else [], 256, "sure")

@@ -24,8 +24,6 @@ class ModelDrafter(ScoringDrafter):
         self._context = context
         self._followers: dict[DraftSubject, Follower] = {}
         self._outlook = Outlook()
-        rows = min(32, program.max_rows)
-        self._read_seconds = self._time_pass(rows) / rows  # for each token
 
     def prepare(self, drafts: Sequence[Draft], market: Market) -> None:
         """Reads prompts. That delays nobody's first token, and is done only if the answer should repay it."""
@@ -33,20 +31,20 @@ class ModelDrafter(ScoringDrafter):
         for idle in self._followers.values():
             if idle.subject not in drafting:  # preempted or paused, and others may need its pages
                 idle.close()
-        self._outlook.watch(drafts, market, self._pass_seconds)
+        self._outlook.watch(drafts, market, self._seconds(len(drafts)))
         rows = 0 if market.prefilling else _MOST_READ
         for draft in drafts:
             follower = self._follower(draft.subject)
             if follower is None or follower.gap <= _SHORT_GAP:
                 continue
-            if self._outlook.saving(draft.subject) <= follower.gap * self._read_seconds:
+            if self._outlook.saving(draft.subject, self._row_seconds) <= follower.gap * self._row_seconds:
                 continue
             while count := min(follower.gap - 1, self._program.max_rows, rows):
                 rows -= count
                 if not self._run([follower.reading(count)]):
                     return
                 if count > _SHORT_GAP:
-                    self._read_seconds += (sum(self._program.seconds) / count - self._read_seconds) * _RATE
+                    self._row_seconds += (sum(self._program.seconds) / count - self._row_seconds) * _RATE
             follower.share()
 
     def release(self, subject: DraftSubject) -> None:

@@ -43,11 +43,14 @@ class Outlook:
         self._saved_seconds = self._saved_seconds * _STEP_MEMORY + tokens * (1 / now - 1 / best)
         self._tokens = self._tokens * _STEP_MEMORY + tokens
 
-    def saving(self, subject: DraftSubject) -> float:
-        """In seconds. An answer that has outrun the usual length is likely to go on as long again."""
+    def saving(self, subject: DraftSubject, row_seconds: float) -> float:
+        """In seconds, less the reading of each token to come, whoever guessed it.
+
+        An answer that has outrun the usual length is likely to go on as long again.
+        """
         so_far = len(subject.tokens) - subject.prompt_length
         to_come = min(subject.tokens_left, max(self._answer_tokens - so_far, so_far))
-        return to_come * self._saved_seconds / self._tokens
+        return to_come * (self._saved_seconds / self._tokens - row_seconds)
 
     def finish(self, subject: DraftSubject) -> None:
         length = len(subject.tokens) - subject.prompt_length

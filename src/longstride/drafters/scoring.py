@@ -67,6 +67,8 @@ class ScoringDrafter(Drafter, ABC):
         self._odds = Odds(_priors())
         self._certain = Odds([1.0])
         self._pass_seconds = min(self._time_pass(1) for _ in range(3))
+        rows = min(32, program.max_rows)
+        self._row_seconds = self._time_pass(rows) / rows  # in a pass of many
 
     def propose(self, drafts: Sequence[Draft], market: Market) -> None:
         start = time.perf_counter()
@@ -86,6 +88,10 @@ class ScoringDrafter(Drafter, ABC):
     def _run(self, spans: list[Span]) -> bool:
         return self._program.run(spans)
 
+    def _seconds(self, rows: int) -> float:
+        """Of a pass. A few rows are free, but not those of many sequences."""
+        return max(self._pass_seconds, rows * self._row_seconds)
+
     def _choose(
         self, growths: list[_Growth], drafts: Sequence[Draft], market: Market, spent: float
     ) -> list[tuple[_Growth, list[int]]]:
@@ -95,18 +101,17 @@ class ScoringDrafter(Drafter, ABC):
         for growth in growths:
             tree, reach = growth.draft.tree, [*chances[id(growth.draft)], 1.0]  # the root's is at -1
             nodes = self._frontier(growth, reach, max(_WORTH_SCORING, market.floor))
-            rows += growth.scratch.rows(len(nodes))
-            if not nodes or rows > self._program.max_rows:
+            more = growth.scratch.rows(len(nodes))
+            if not nodes or rows + more > self._program.max_rows:
                 continue
+            rows += more
             chosen.append((growth, nodes))
             for node in nodes:
                 known = sum(tree.likelihoods[child] for child in tree.children.get(node, {}).values())
                 hoped.append(reach[node] * max(0.0, _TYPICAL_YIELD - known))
         held = [chance for values in chances.values() for chance in values]
-        worthwhile = market.best_rate(held + hoped, spent + self._pass_seconds) > market.best_rate(
-            held, spent
-        )
-        return chosen if worthwhile else []
+        rate = market.best_rate(held + hoped, spent + self._seconds(rows))
+        return chosen if rate > market.best_rate(held, spent) else []
 
     def _frontier(self, growth: _Growth, reach: list[float], least: float) -> list[int]:
         """The likeliest nodes that have not been scored, parents first."""
