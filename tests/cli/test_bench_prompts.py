@@ -6,7 +6,8 @@ import json
 import pytest
 
 from longstride import RequestError
-from longstride.benchmark.prompts import built_in_cases, read_cases
+from longstride.benchmark.prompts import built_in_cases
+from longstride.cases import read_cases
 from longstride.cli.files import read_text
 from tests.support.engine import load
 from tests.support.models import chain, random_model, scripted_model

@@ -8,7 +8,8 @@ from typing import Any
 from longstride import machine
 from longstride.benchmark.drafters import DrafterGain, measure_drafters
 from longstride.benchmark.passes import Speeds, measure_speeds
-from longstride.benchmark.prompts import Case, built_in_cases
+from longstride.benchmark.prompts import built_in_cases
+from longstride.cases import Case
 from longstride.engine.loading import load_model, make_engine
 from longstride.engine.options import EngineOptions
 from longstride.errors import RequestError

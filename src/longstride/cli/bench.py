@@ -27,8 +27,8 @@ def bench(
     ] = None,
 ) -> None:
     """Measure prefill, decode, the memory-read limit, and the speed-up from each drafter."""
-    from longstride.benchmark.prompts import read_cases
     from longstride.benchmark.report import measure
+    from longstride.cases import read_cases
     from longstride.engine.options import EngineOptions
 
     engine_options = EngineOptions(**engine)
