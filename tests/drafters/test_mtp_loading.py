@@ -75,7 +75,7 @@ def test_a_head_that_would_not_be_used_takes_no_memory(qwen_folder, options):
 def test_an_assistant_is_recognised_and_is_the_drafter_mtp(gemma, tmp_path):
     folder, options = GemmaPair(gemma).save(tmp_path)
     assert drafters_of(folder, **options)[-1] == "mtp"
-    with pytest.raises(OptionError, match="is an assistant, so its drafter is 'mtp', not 'model'"):
+    with pytest.raises(OptionError, match="an assistant, so its drafter is 'mtp', not 'model'"):
         LLM(folder, drafters="model", **options)
     with pytest.raises(OptionError, match=r"has none\. For Gemma 4, name its assistant with --draft"):
         LLM(folder, drafters="mtp")

@@ -41,14 +41,14 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """The caller states the shape that the config implies, so native code never meets another."""
+    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """To be packed, it must have the `shape` that the config implies: native code meets no other."""
         if name not in self:
             raise ModelError(
                 f"{self.name} has no tensor '{name}', which its config implies with shape {shape}."
             )
         tensor = self._tensors[name]()
-        if tensor.shape != shape:
+        if shape is not None and tensor.shape != shape:
             raise ModelError(
                 f"Tensor '{name}' of {self.name} has shape {tensor.shape}, but its config implies {shape}."
             )

@@ -17,6 +17,7 @@ from longstride.cli.run import run
 from longstride.cli.serve import serve
 from longstride.cli.terminal import printable
 from longstride.cli.top import top
+from longstride.cli.train_head import train_head
 from longstride.errors import LongstrideError, OptionError, RequestError
 
 app = typer.Typer(
@@ -32,6 +33,7 @@ app.command()(chat)
 app.command()(serve)
 app.command()(batch)
 app.command()(top)
+app.command()(train_head)
 app.command()(bench)
 app.command()(doctor)
 

@@ -11,6 +11,9 @@ from typer import Argument, Option
 from longstride.cli.files import read_text
 
 Model = Annotated[str, Argument(help="A Hugging Face id, a folder, a GGUF file, or repo:QUANT.")]
+Weights = Annotated[
+    str, Option(metavar="auto|q8|q4|bf16", help="The weight format. auto quantises a float checkpoint to q8.")
+]
 Threads = Annotated[int | None, Option(metavar="N", help="[default: one for each usable core]")]
 ShowDrafts = Annotated[
     bool, Option("--show-drafts", help="Colour each token by the drafter that guessed it.")
@@ -22,10 +25,7 @@ SamplingArguments: TypeAlias = dict[str, Any]  # keywords for SamplingParams: th
 
 def _engine_options(
     *,
-    weights: Annotated[
-        str,
-        Option(metavar="auto|q8|q4|bf16", help="The weight format. auto quantises a float checkpoint to q8."),
-    ] = "auto",
+    weights: Weights = "auto",
     threads: Threads = None,
     context: Annotated[
         int | None,
@@ -49,7 +49,8 @@ def _engine_options(
         str | None,
         Option(
             metavar="MODEL",
-            help="To make guesses: a smaller model with the same vocabulary, or a Gemma 4 assistant.",
+            help="To make guesses: a smaller model with the same vocabulary, a head from train-head, "
+            "or a Gemma 4 assistant.",
         ),
     ] = None,
     max_draft: Annotated[

@@ -42,6 +42,7 @@ class MtpDrafter(ScoringDrafter):
     def __init__(self, program: Program) -> None:
         super().__init__(program, level_by_level=True)
         self._shortlists: dict[DraftSubject, Shortlist] = {}
+        self._trained_panels = {token // PANEL for token in program.listed_tokens}
 
     def release(self, subject: DraftSubject) -> None:
         self._shortlists.pop(subject, None)
@@ -56,9 +57,9 @@ class MtpDrafter(ScoringDrafter):
     def _shortlist(self, draft: Draft) -> list[int]:
         """Other drafters' guesses are on it, or the head would seem to rule them out."""
         subject, common = draft.subject, self._program.common_tokens
-        if common is None:
+        if common is None and not self._trained_panels:
             return []
         if subject not in self._shortlists:
-            self._shortlists[subject] = Shortlist(common, self._program.vocabulary)
+            self._shortlists[subject] = Shortlist(common or 0, self._program.vocabulary, self._trained_panels)
         guessed = [token // PANEL for token in draft.tree.tokens]
         return self._shortlists[subject].after(subject.tokens) + guessed

@@ -1,6 +1,7 @@
 """Which part of a large output head a drafter scores for one sequence, beyond the commonest tokens."""
 
 from collections import Counter
+from collections.abc import Collection
 
 from longstride._native import PANEL
 
@@ -14,7 +15,9 @@ _LEAST_SHARE = 0.01  # of the context, in distinct tokens: about where a region 
 class Shortlist:
     """In panels, each of which costs what one of its tokens would."""
 
-    def __init__(self, common: int, vocabulary: int) -> None:
+    def __init__(self, common: int, vocabulary: int, trained: Collection[int] = ()) -> None:
+        """A head that was `trained` on some panels always scores those, and knows no other region."""
+        self._trained = trained
         self._common = common
         self._vocabulary = vocabulary
         self._panels: dict[int, None] = {}  # of the context's rarer tokens, least recently seen first
@@ -25,13 +28,15 @@ class Shortlist:
     def after(self, tokens: list[int]) -> list[int]:
         """`tokens` only grows from call to call."""
         for token in tokens[self._read :]:
-            if token >= self._common:
+            if token >= self._common and token // PANEL not in self._trained:
                 self._panels.pop(token // PANEL, None)
                 self._panels[token // PANEL] = None
                 self._regions[token // _REGION] += token not in self._seen
                 self._seen.add(token)
         self._read = len(tokens)
         listed = list(self._panels)[-_MOST_PANELS:]
+        if self._trained:
+            return [*self._trained, *listed]
         for region, count in self._regions.most_common(_MOST_REGIONS):
             if count >= max(3, _LEAST_SHARE * min(len(tokens), 1000)):
                 end = min((region + 1) * _REGION, self._vocabulary)

@@ -42,7 +42,12 @@ def load_model(
     max_rows: int = Limits().rows,
     progress: bool = True,
 ) -> Model:
-    recording = record_model(name, options, progress)
+    return pack_model(record_model(name, options, progress), options, max_rows=max_rows, progress=progress)
+
+
+def pack_model(
+    recording: Recording, options: EngineOptions, *, max_rows: int = Limits().rows, progress: bool = True
+) -> Model:
     target, draft, head, tokenizer = recording.target, recording.draft, recording.head, recording.tokenizer
     defaults = _sampling_defaults(recording)
     suppressed = recording.checkpoint.generation_config.integers("suppress_tokens")

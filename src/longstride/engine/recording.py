@@ -2,12 +2,23 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from longstride.checkpoints import Checkpoint, Config, open_checkpoint
 from longstride.engine.options import EngineOptions
 from longstride.errors import ModelError, OptionError
 from longstride.graph import Graph, Value, Weights
-from longstride.models import Head, built_in_head, is_assistant, read_architecture, read_assistant, record
+from longstride.models import (
+    Architecture,
+    Head,
+    built_in_head,
+    is_assistant,
+    is_trained_head,
+    read_architecture,
+    read_assistant,
+    record,
+    trained_head,
+)
 from longstride.text import Tokenizer
 
 
@@ -19,6 +30,16 @@ class Pass:
 
 
 @dataclass(frozen=True)
+class Target:
+    """A model that has been opened, and not yet recorded."""
+
+    checkpoint: Checkpoint
+    architecture: Architecture
+    weights: Weights
+    tokenizer: Tokenizer
+
+
+@dataclass(frozen=True)
 class Recording:
     checkpoint: Checkpoint
     tokenizer: Tokenizer
@@ -27,53 +48,76 @@ class Recording:
     head: Pass | None
 
 
-def record_model(name: str | os.PathLike[str], options: EngineOptions, progress: bool) -> Recording:
-    wanted = options.drafter_choices() if options.speculates() else []
+def open_target(name: str | os.PathLike[str], options: EngineOptions, progress: bool) -> Target:
     checkpoint = open_checkpoint(name, progress=progress, check_config=read_architecture)
     architecture, weights = read_architecture(checkpoint.config), Weights(checkpoint, options.weight_format())
-    tokenizer = Tokenizer.from_checkpoint(checkpoint)
-    # A draft is never cut to 4 bits: a small model would lose 15% of its tokens a step, to save 6% of it.
-    draft_format = options.weight_format() if options.weights == "bf16" else None
+    return Target(checkpoint, architecture, weights, Tokenizer.from_checkpoint(checkpoint))
 
-    def check_draft(config: Config) -> None:
+
+def record_model(name: str | os.PathLike[str], options: EngineOptions, progress: bool) -> Recording:
+    wanted = options.drafter_choices() if options.speculates() else []
+    target = open_target(name, options, progress)
+    head = built_in_head(target.architecture, target.weights) if "mtp" in wanted else None
+    head_weights, draft = target.weights, None
+    if options.draft is not None and ("model" in wanted or "mtp" in wanted):
+        other = _open_draft(options.draft, target, progress)
+        if not (is_assistant(other.config) or is_trained_head(other.config)):
+            draft = _record_draft(other, target) if "model" in wanted else None
+        elif "mtp" in wanted:
+            # A draft is never cut to 4 bits: a small model would lose 15% of its tokens a step, to save 6%.
+            head_weights = Weights(other, options.weight_format() if options.weights == "bf16" else None)
+            head = (
+                read_assistant(other.config, other.name, target.architecture, target.weights)
+                if is_assistant(other.config)
+                else trained_head.read(other.config, head_weights, target.architecture, target.weights)
+            )
+    if options.speculates():
+        _require_named_drafters(options, target.checkpoint.name, head, draft)
+    return record_passes(target, head, head_weights, draft)
+
+
+def record_passes(
+    target: Target, head: Head | None, head_weights: Weights, draft: Pass | None = None
+) -> Recording:
+    graph, positions = Graph(target.weights), target.architecture.max_positions
+    own, beside = Pass(graph, record(target.architecture, graph, head), positions), None
+    if head is not None:
+        graph = Graph(head_weights, beside=graph)
+        beside = Pass(graph, head.logits(graph), positions)
+        head_weights.require_all_read()
+    return Recording(target.checkpoint, target.tokenizer, own, draft, beside)
+
+
+def _open_draft(draft: str | os.PathLike[str], target: Target, progress: bool) -> Checkpoint:
+    name = os.fspath(draft)
+
+    def check(config: Config) -> None:
         if is_assistant(config):
-            read_assistant(config, os.fspath(options.draft or ""), architecture, weights)
+            read_assistant(config, name, target.architecture, target.weights)
+        elif is_trained_head(config):
+            trained_head.check(config, name, target.weights)
         else:
             read_architecture(config)
 
-    head: Head | None = built_in_head(architecture, weights) if "mtp" in wanted else None
-    head_weights, draft = weights, None
-    if options.draft is not None and ("model" in wanted or "mtp" in wanted):
-        other = open_checkpoint(options.draft, progress=progress, check_config=check_draft)
-        if is_assistant(other.config) and "mtp" in wanted:
-            head, head_weights = (
-                read_assistant(other.config, other.name, architecture, weights),
-                Weights(other, draft_format),
-            )
-        elif not is_assistant(other.config) and "model" in wanted:
-            draft = _record_draft(other, checkpoint.name, tokenizer)
-    if options.speculates():
-        _require_named_drafters(options, checkpoint.name, head, draft)
-
-    graph = Graph(weights)
-    target = Pass(graph, record(architecture, graph, head), architecture.max_positions)
-    if head is None:
-        return Recording(checkpoint, tokenizer, target, draft, None)
-    graph = Graph(head_weights, beside=graph)
-    logits = head.logits(graph)
-    head_weights.require_all_read()
-    return Recording(checkpoint, tokenizer, target, draft, Pass(graph, logits, target.max_positions))
+    try:
+        return open_checkpoint(draft, progress=progress, check_config=check)
+    except ModelError:
+        if os.path.isdir(Path(name, trained_head.UNFINISHED)):  # noqa: PTH112 (which raises on a long name)
+            raise ModelError(
+                f"{name} holds no head yet: its training has not ended. Run the same train-head again."
+            ) from None
+        raise
 
 
-def _record_draft(checkpoint: Checkpoint, target: str, tokenizer: Tokenizer) -> Pass:
+def _record_draft(checkpoint: Checkpoint, target: Target) -> Pass:
     """Padding and added tokens may differ from the target's, as they do within one family."""
     architecture, graph = read_architecture(checkpoint.config), Graph(Weights(checkpoint, None))
     logits = record(architecture, graph)
-    ours, theirs = tokenizer.base_vocabulary(), Tokenizer.from_checkpoint(checkpoint).base_vocabulary()
+    ours, theirs = target.tokenizer.base_vocabulary(), Tokenizer.from_checkpoint(checkpoint).base_vocabulary()
     if ours != theirs:
         differing = sum(theirs.get(text) != token for text, token in ours.items())
         raise ModelError(
-            f"{checkpoint.name} cannot draft for {target}: its vocabulary has "
+            f"{checkpoint.name} cannot draft for {target.checkpoint.name}: its vocabulary has "
             f"{len(theirs)} tokens and the model's has {len(ours)}, of which {differing} differ. "
             "Use a smaller model of the same family."
         )
@@ -87,7 +131,7 @@ def _require_named_drafters(
     if "mtp" in named and head is None:
         raise OptionError(
             f"The drafter 'mtp' needs a multi-token-prediction head, and {model} has none. "
-            "For Gemma 4, name its assistant with --draft, or draft=."
+            "Name a Gemma 4 assistant, or a head from `longstride train-head`, with --draft, or draft=."
         )
     if "model" in named and draft is None:
-        raise OptionError(f"{options.draft} is an assistant, so its drafter is 'mtp', not 'model'.")
+        raise OptionError(f"{options.draft} is a head or an assistant, so its drafter is 'mtp', not 'model'.")

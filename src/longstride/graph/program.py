@@ -59,7 +59,7 @@ class Program:
             graph.layout.most_window_pages(max_rows),
         )
         self.vocabulary = logits.width
-        self.common_tokens = graph.common_tokens
+        self.common_tokens, self.listed_tokens = graph.common_tokens, graph.listed_tokens
         self.max_rows = max_rows
         self.weight_bytes, self.page_bytes = packed_bytes([graph]), graph.page_bytes
         self.states = states if graph.state_bytes else 0

@@ -1,7 +1,7 @@
 """Records a model's forward pass. Nothing is packed or computed here, so sizes are known before loading."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,14 +24,19 @@ class Graph:
         self.weights = weights
         self.ops: list[Op] = []
         self.lookups: list[tuple[Tensor, Value]] = []
-        self.common_tokens: int | None = None  # if the output head scores only those and a shortlist
+        # An output head may score only each span's shortlist, and the leading tokens or the listed ones.
+        self.common_tokens: int | None = None
+        self.listed_tokens: Sequence[int] = ()
         self.layout: CacheLayout = beside.layout if beside else CacheLayout()
 
-    def reading(self, weights: Weights) -> "Graph":
-        """The same graph, for ops whose weights come from elsewhere."""
-        view = copy.copy(self)
-        view.weights = weights
-        return view
+    @contextmanager
+    def reading(self, weights: Weights) -> Iterator[None]:
+        """For ops whose weights come from elsewhere."""
+        usual, self.weights = self.weights, weights
+        try:
+            yield
+        finally:
+            self.weights = usual
 
     @property
     def page_bytes(self) -> int:
@@ -57,15 +62,21 @@ class Graph:
         self.lookups.append((self.weights.tensor(f"{name}.weight", vocabulary, width), out))
         return out
 
-    def logits(self, x: Value, vocabulary: int, *, tied: bool, common: int | None = None) -> Value:
-        """The output head. With `common`, only for that many leading tokens and each span's shortlist."""
-        name = self.weights.head_name("lm_head", "model.embed_tokens" if tied else None, vocabulary, x.width)
+    def logits(
+        self, x: Value, vocabulary: int, *, tied: bool, common: int | None = None, listed: Sequence[int] = ()
+    ) -> Value:
+        """The output head. With `common`, only for that many leading tokens and each span's shortlist.
+
+        With `listed`, only for the shortlist, on which those tokens always belong.
+        """
+        name = self.weights.output_name(vocabulary, x.width, tied=tied)
         (head,) = self.weights.stacks({name: vocabulary}, x.width, vocabulary=True)
         out = Buffer(whole_panels(vocabulary), x.buffer.narrowed)
-        if common is None or common >= vocabulary:
+        if not listed and (common is None or common >= vocabulary):
             return self._record(Native.linear, out, x, head, np.zeros(0, np.float32)).columns(0, vocabulary)
-        self.common_tokens = common
-        return self._record(Native.shortlisted, out, x, head, common // _native.PANEL).columns(0, vocabulary)
+        self.common_tokens, self.listed_tokens = common, listed
+        panels = (common or 0) // _native.PANEL
+        return self._record(Native.shortlisted, out, x, head, panels).columns(0, vocabulary)
 
     def clustered_logits(
         self, x: Value, scores: Value, chosen: int, head: Tensor, order: NDArray[np.intp]
@@ -195,12 +206,15 @@ class Graph:
         *,
         first: int = 0,
         anchored: bool = False,
+        keep_all: bool = False,
     ) -> Value:
-        """Causal attention over a layer of the cache. The window counts the query's own position."""
+        """Causal attention over a layer of the cache. The window counts the query's own position.
+
+        With `keep_all` the window is only a mask, and what lies behind it is never freed.
+        """
         cached, reach = self.layout.layers[layer], _native.Reach(window or NO_WINDOW, first, anchored)
-        cached.reach = max(
-            cached.reach, window or NO_WINDOW
-        )  # one more than most need, for an anchored query
+        # One more than most need, for an anchored query.
+        cached.reach = max(cached.reach, NO_WINDOW if keep_all else window or NO_WINDOW)
         return self._record(Native.attend, _like(queries), queries, cached, reach, scale)
 
     def remember(self, layer: str, x: Value) -> None:

@@ -1,5 +1,6 @@
 """A checkpoint's text model, as the matrices and vectors that graphs ask for."""
 
+import hashlib
 import re
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from longstride.errors import ModelError
 _NESTED = re.compile(r"^(?:model\.language_model|language_model\.model)\.|^language_model\.(?=lm_head\.)")
 _BESIDE_NESTED = ("lm_head.", "mtp.")
 _REDUNDANT = "rotary_emb.inv_freq"  # some exporters store it, though it follows from the config
+_COMPUTED = "A_log"  # from a GGUF file, by a logarithm whose last bit varies between machines
 
 
 class Weights:
@@ -60,14 +62,26 @@ class Weights:
     ) -> list[StackedWeights]:
         return stack(tensors, _native.Format.bf16 if precise else self._format, vocabulary=vocabulary)
 
-    def head_name(self, name: str, tied_to: str | None, *shape: int) -> str:
-        """The output head is the matrix that it is tied to, unless the checkpoint stores another."""
-        if tied_to is None or (name,) in self._stacks:
+    def output_name(self, *shape: int, tied: bool) -> str:
+        """A tied output head is the embedding, unless the checkpoint stores another matrix for it."""
+        name, tied_to = "lm_head", "model.embed_tokens"
+        if not tied or (name,) in self._stacks:
             return name
         if f"{name}.weight" not in self._unread:
             return tied_to
         head, table = (self.tensor(f"{each}.weight", *shape) for each in (name, tied_to))
         return tied_to if head.same_bytes(table) else name
+
+    def fingerprint(self) -> str:
+        """Of a row of every tensor, which cheaply tells a fine-tune from its base. Heads store it."""
+        digest = hashlib.sha256()
+        for name in sorted(self._stored_as):
+            if name.startswith("model.") and not name.endswith((_REDUNDANT, _COMPUTED)):
+                tensor = self._checkpoint.tensor(self._stored_as[name])
+                if tensor.shape and tensor.row_count:
+                    middle = tensor.row_count // 2
+                    digest.update(tensor.rows(slice(middle, middle + 1)).to_float32().tobytes())
+        return digest.hexdigest()
 
     def experts(self, name: str, count: int, outer: int, inner: int) -> list[tuple[StackedWeights, ...]]:
         """Each one's gate and up projections, and its down projection. They are stored fused, or apart."""

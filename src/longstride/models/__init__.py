@@ -2,7 +2,7 @@
 
 from longstride.models.gemma4_assistant import read as read_assistant
 from longstride.models.protocols import Architecture, Head
-from longstride.models.registry import built_in_head, is_assistant, read_architecture, record
+from longstride.models.registry import built_in_head, is_assistant, is_trained_head, read_architecture, record
 from longstride.models.settings import text_config
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Head",
     "built_in_head",
     "is_assistant",
+    "is_trained_head",
     "read_architecture",
     "read_assistant",
     "record",

@@ -27,7 +27,8 @@ class Assistant:
 
     def logits(self, g: Graph) -> Value:
         own, target = self.own, self.target
-        x = g.concatenate(target.embed(g.reading(self.target_weights)), g.previous(_STATES))
+        with g.reading(self.target_weights):
+            x = g.concatenate(target.embed(g), g.previous(_STATES))
         (x,) = g.linear(x, "", pre_projection=own.hidden)
         keys = {kind.name: target.cache_layer(index) for index, kind in enumerate(target.layers)}
         rotations = {
@@ -53,9 +54,7 @@ class Assistant:
         order = weights.vector("masked_embedding.token_ordering", vocabulary)
         if not np.array_equal(np.sort(order), np.arange(vocabulary)):
             raise ModelError(f"{weights.model}: 'masked_embedding.token_ordering' must name each token once.")
-        name = weights.head_name(
-            "lm_head", "model.embed_tokens" if self.own.tied_head else None, vocabulary, x.width
-        )
+        name = weights.output_name(vocabulary, x.width, tied=self.own.tied_head)
         head = weights.tensor(f"{name}.weight", vocabulary, x.width)
         (scores,) = g.linear(x, "masked_embedding", centroids=count)
         return g.clustered_logits(x, scores, chosen, head, order.astype(np.intp))

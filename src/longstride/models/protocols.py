@@ -9,6 +9,15 @@ class Architecture(Protocol):
     @property
     def max_positions(self) -> int: ...
 
+    @property
+    def vocabulary(self) -> int: ...
+
+    @property
+    def hidden(self) -> int: ...
+
+    @property
+    def tied_head(self) -> bool: ...
+
     def states(self, g: Graph, *, every_row: bool) -> Value:
         """From tokens to the hidden states after the final norm: the wanted rows', unless `every_row`."""
 

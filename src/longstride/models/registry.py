@@ -5,7 +5,7 @@ from collections.abc import Callable
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
 from longstride.graph import Graph, Value, Weights
-from longstride.models import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5
+from longstride.models import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5, trained_head
 from longstride.models.protocols import Architecture, Head
 from longstride.models.qwen3_5_mtp import MtpHead
 
@@ -28,11 +28,20 @@ def is_assistant(config: Config) -> bool:
     return config.text("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
 
 
+def is_trained_head(config: Config) -> bool:
+    return config.text("model_type") == trained_head.MODEL_TYPE
+
+
 def read_architecture(config: Config) -> Architecture:
     name = config.text("model_type")
     if is_assistant(config):
         raise ModelError(
             "This is an assistant, which drafts for a Gemma 4 model and cannot run alone. "
+            "Name it with --draft, or draft=."
+        )
+    if is_trained_head(config):
+        raise ModelError(
+            f"This is a head, which drafts for {config.section('target').text('name')} and cannot run alone. "
             "Name it with --draft, or draft=."
         )
     if (read := _READERS.get(name.removesuffix("_text"))) is None:

@@ -48,7 +48,7 @@ class GgufCheckpoint(Checkpoint):
         generation["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
         super().__init__(name, path.parent, config, Config(generation, metadata.source), decoder.tensors())
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self and self._decoder and (stored := self._decoder.stored_name(name)):
             raise ModelError(f"{self.name} has no tensor '{stored}', which its settings imply.")
         return super().tensor(name, shape)

@@ -1,0 +1,68 @@
+"""Tells of a training run on standard error."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from longstride.cli.status_line import StatusLine
+from longstride.cli.terminal import clock
+from longstride.machine import format_size
+from longstride.training.budget import Budget
+
+
+class TrainingProgress:
+    def __init__(self, model: str, output: Path) -> None:
+        self._output = output
+        self._usage = f"Use it with: longstride run {shlex.quote(model)} --draft {shlex.quote(str(output))}"
+        self._budget: Budget | None = None  # while a run is under way
+        self._doing = "starting"
+        self._line = StatusLine(self._status)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self._line.stop()
+        if self._budget and error in (None, KeyboardInterrupt):
+            self._line.say(f"Stopped after {clock(self._budget.spent)}. The same command resumes.")
+
+    def already_done(self) -> None:
+        self._line.say(
+            f"{self._output} already holds a head for this model. To train anew, choose another folder."
+        )
+
+    def started(self, budget: Budget, disk: int, resumed: bool) -> None:
+        self._budget = budget
+        time = f"Resuming at {clock(budget.spent)} of" if resumed else "Training for"
+        self._line.say(f"{time} {clock(budget.seconds)}, with at most {format_size(disk)} in {self._output}.")
+        self._line.start()
+
+    def wrote(self, rows: int) -> None:
+        self._doing = f"writing samples, {rows:,} tokens"
+        self._line.refresh()
+
+    def learned(self, passes: float, loss: float, acceptance: Sequence[float]) -> None:
+        self._doing = f"pass {passes:.1f}, loss {loss:.2f}"
+        if acceptance:
+            self._doing += f", held-out acceptance {_shares(acceptance)}"
+        self._line.refresh()
+
+    def finished(self, rows: int, acceptance: Sequence[float]) -> None:
+        assert self._budget is not None
+        self._line.stop()
+        self._line.say(
+            f"Wrote {self._output} in {clock(self._budget.spent)}, from {rows:,} tokens. "
+            f"Held-out acceptance, by draft step: {_shares(acceptance)}."
+        )
+        self._line.say(self._usage)
+        self._budget = None
+
+    def _status(self) -> tuple[float, float, str]:
+        assert self._budget is not None
+        spent, seconds = self._budget.spent, self._budget.seconds
+        return spent, seconds, f"{clock(max(seconds - spent, 0))} left, {self._doing}"
+
+
+def _shares(acceptance: Sequence[float]) -> str:
+    return " ".join(f"{share:.0%}" for share in acceptance)

@@ -1,0 +1,1 @@
+"""`train-head`: the engine writes samples, and torch distils a multi-token-prediction head from them."""

@@ -1,0 +1,26 @@
+"""Where a head is trained, and in what precision."""
+
+import timeit
+
+import torch
+
+_TRIAL_SIZE = 384
+
+
+def choose_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def quick_products(device: torch.device) -> torch.autocast:
+    """Matrix products in bfloat16, where the hardware has it. Emulated, it is far slower."""
+    if device.type == "cuda":
+        return torch.autocast("cuda", torch.bfloat16, torch.cuda.is_bf16_supported(including_emulation=False))
+    faster = device.type == "cpu" and _seconds(torch.bfloat16) < 0.8 * _seconds(torch.float32)
+    return torch.autocast("cpu", torch.bfloat16, faster)
+
+
+def _seconds(dtype: torch.dtype) -> float:
+    matrix = torch.ones(_TRIAL_SIZE, _TRIAL_SIZE, dtype=dtype)
+    return min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=5))

@@ -1,0 +1,101 @@
+"""Keeps the engine busy with a batch of prompts and answers, and stores each answer as a sample."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from longstride.engine.request import Request
+from longstride.engine.results import Piece
+from longstride.engine.sequence import Failure, Sequence
+from longstride.training.prompts import Prompts, shared_start
+from longstride.training.samples import CANDIDATES, MOST_ROWS, Sample, SampleStore
+from longstride.training.teacher import Teacher
+
+_BATCH = 32  # past this, rows are no cheaper, and more answers are cut short at the end
+_WHOLE_EVERY = 8  # samples, of which one keeps the opening that all share
+_LEAST_ROWS = 6  # for a few steps of drafting
+
+
+@dataclass
+class _Running:
+    sequence: Sequence
+    candidates: list[list[int]] | None  # for each token of an answer; None while the prompt is being written
+
+
+class SampleWriter:
+    def __init__(self, teacher: Teacher, prompts: Prompts, store: SampleStore, most_rows: int) -> None:
+        self._teacher = teacher
+        self._prompts = prompts
+        self._store = store
+        self._most_rows = most_rows
+        self._running: dict[int, _Running] = {}  # by the sample's number
+        self._written: list[tuple[int, list[int] | None]] = []  # prompts that await their answers
+        self._next = store.next_number
+
+    def step(self) -> bool:
+        """False once the store is full."""
+        for number, prompt in self._written:
+            if prompt is not None:
+                self._start(number, self._prompts.answering(number, prompt))
+        self._written = []
+        while len(self._running) < _BATCH and self._has_room():
+            number, self._next = self._next, self._next + 1
+            given = self._prompts.given(number)
+            self._start(
+                number, self._prompts.answering(number, given) if given else self._prompts.asking(number)
+            )
+        if not self._running:
+            return False
+        self._teacher.engine.step()
+        return True
+
+    def finish(self) -> None:
+        """Keeps the unfinished answers too, as far as they go."""
+        for number, running in self._running.items():
+            if running.candidates:
+                self._keep(number, running.sequence, running.candidates)
+            self._teacher.engine.remove(running.sequence)
+        self._running = {}
+        self._store.save()
+
+    def _has_room(self) -> bool:
+        return self._store.rows + (len(self._running) + 1) * MOST_ROWS <= self._most_rows
+
+    def _start(self, number: int, request: Request) -> None:
+        model = self._teacher.model
+        sequence = Sequence(
+            request, model.program, model.tokenizer, self._hear, sample=0, index=number, streaming=True
+        )
+        self._running[number] = _Running(sequence, [] if request.params.logprobs else None)
+        self._teacher.engine.add(sequence)
+
+    def _hear(self, event: Piece | Failure) -> None:
+        """Inside the step, while a sequence that has ended still has its pages."""
+        if isinstance(event, Failure):
+            raise event.error
+        running = self._running[event.index]
+        if running.candidates is not None:
+            running.candidates += [[other.id for other in token.top] for token in event.logprobs or ()]
+        if event.completion is None:
+            return
+        del self._running[event.index]
+        if running.candidates is None:
+            self._written.append((event.index, self._prompts.asked(running.sequence.tokens)))
+        else:
+            self._keep(event.index, running.sequence, running.candidates)
+
+    def _keep(self, number: int, sequence: Sequence, answer: list[list[int]]) -> None:
+        held_out = self._prompts.is_held_out(number)
+        whole = held_out or number % _WHOLE_EVERY == 0
+        opening = 0 if whole else len(shared_start(self._prompts.opening, sequence.tokens))
+        first = max(0, opening - 1, sequence.cursor - MOST_ROWS)
+        states = self._teacher.states(sequence, first)
+        if len(states) < _LEAST_ROWS:
+            return
+        candidates = np.full((len(sequence.tokens), CANDIDATES), -1, np.int32)
+        for row, tokens in enumerate(answer, sequence.prompt_length - 1):
+            candidates[row, : len(tokens)] = tokens
+        rows = slice(first, first + len(states))
+        self._store.add(
+            Sample(number, held_out, np.array(sequence.tokens[rows], np.int32), states, candidates[rows])
+        )

@@ -1,0 +1,34 @@
+import re
+import signal
+
+
+def test_a_run_is_interrupted_resumed_and_used(start, longstride, tiny_folder, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text(
+        '{"prompt": "Hello"}\n{"messages": [{"role": "user", "content": "Hi"}]}\n'
+    )
+    command = ("train-head", tiny_folder, "-o", "my head", "--prompts", "prompts.jsonl", "--threads", 1)
+    process = start(*command)
+    assert process.stderr.readline().startswith(b"Training for 1:00:00, with at most ")
+    while not list(tmp_path.rglob("samples-*")):
+        assert process.poll() is None
+    process.send_signal(signal.SIGTERM)
+    _, err = process.communicate(timeout=60)
+    assert process.returncode == 128 + signal.SIGTERM
+    assert b"The same command resumes." in err
+
+    code, out, err = longstride(*command, "--minutes", 0.01)
+    assert (code, out) == (0, "")
+    assert err.startswith("Resuming at ")
+    assert re.search(r"Held-out acceptance, by draft step: \d+% \d+% \d+%\.\n.* --draft 'my head'\n$", err)
+
+    ask = ("run", tiny_folder, "-p", "Hello", "--max-tokens", 20, "--temperature", 0)
+    code, out, err = longstride(*ask, "--draft", "my head", python=("-X", "importtime"))
+    assert (code, out) == longstride(*ask, "--drafters", "none")[:2]
+    assert code == 0 and " torch" not in err
+
+
+def test_a_bad_prompts_file_is_named_by_line(longstride, tiny_folder, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "Hello"}\nHi\n')
+    code, _, err = longstride("train-head", tiny_folder, "-o", "head", "--prompts", "prompts.jsonl")
+    assert code != 0 and "prompts.jsonl, line 2 is not valid JSON" in err
+    assert not (tmp_path / "head").exists()
