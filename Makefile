@@ -51,6 +51,6 @@ format: .venv/.tools
 	@$(INSTALL) --editable .
 	@touch $@
 
-.venv/.tools: requirements-dev.txt | .venv/.made
+.venv/.tools: requirements-dev.txt | .venv/.built
 	$(INSTALL) --no-compile --requirement requirements-dev.txt
 	@touch $@
