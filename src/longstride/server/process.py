@@ -72,6 +72,9 @@ class _HttpThread:
         config = uvicorn.Config(
             make_app(service),
             lifespan="off",
+            # Ray installs uvloop and httptools, which uvicorn would otherwise prefer.
+            loop="asyncio",
+            http="h11",
             ws="none",
             log_config=None,
             access_log=False,
