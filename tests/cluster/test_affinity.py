@@ -38,7 +38,7 @@ def test_conversations_spread_and_their_turns_follow_them(form):
 
 
 @pytest.mark.parametrize(
-    ("busy", "idle", "stays"), [(4, 0, True), (5, 0, False), (34, 20, True), (64, 60, False)]
+    ("busy", "idle", "stays"), [(8, 0, True), (9, 0, False), (38, 20, True), (39, 20, False), (64, 60, False)]
 )
 def test_an_overloaded_holder_loses_the_conversation(busy, idle, stays):
     chooser = Affinity()

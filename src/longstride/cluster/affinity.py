@@ -17,7 +17,7 @@ from longstride.server.backend import Chat, Prompt, Query, RawText
 
 _MOST_MARKS = 4096  # of one prompt
 _REMEMBERED_MARKS = 1 << 16  # for each replica: millions of tokens, in about 7 MB
-_SPARE_ROWS = 4  # a few more answers hardly slow a step, and moving a conversation costs its whole prefill
+_SPARE_ROWS = 8  # up to here answers share one read of the weights, and a move costs a whole prefill
 # A text's unfinished last line is left out, since the next turn continues it.
 _PIECE = re.compile(r".{32,255}?\n|.{256}", re.DOTALL)
 
