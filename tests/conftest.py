@@ -6,7 +6,11 @@ import pytest
 from tests.support.models import random_model
 
 pytest.register_assert_rewrite(
-    "tests.support.engine", "tests.server.harness", "tests.server.calls", "tests.cluster.fleets"
+    "tests.support.engine",
+    "tests.server.harness",
+    "tests.server.calls",
+    "tests.cluster.fleets",
+    "tests.cluster.streams",
 )
 
 

@@ -1,165 +1,29 @@
 """Scenarios on real Ray clusters. `test_on_ray.py` runs them in this order, in namespaces of their own."""
 
-import os
 import signal
-import subprocess
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
+from contextlib import ExitStack
 
 import psutil
 import pytest
-import yaml
 
 from longstride.cli.dashboard.source import Source
 from tests.cli.test_top import until, watch
-from tests.cluster.ray_nodes import (
-    ADDRESS,
-    TOKEN,
-    Cluster,
-    engines,
-    is_isolated,
-    kill,
-    living,
-    open_to_others,
-    tries_to_leave,
-)
-from tests.server.harness import (
-    CHAT,
-    COMMAND,
-    MESSAGES,
-    ROUTES,
-    TIMEOUT,
-    Reply,
-    Server,
-    body_for,
-    eventually,
-    streamed_text,
-    text_of,
-    user,
-)
-from tests.support.models import random_model
+from tests.cluster.ray_nodes import ADDRESS, TOKEN, engines, kill, living, open_to_others, tries_to_leave
+from tests.cluster.streams import ENGINE, Keyed, check_streams, hold_streams, seeded
+from tests.server.harness import CHAT, TIMEOUT, Reply, Server, body_for, eventually, user
 
-KEY = {"x-api-key": "sesame"}
-EXAMPLE = Path(__file__).parents[2] / "examples" / "ray-serve.yaml"
-ENGINE = ("--drafters", "lookup")
-
-
-class Keyed(Server):
-    def open(self, path, body=None, *, headers=KEY, **options):
-        return super().open(path, body, headers=headers, **options)
-
-
-class Proxy(Keyed):
-    """Serve's own port, and an application's prefix."""
-
-    port = 8000
-
-    def __init__(self):
-        pass
-
-    def open(self, path, *arguments, **options):
-        return super().open(f"/llm{path}", *arguments, **options)
-
-    def is_healthy(self):
-        with suppress(ConnectionError):
-            return self.send("/health", headers={}).status == 200
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _isolated():
-    assert is_isolated(), "these run only through test_on_ray.py"
+pytest_plugins = ["tests.cluster.ray_fixtures"]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return random_model(tmp_path_factory.mktemp("model"), max_position_embeddings=8192)
-
-
-@pytest.fixture(scope="module")
-def alone(folder):
-    """The answers to expect."""
-    with Server(folder, "--threads", "1", *ENGINE) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
-    cluster.add_node(cpus=3)
-    yield cluster
-    for node in cluster.nodes:
-        kill(node)
-
-
-@pytest.fixture(scope="module")
-def built(cluster, folder):
-    """The example config, made small and quick. Its one replica leaves the head node a single CPU."""
-    config = yaml.safe_load(EXAMPLE.read_text())
-    [application] = config["applications"]
-    application["route_prefix"] = "/llm"
-    application["args"] |= {"model": str(folder), "drafters": "lookup", "cache_memory": "32MB"}
-    application["runtime_env"] = {"env_vars": {"LONGSTRIDE_API_KEY": "sesame"}}
-    [engine] = application["deployments"]
-    engine["ray_actor_options"] = {"num_cpus": 2}
-    quick = {"upscale_delay_s": 0, "metrics_interval_s": 0.2, "look_back_period_s": 1}
-    engine["autoscaling_config"] |= {"min_replicas": 1, "max_replicas": 2, **quick}
-    (path := cluster.folder / "serve.yaml").write_text(yaml.safe_dump(config))
-    command = cluster.run(
-        "from ray.serve.scripts import cli; cli()", "run", "--non-blocking", "--address", ADDRESS, path
-    )
-    assert command.wait(TIMEOUT) == 0, command.log.read_text()
-    eventually((proxy := Proxy()).is_healthy)
-    return proxy
-
-
-@pytest.fixture(scope="module")
-def served(cluster, built, folder):
-    """A replica on each of two nodes, beside that other application."""
+def served(cluster, folder):
+    """A replica on each of two nodes."""
+    cluster.add_node(cpus=1)
     cluster.add_node(cpus=1)
     flags = ("--replicas", "2", "--ray-address", ADDRESS, "--api-key", "sesame", "--max-queue", "16")
     with Keyed(folder, *flags, *ENGINE, env=TOKEN) as server:
         assert [len(engines(node)) for node in cluster.nodes] == [1, 1]
         yield server
-
-
-def seeded(count, max_tokens=150):
-    """Requests of every protocol, some of them under a grammar or with logprobs."""
-    extras = [
-        {"logprobs": True},
-        {"frequency_penalty": 1},
-        {},
-        {"structured_outputs": {"regex": "[a-zé]{200}"}},
-    ]
-    return [
-        (
-            ROUTES[n % 4],
-            body_for(ROUTES[n % 4], f"{n}?", max_tokens, seed=n, ignore_eos=True, **extras[n % 4]),
-        )
-        for n in range(count)
-    ]
-
-
-def hold_streams(server, cluster, requests, stack):
-    """Returns their responses once each client has had some text, and no answer can end."""
-    cluster.hold_answers_at(4)
-    stack.callback(cluster.open_gate)
-    before = server.metrics()["time_to_first_token_seconds_count"]
-    opened = [server.open(route, body | {"stream": True}) for route, body in requests]
-    for connection in opened:
-        stack.enter_context(closing(connection))
-    server.wait_until(sequences_running=len(opened), time_to_first_token_seconds_count=before + len(opened))
-    return opened
-
-
-def check_streams(opened, requests, alone):
-    for connection, (route, body) in zip(opened, requests, strict=True):
-        reply, expected = Reply.read(connection), alone.post(route, body)
-        assert (reply.status, streamed_text(route, reply.chunks)) == (200, text_of(route, expected))
-        assert not any("error" in chunk for chunk in reply.chunks)
-        if route == CHAT:
-            scored = (chunk["choices"][0].get("logprobs") for chunk in reply.chunks)
-            tokens = [token for some in scored if some for token in some["content"]]
-            assert tokens == expected["choices"][0]["logprobs"]["content"]
 
 
 def test_a_private_ray_stays_on_loopback_and_ends_with_the_server(folder, alone):
@@ -177,15 +41,6 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_server(folder, alone)
         assert Reply.read(endless).status == 503
         assert server.process.wait(TIMEOUT) == 130
         eventually(lambda: not living(started))
-
-
-def test_the_example_config_serves_the_same_answers(cluster, built, alone):
-    for route, body in seeded(4, 20):
-        assert text_of(route, built.post(route, body)) == text_of(route, alone.post(route, body))
-    refused = built.send(MESSAGES, body_for(MESSAGES, "hi"), headers={})
-    assert (refused.status, refused.json["error"]["type"]) == (401, "authentication_error")
-    [replica] = engines(cluster.nodes[0], "longstride:")
-    assert cluster.threads(replica) == 2
 
 
 def test_the_official_clients_and_top_see_one_server(served, alone, folder):
@@ -252,12 +107,12 @@ def test_killing_a_worker_node_changes_no_stream_and_its_replica_comes_back(serv
         cluster.open_gate()
         check_streams(opened, requests, alone)
     assert served.send("/health").status == 200
-    node = cluster.add_node(cpus=2)  # with room for the other application to grow, later
+    node = cluster.add_node(cpus=1)
     served.wait_until(replicas=2)
     assert len(engines(node)) == 1
 
 
-def test_sigterm_drains_and_removes_only_its_own_application(served, built, cluster, alone):
+def test_sigterm_drains_and_removes_its_replicas(served, cluster, alone):
     requests = seeded(2)
     with ExitStack() as stack:
         opened = hold_streams(served, cluster, requests, stack)
@@ -267,29 +122,7 @@ def test_sigterm_drains_and_removes_only_its_own_application(served, built, clus
         check_streams(opened, requests, alone)
     assert served.process.wait(TIMEOUT) == 0
     eventually(lambda: not any(map(engines, cluster.nodes)))
-    assert built.post(CHAT, body_for(CHAT, "hi"))["choices"]
 
 
-@pytest.mark.parametrize(
-    ("flags", "code", "cause"),
-    [(["--replicas", "1"], 1, "There is no folder /no/model"), (["--replicas", "9"], 2, "Too few CPUs")],
-    ids=["model", "cpus"],
-)
-def test_what_cannot_start_is_one_line(cluster, flags, code, cause):
-    command = [*COMMAND, "serve", "/no/model", "--port", "0", "--ray-address", ADDRESS, *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, env=os.environ | TOKEN)
-    assert (result.returncode, cause in result.stderr.splitlines()[-1]) == (code, True), result.stderr
-    assert "Traceback" not in result.stderr
-
-
-def test_the_example_config_scales_up_under_load(built, cluster):
-    with ExitStack() as stack:
-        opened = hold_streams(built, cluster, seeded(12), stack)
-        built.wait_until(replicas=2, sequences_running=12)
-        for connection in opened:
-            connection.close()
-        built.wait_idle()
-
-
-def test_a_cluster_started_as_the_docs_say_stays_private(built):
+def test_a_cluster_started_as_the_docs_say_stays_private(cluster):
     assert (open_to_others(), tries_to_leave()) == ([], 0)

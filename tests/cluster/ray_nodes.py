@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -116,10 +115,6 @@ def living(processes, title=""):
 def engines(process, application="longstride-"):
     """The replicas below a node, or below a server with a private Ray."""
     return living(process.children(recursive=True), f"ServeReplica:{application}.*Engine")
-
-
-def is_isolated():
-    return [name for _, name in socket.if_nameindex()] == ["lo"] and os.getpid() < 100
 
 
 def open_to_others():

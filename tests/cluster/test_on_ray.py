@@ -1,7 +1,6 @@
 """Replicas as users start them: what is refused before Ray starts, and the scenarios of `on_ray.py`.
 
-Ray runs only in a network namespace that has nothing but loopback, and in a process namespace that ends with
-the run. pytest-xdist starts files with more tests first, which is why the quick ones share this slow file.
+pytest-xdist starts files with more tests first, which is why the quick ones share this slow file.
 """
 
 import os
@@ -12,20 +11,18 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import yaml
 
 from longstride import OptionError
 from longstride.cluster import build_app, loading
 from longstride.cluster.arguments import read_arguments
 from longstride.cluster.placement import threads_for
 from longstride.engine.options import EngineOptions
+from tests.cluster.isolation import ISOLATED, run_isolated
 from tests.server.harness import COMMAND, TIMEOUT, patched
 
 SCENARIOS = Path(__file__).with_name("on_ray.py")
-ISOLATED = [
-    *("unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"),
-    *(["--map-root-user"] if os.geteuid() else []),
-    *("sh", "-c", 'ip link set lo up && "$@"; exit', "sh"),
-]
+EXAMPLE = Path(__file__).parents[2] / "examples" / "ray-serve.yaml"
 
 
 @pytest.fixture(scope="module")
@@ -42,12 +39,8 @@ def isolated():
 def outcomes(isolated, tmp_path_factory):
     """Each scenario's faults, and the whole run's output."""
     folder = tmp_path_factory.mktemp("ray")
-    options = ["-p", "no:cacheprovider", "--basetemp", folder / "run", "--junitxml", folder / "report.xml"]
-    command = [*isolated, sys.executable, "-m", "pytest", SCENARIOS, "--exitfirst", *options]
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "PYTEST_"))}
-    if env.pop("PYTHONDONTWRITEBYTECODE", None):  # each of some forty processes would compile Ray afresh
-        env["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
-    result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=600)
+    arguments = [SCENARIOS, "--basetemp", folder / "run", "--junitxml", folder / "report.xml"]
+    result = run_isolated(arguments, capture_output=True, text=True, timeout=600)
     cases = ElementTree.parse(folder / "report.xml").iter("testcase")
     return [(case.get("name"), [fault.tag for fault in case]) for case in cases], result.stdout
 
@@ -153,3 +146,12 @@ def test_the_builder_takes_every_engine_option_and_strings_from_a_command_line()
     )
     assert {name: str(value) for name, value in vars(options).items()} == given
     assert (model, options.threads, settings.cors_origins, settings.max_queue) == ("large", 3, ("*",), 9)
+
+
+def test_the_example_config_names_the_builder_and_its_arguments():
+    """`checks/serve_config.py` runs it."""
+    [application] = yaml.safe_load(EXAMPLE.read_text())["applications"]
+    module, name = application["import_path"].split(":")
+    assert getattr(sys.modules[module], name) is build_app
+    _, options, settings = read_arguments(application["args"])
+    assert (options.threads, options.context, settings.max_queue) == (4, 8192, 256)
