@@ -121,25 +121,28 @@ def race(server: psutil.Popen, tokens: int, texts: set[tuple[int, str]]) -> dict
     return figures
 
 
-def second_turns(conversations: int) -> dict[str, int]:
-    """Eight clients, and one system prompt for all. A hit is the whole first turn, not that prompt alone."""
-    chats = [[{"role": "system", "content": SYSTEM}, *story(100 + number)] for number in range(conversations)]
+def second_turns(conversations: int, at_once: int) -> dict[str, int]:
+    """All have one system prompt. A hit is the whole first turn, not that prompt alone."""
+    system = {"role": "system", "content": SYSTEM}
+    chats = [[system, *story(1000 * at_once + number)] for number in range(conversations)]
 
     def is_hit(number: int) -> bool:
         more = [{"role": "assistant", "content": firsts[number].text}, {"role": "user", "content": "Go on."}]
         usage = chat(chats[number] + more, 8 + number % 9, number).usage
         return bool(usage["prompt_tokens_details"]["cached_tokens"] >= firsts[number].usage["prompt_tokens"])
 
-    with ThreadPoolExecutor(8) as clients:
+    with ThreadPoolExecutor(at_once) as clients:
         firsts = list(clients.map(lambda n: chat(chats[n], 8 + n % 9, n), range(conversations)))
         hits = sum(clients.map(is_hit, random.Random(0).sample(range(conversations), conversations)))
-    return {"second turns": conversations, "hits": hits}
+    return {f"second turns that hit, of {conversations}, {at_once} at once": hits}
 
 
 def failover(server: psutil.Popen, tokens: int) -> dict[str, float]:
     """Kills a replica when each of eight streams is a third done."""
     with ThreadPoolExecutor(8) as clients:
+        before = sum(server.cpu_times()[:2])
         calm = list(clients.map(lambda number: chat(story(200 + number), tokens, number), range(8)))
+        front_seconds = sum(server.cpu_times()[:2]) - before
         answers = [Answer() for _ in calm]
         streams = clients.map(
             lambda number: chat(story(200 + number), tokens, number, answers[number]), range(8)
@@ -148,12 +151,14 @@ def failover(server: psutil.Popen, tokens: int) -> dict[str, float]:
             len(answer.text) < len(whole.text) // 3 for answer, whole in zip(answers, calm, strict=True)
         ):
             time.sleep(0.01)
-        next(one for one in server.children(recursive=True) if "ServeReplica" in one.cmdline()[0]).kill()
+        living = (one for one in server.children(recursive=True) if one.status() != psutil.STATUS_ZOMBIE)
+        next(one for one in living if "ServeReplica" in " ".join(one.cmdline())).kill()
         killed = time.perf_counter()
         list(streams)
     while "longstride_replicas 2" not in (metrics := fetch("/metrics")):
         time.sleep(0.2)
     return {
+        "the front's CPU for a streamed token, ms": 1e3 * front_seconds / (8 * tokens),
         "streams moved": float(re.findall(r"^longstride_failovers_total (.*)", metrics, re.MULTILINE)[0]),
         "texts unchanged, of 8": sum(
             one.text == other.text for one, other in zip(answers, calm, strict=True)
@@ -176,7 +181,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
     parser.add_argument("--tokens", type=int, default=48, help="in each answer")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="of the race; 0 leaves it out")
     parser.add_argument("--conversations", type=int, default=40)
     args = parser.parse_args()
     isolate(args.model)
@@ -184,6 +189,10 @@ def main() -> None:
     rounds: dict[str, list[dict[str, float]]] = {name: [] for name in CONTENDERS}
     texts: set[tuple[int, str]] = set()
     report: dict[str, Any] = {}
+    with serving(args.model, CONTENDERS[TWO_REPLICAS]) as server:
+        for at_once in (8, 16):
+            report |= second_turns(args.conversations, at_once)
+        report |= failover(server, 2 * args.tokens)
     for turn in range(args.rounds):
         for name in list(CONTENDERS)[:: -1 if turn % 2 else 1]:
             start = time.perf_counter()
@@ -192,14 +201,10 @@ def main() -> None:
                     {"start, s": time.perf_counter() - start} | race(server, args.tokens, texts)
                 )
                 print(name, rounds[name][-1], file=sys.stderr)
-                if name == TWO_REPLICAS and turn == 0:
-                    report |= second_turns(args.conversations) | failover(server, 2 * args.tokens)
-                    print(report, file=sys.stderr)
-    for name, each in rounds.items():
-        report[name] = {
-            figure: round(statistics.median(one[figure] for one in each), 1) for figure in each[0]
-        }
-    report["every server gave the same texts"] = len(texts) == len({number for number, _ in texts})
+    if args.rounds:
+        for name, each in rounds.items():
+            report[name] = {key: round(statistics.median(one[key] for one in each), 1) for key in each[0]}
+        report["every server gave the same texts"] = len(texts) == len({number for number, _ in texts})
     print(json.dumps(report, indent=2))
 
 
