@@ -14,7 +14,6 @@ from longstride.training.learning.network import Network, column_sizes
 
 DEPTH = 3  # of the drafts that it is trained and tested on
 
-_SHARPNESS = 1.0
 _STATE_WEIGHT = 3.0
 _COVERAGE = 0.9  # of the model's first choices. Most of the rest that can be guessed are in the context
 _MOST_LISTED = 32768
@@ -29,7 +28,7 @@ def loss(network: Network, vocabulary: Vocabulary, batch: Batch, depth: int) -> 
     """
     columns = torch.unique(torch.cat([batch.candidates.flatten(), batch.tokens]))
     output = vocabulary.output(columns[columns >= 0])
-    wanted = functional.log_softmax((batch.after @ output.T).float() * _SHARPNESS, 1)
+    wanted = functional.log_softmax((batch.after @ output.T).float(), 1)
     chances = wanted.exp()
     entropy, sizes, places = -(chances * wanted).sum(1), column_sizes(batch.after), batch.places
     losses = []

@@ -1,7 +1,7 @@
-"""Adam in the eigenbasis of each matrix's gradients: SOAP (Vyas et al., 2024), on one side only.
+"""Adam in the eigenbasis of each matrix's gradients: SOAP (Vyas et al., 2024), on the hidden state's side.
 
 Hidden states vary far more along some directions than others, which plain Adam is slow to see past.
-torch's own Muon does the like in bfloat16, which most processors have no instructions for.
+torch's own Muon does the like, but always in bfloat16, which most processors have no instructions for.
 """
 
 from collections.abc import Iterable
@@ -14,11 +14,11 @@ _EPSILON = 1e-10
 _WATCH_EVERY = 4  # steps, between updates of a covariance
 _TURN_EVERY = 24  # and of its basis
 _DECAY = 0.1
-SIDE = "in"
 
 
 class Optimizer:
-    def __init__(self, parameters: Iterable[Tensor], quick_products: torch.autocast) -> None:
+    def __init__(self, parameters: Iterable[Tensor], hidden: int, quick_products: torch.autocast) -> None:
+        self._hidden = hidden
         self._quick_products = quick_products
         self._parameters = list(parameters)
         self.steps = 0
@@ -35,10 +35,7 @@ class Optimizer:
                 parameter.sub_(self._adam(gradient, state), alpha=rate)
                 continue
             parameter.mul_(1 - rate * _DECAY)
-            if SIDE == "none":
-                parameter.sub_(self._adam(gradient, state), alpha=rate)
-                continue
-            if SIDE == "hidden" and gradient.shape[1] != 960:
+            if gradient.shape[1] != self._hidden:
                 parameter, gradient = parameter.T, gradient.T
             self._follow(gradient, state)
             with self._quick_products:

@@ -43,7 +43,7 @@ class Trainer:
         self._vocabulary = Vocabulary(*matrices, choose_device())
         self._network = Network(shape).to(self._vocabulary.device)
         self._quick_products = quick_products(self._vocabulary.device)
-        self._optimizer = Optimizer(self._network.parameters(), self._quick_products)
+        self._optimizer = Optimizer(self._network.parameters(), shape.hidden_size, self._quick_products)
         self._entries = [entry for entry in store.entries if not entry.held_out]
         self._order: list[Entry] = []  # this pass's
         self._read = 0  # samples, over all passes
