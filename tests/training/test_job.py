@@ -12,7 +12,7 @@ from longstride.training.folder import HeadFolder
 from longstride.training.samples import SampleStore
 from tests.checkpoints.gguf_files import random_gguf
 from tests.support.engine import load
-from tests.support.models import random_model
+from tests.support.models import random_model, scripted_model
 from tests.support.quantized import Scheme, quantized_model
 from tests.training.runs import Sitting, contents, shorten_samples
 
@@ -141,6 +141,18 @@ def test_a_quantised_file_gets_a_head_that_its_source_refuses(tiny_folder, tmp_p
 def test_the_shortest_run_still_gives_a_head(tiny_folder, tmp_path):
     assert Sitting(tiny_folder, tmp_path, 0.001).ended
     assert load(tiny_folder, draft=tmp_path).head is not None
+
+
+@pytest.mark.parametrize("cause", ["ends at once", "small context"])
+def test_a_model_that_gives_no_samples_is_given_up(tmp_path, monkeypatch, cause):
+    monkeypatch.setattr("longstride.training.writer._MOST_TRIES", 40)
+    if cause == "ends at once":
+        model = scripted_model(tmp_path / "model", {}, template=None, bos=True)
+        monkeypatch.setattr("longstride.training.prompts._FIRST_WORDS", ("",))
+    else:
+        model = random_model(tmp_path / "model", max_position_embeddings=19)
+    with pytest.raises(LongstrideError, match="wrote too little"):
+        Sitting(model, tmp_path / "head", TICKS, stop_at=10 * TICKS)
 
 
 def test_a_run_resumes_only_as_it_began(tiny_folder, tmp_path, stopped):

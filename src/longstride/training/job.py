@@ -109,6 +109,12 @@ class _Sitting:
                 self._record()
         writer.finish()
         self._record()
+        if not store.usable and not self._stopped():
+            raise LongstrideError(
+                f"{self._job.model} wrote too little to train and test a head on: it ends its texts at once, "
+                f"or its context of {teacher.model.context} tokens or its chat template refuses them. "
+                f"Delete {self._folder.work}, and try with other --prompts."
+            )
 
     def _learn(self) -> bool:
         from longstride.training.learning.trainer import Trainer

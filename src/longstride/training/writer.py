@@ -14,6 +14,7 @@ from longstride.training.teacher import Teacher
 _BATCH = 32  # past this, rows are no cheaper, and more answers are cut short at the end
 _WHOLE_EVERY = 8  # samples, of which one keeps the opening that all share
 _LEAST_ROWS = 6  # for a few steps of drafting
+_MOST_TRIES = 512  # at the first usable samples. None past the 256th is held out
 
 
 @dataclass
@@ -31,14 +32,15 @@ class SampleWriter:
         self._running: dict[int, _Running] = {}  # by the sample's number
         self._written: list[tuple[int, list[int] | None]] = []  # prompts that await their answers
         self._next = store.next_number
+        self._last_try = self._next + _MOST_TRIES
 
     def step(self) -> bool:
-        """False once the store is full."""
+        """False once the store is full, or it is plain that the model will not fill it."""
         for number, prompt in self._written:
             if prompt is not None:
                 self._start(number, self._prompts.answering(number, prompt))
         self._written = []
-        while len(self._running) < _BATCH and self._has_room():
+        while len(self._running) < _BATCH and self._has_room() and self._has_hope():
             number, self._next = self._next, self._next + 1
             given = self._prompts.given(number)
             self._start(
@@ -60,6 +62,9 @@ class SampleWriter:
 
     def _has_room(self) -> bool:
         return self._store.rows + (len(self._running) + 1) * MOST_ROWS <= self._most_rows
+
+    def _has_hope(self) -> bool:
+        return self._next < self._last_try or self._store.usable
 
     def _start(self, number: int, request: Request) -> None:
         model = self._teacher.model
