@@ -138,8 +138,9 @@ def test_a_quantised_file_gets_a_head_that_its_source_refuses(tiny_folder, tmp_p
         load(tiny_folder, draft=tmp_path / "head")
 
 
-def test_the_shortest_run_still_gives_a_head(tiny_folder, tmp_path):
-    assert Sitting(tiny_folder, tmp_path, 0.001).ended
+def test_the_shortest_run_gives_a_head_without_waiting_for_whole_answers(tiny_folder, tmp_path):
+    sitting = Sitting(tiny_folder, tmp_path, 0.001)
+    assert sitting.ended and sitting.now < 32  # the tokens of one answer
     assert load(tiny_folder, draft=tmp_path).head is not None
 
 

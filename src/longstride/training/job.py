@@ -92,7 +92,7 @@ class _Sitting:
         progress.started(self._budget, disk, resumed=spent > 0)
 
     def run(self) -> bool:
-        if not self._store.usable or (self._writes() and not (self._folder.work / _CHECKPOINT).exists()):
+        if not self._store.usable() or (self._writes() and not (self._folder.work / _CHECKPOINT).exists()):
             self._write()
         return not self._stopped() and self._learn()
 
@@ -103,13 +103,13 @@ class _Sitting:
         teacher, store = Teacher(self._target, self._job.options), self._store
         writer = SampleWriter(teacher, Prompts(teacher.model, self._job.cases), store, self._most_rows)
         self._record()  # only now, so that a run with a bad prompt leaves nothing to be resumed
-        while not self._stopped() and (self._writes() or not store.usable) and writer.step():
+        while not self._stopped() and (self._writes() or not writer.has_enough()) and writer.step():
             self._progress.wrote(store.rows)
             if self._budget.spent > self._recorded + _RECORD_SECONDS:
                 self._record()
         writer.finish()
         self._record()
-        if not store.usable and not self._stopped():
+        if not store.usable() and not self._stopped():
             raise LongstrideError(
                 f"{self._job.model} wrote too little to train and test a head on: it ends its texts at once, "
                 f"or its context of {teacher.model.context} tokens or its chat template refuses them. "

@@ -53,10 +53,11 @@ class SampleStore:
         ]
         self.rows = sum(entry.rows for entry in self.entries)  # the unsaved included
 
-    @property
-    def usable(self) -> bool:
-        """Whether there is something to train on, and something to test on."""
-        return len({e.held_out for e in self.entries} | {s.held_out for s in self._unsaved}) == 2
+    def usable(self, *held_out: bool) -> bool:
+        """Whether there is something to train on and to test on. `held_out` is for samples yet to come."""
+        return (
+            len({*held_out, *(e.held_out for e in self.entries), *(s.held_out for s in self._unsaved)}) == 2
+        )
 
     @property
     def next_number(self) -> int:

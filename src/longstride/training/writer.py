@@ -51,6 +51,15 @@ class SampleWriter:
         self._teacher.engine.step()
         return True
 
+    def has_enough(self) -> bool:
+        """Whether `finish` would leave the store usable."""
+        to_come = (
+            self._prompts.is_held_out(number)
+            for number, running in self._running.items()
+            if running.candidates and running.sequence.cursor >= running.sequence.prompt_length + _LEAST_ROWS
+        )
+        return self._store.usable(*to_come)
+
     def finish(self) -> None:
         """Keeps the unfinished answers too, as far as they go."""
         for number, running in self._running.items():
@@ -64,7 +73,7 @@ class SampleWriter:
         return self._store.rows + (len(self._running) + 1) * MOST_ROWS <= self._most_rows
 
     def _has_hope(self) -> bool:
-        return self._next < self._last_try or self._store.usable
+        return self._next < self._last_try or self._store.usable()
 
     def _start(self, number: int, request: Request) -> None:
         model = self._teacher.model
