@@ -7,6 +7,7 @@ import gguf
 import pytest
 
 from longstride import LLM
+from longstride.engine.recording import open_target
 from longstride.errors import LongstrideError, ModelError, OptionError, RequestError
 from longstride.training.folder import HeadFolder
 from longstride.training.samples import SampleStore
@@ -59,6 +60,19 @@ def test_it_keeps_its_time_and_leaves_only_the_head(tiny_folder, tmp_path):
     assert (config["training"]["tokens"], config["training"]["acceptance"]) == (sitting.rows, sitting.ending)
     assert Sitting(tiny_folder, tmp_path, TICKS).ending == "already done"
     assert contents(tmp_path) == head
+
+
+def test_a_download_takes_none_of_the_time(tiny_folder, tmp_path, monkeypatch):
+    class Downloading(Sitting):
+        def __init__(self):
+            monkeypatch.setattr("longstride.training.job.open_target", self.download)
+            super().__init__(tiny_folder, tmp_path, TICKS, stop_at=TICKS + 5)
+
+        def download(self, *arguments, **options):
+            self.now += TICKS
+            return open_target(*arguments, **options)
+
+    assert Downloading().budget.spent < 10
 
 
 def test_a_run_stopped_while_it_writes_keeps_its_samples_and_repeats_none(tiny_folder, tmp_path):

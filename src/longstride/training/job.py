@@ -60,14 +60,16 @@ def run(job: Job, progress: Progress, clock: Callable[[], float], stopped: Calla
     """Returns whether the head is finished. Once `stopped` says so, the work is saved for another call."""
     if find_spec("torch") is None:
         raise LongstrideError("train-head needs torch. Install the train extra: pip install '.[train]'")
+    before = clock()
     target = open_target(job.model, job.options, progress=True)
+    fetching = clock() - before  # a download could take all the time for writing
     folder = HeadFolder(job.output)
     with folder.locked():
         if config := folder.finished_head():
             trained_head.check(config, str(job.output), target.weights)
             progress.already_done()
             return True
-        return _Sitting(job, target, folder, progress, clock, stopped).run()
+        return _Sitting(job, target, folder, progress, lambda: clock() - fetching, stopped).run()
 
 
 class _Sitting:
