@@ -7,9 +7,11 @@ import gguf
 import pytest
 
 from longstride import LLM
+from longstride.cases import read_case
 from longstride.engine.recording import open_target
 from longstride.errors import LongstrideError, ModelError, OptionError, RequestError
 from longstride.training.folder import HeadFolder
+from longstride.training.prompts import Prompts
 from longstride.training.samples import SampleStore
 from tests.checkpoints.gguf_files import random_gguf
 from tests.support.engine import load
@@ -134,6 +136,13 @@ def test_given_prompts_come_first_and_held_out_ones_are_never_trained_on(tiny_fo
         asked[sample.held_out] += [prompt for prompt in prompts if prompt in text]
     assert len(asked[True]) == 2
     assert sorted(asked[False]) == sorted(4 * list(set(prompts) - set(asked[True])))
+
+
+def test_a_chat_that_ends_with_its_answer_is_answered_again(tiny_folder):
+    model = load(tiny_folder, drafters="none")
+    chat = [{"role": role, "content": "Hello"} for role in 2 * ("user", "assistant")]
+    prompts = Prompts(model, [read_case({"messages": chat}, "line 1")])
+    assert prompts.given(0) == model.tokenizer.encode_chat(chat[:-1])
 
 
 def test_a_base_model_writes_its_own_text(tmp_path):

@@ -31,7 +31,7 @@ class Prompts:
 
     def __init__(self, model: Model, cases: Sequence[Case]) -> None:
         self._model = model
-        given = [tuple(replace(case, params=SamplingParams()).request(model).prompt) for case in cases]
+        given = [tuple(_unanswered(case).request(model).prompt) for case in cases]
         given = list(dict.fromkeys(given))
         random.Random(0).shuffle(given)
         # A held-out prompt is answered only once, and so is never trained on.
@@ -87,6 +87,14 @@ class Prompts:
 
 def shared_start(one: list[int], other: list[int]) -> list[int]:
     return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+
+
+def _unanswered(case: Case) -> Case:
+    """A log or a fine-tuning set ends each chat with the answer, which the model is to write again."""
+    messages = list(case.messages)
+    while len(messages) > 1 and messages[-1].get("role") == "assistant":
+        messages.pop()
+    return replace(case, messages=messages, params=SamplingParams())
 
 
 def _is_held_out(number: int) -> bool:
