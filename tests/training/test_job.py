@@ -1,6 +1,8 @@
 """A run's time, its disk, its folder and its resuming."""
 
+import errno
 import json
+import os
 import shutil
 
 import gguf
@@ -110,6 +112,17 @@ def test_a_run_that_is_killed_resumes_from_its_last_record(tiny_folder, tmp_path
     again = Sitting(tiny_folder, tmp_path, TICKS)
     assert (again.ended, again.resumed, again.rows) == (True, True, rows)
     assert set(contents(tmp_path)) == HEAD
+
+
+def test_a_full_disk_is_named_and_spoils_nothing(tiny_folder, stopped, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = contents(stopped)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(LongstrideError, match=r"checkpoint\.pt: No space left.*the same command resumes"):
+        Sitting(tiny_folder, stopped, TICKS, stop_at=2)
+    assert contents(stopped) == before
 
 
 def test_the_disk_limit_holds(tiny_folder, tmp_path, monkeypatch):

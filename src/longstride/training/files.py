@@ -1,7 +1,10 @@
 """Files that appear whole or not at all."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
+
+from longstride.errors import LongstrideError
 
 _PARTIAL = ".partial"
 
@@ -10,10 +13,16 @@ def write_atomically(path: Path, data: bytes | memoryview, *, staging: Path | No
     """It is written in the `staging` folder, by default its own. A kill leaves one stray file there."""
     partial = (staging or path.parent) / _PARTIAL
     try:
+        partial.parent.mkdir(exist_ok=True)
         with partial.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise LongstrideError(
+            f"Cannot write {path}: {error.strerror}. Once that is put right, the same command resumes."
+        ) from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()

@@ -71,7 +71,6 @@ class HeadFolder:
         return before.number("seconds", minimum=0)
 
     def record(self, seconds: float) -> None:
-        self.work.mkdir(exist_ok=True)
         write_atomically(self.work / _RUN, json.dumps(self._run | {"seconds": seconds}).encode())
 
     def publish(self, weights: bytes, config: Mapping[str, object]) -> None:
