@@ -6,6 +6,7 @@ import os
 import shutil
 
 import gguf
+import numpy as np
 import pytest
 
 from longstride import LLM
@@ -14,7 +15,7 @@ from longstride.engine.recording import open_target
 from longstride.errors import LongstrideError, ModelError, OptionError, RequestError
 from longstride.training.folder import HeadFolder
 from longstride.training.prompts import Prompts
-from longstride.training.samples import SampleStore
+from longstride.training.samples import CANDIDATES, Sample, SampleStore
 from tests.checkpoints.gguf_files import random_gguf
 from tests.support.engine import load
 from tests.support.models import random_model, scripted_model
@@ -138,6 +139,14 @@ def test_the_disk_limit_holds(tiny_folder, tmp_path, monkeypatch):
     sitting = Sitting(tiny_folder, tmp_path, 10_000, disk=limit, each_tick=weigh)
     assert sitting.ended
     assert 0.6 * limit < most <= limit
+
+
+def test_a_resumed_run_counts_its_samples_against_the_disk_limit(tiny_folder, stopped):
+    rows = 30_000
+    shapes = {(rows,): np.int32, (rows, 64): np.float16, (rows, CANDIDATES): np.int32}
+    SampleStore(stopped / "unfinished").add(Sample(999, False, *map(np.zeros, shapes, shapes.values())))
+    with pytest.raises(OptionError, match=r"needs .* of disk, but --disk is"):
+        Sitting(tiny_folder, stopped, TICKS, stop_at=1, disk=4_200_000)
 
 
 def test_given_prompts_come_first_and_held_out_ones_are_never_trained_on(tiny_folder, tmp_path):

@@ -89,8 +89,8 @@ class _Sitting:
         spent = folder.resume({"model weights": self._fingerprint, "prompts": prompts})
         self._budget, self._recorded = Budget(60 * job.minutes, clock, spent), spent
         self._shape = shape_for(target.architecture.hidden)
-        disk, self._most_rows = fit_disk(self._shape, job.disk, folder.path)
         self._store = SampleStore(folder.work)
+        disk, self._most_rows = fit_disk(self._shape, job.disk, folder.path, self._store.rows)
         progress.started(self._budget, disk, resumed=spent > 0)
 
     def run(self) -> bool:

@@ -21,14 +21,14 @@ def shape_for(hidden: int) -> HeadShape:
     return HeadShape(hidden, 2 * hidden, heads, heads, _HEAD_SIZE, 10_000, _WINDOW)
 
 
-def fit_disk(shape: HeadShape, limit: int, folder: Path) -> tuple[int, int]:
-    """The bytes that a run in `folder` may take, and the rows of samples that this leaves room for."""
+def fit_disk(shape: HeadShape, limit: int, folder: Path, rows: int) -> tuple[int, int]:
+    """The bytes that a run in `folder` may take, and the rows of samples that fit. It already has `rows`."""
     hidden, attention = shape.hidden_size, shape.num_attention_heads * shape.head_dim
     weights = hidden * (2 * hidden + 4 * attention + 3 * shape.intermediate_size)
     taken = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     free = taken + shutil.disk_usage(folder).free * 9 // 10
     fixed = weights * _BYTES_FOR_A_WEIGHT
-    least = fixed + _LEAST_ROWS * row_bytes(hidden)
+    least = fixed + max(_LEAST_ROWS, rows) * row_bytes(hidden)
     if least > min(limit, free):
         short = f"--disk is {format_size(limit)}" if least > limit else f"{format_size(free)} is free"
         raise OptionError(f"Training a head for this model needs {format_size(least)} of disk, but {short}.")
