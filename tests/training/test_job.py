@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -113,6 +114,22 @@ def test_a_run_that_is_killed_resumes_from_its_last_record(tiny_folder, tmp_path
     again = Sitting(tiny_folder, tmp_path, TICKS)
     assert (again.ended, again.resumed, again.rows) == (True, True, rows)
     assert set(contents(tmp_path)) == HEAD
+
+
+def test_a_kill_while_the_samples_are_deleted_leaves_none_for_good(stopped, monkeypatch):
+    def unlink(path, **options):
+        real(path, **options)
+        if Path(path).name == "run.json":
+            raise SystemExit
+
+    real = os.unlink
+    for number in range(20):  # so that one is likely to be listed after run.json
+        (stopped / "unfinished" / f"samples-{number}").touch()
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(os, "unlink", unlink)
+        HeadFolder(stopped).publish(b"", {"model_type": "longstride_head"})
+    assert HeadFolder(stopped).finished_head() is not None
+    assert set(contents(stopped)) == HEAD
 
 
 def test_a_full_disk_is_named_and_spoils_nothing(tiny_folder, stopped, monkeypatch):

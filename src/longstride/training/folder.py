@@ -48,7 +48,7 @@ class HeadFolder:
             config = Config.read(self.path / layout.CONFIG)
             if config.get("model_type") == trained_head.MODEL_TYPE:
                 if (self.work / _RUN).exists():  # a kill came between the last two steps
-                    shutil.rmtree(self.work)
+                    self._clear()
                 return config
         elif (self.work / _RUN).exists():
             return None
@@ -76,4 +76,11 @@ class HeadFolder:
     def publish(self, weights: bytes, config: Mapping[str, object]) -> None:
         write_atomically(self.path / layout.WEIGHTS, weights, staging=self.work)
         write_atomically(self.path / layout.CONFIG, json.dumps(config, indent=2).encode(), staging=self.work)
+        self._clear()
+
+    def _clear(self) -> None:
+        """The run's record goes last: it is what tells a later call that the rest is not the user's."""
+        for path in self.work.iterdir():
+            if path.name != _RUN and not path.is_dir():
+                path.unlink()
         shutil.rmtree(self.work)
