@@ -1,5 +1,11 @@
+import errno
+import io
 import re
 import signal
+import sys
+
+from longstride.cli.training_progress import TrainingProgress
+from longstride.training.budget import Budget
 
 
 def test_a_run_is_interrupted_resumed_and_used(start, longstride, tiny_folder, tmp_path):
@@ -25,6 +31,24 @@ def test_a_run_is_interrupted_resumed_and_used(start, longstride, tiny_folder, t
     code, out, err = longstride(*ask, "--draft", "my head", python=("-X", "importtime"))
     assert (code, out) == longstride(*ask, "--drafters", "none")[:2]
     assert code == 0 and " torch" not in err
+
+
+def test_a_terminal_that_has_hung_up_does_not_end_the_run(tmp_path, monkeypatch):
+    lost = []
+
+    class HungUp(io.StringIO):
+        def write(self, text):
+            lost.append(text)
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr("longstride.cli.status_line._LINE_SECONDS", 0)
+    monkeypatch.setattr(sys, "stderr", io.StringIO())
+    progress = TrainingProgress("model", tmp_path)
+    progress.started(Budget(60, lambda: 0, 0), 10**9, resumed=False)
+    monkeypatch.setattr(sys, "stderr", HungUp())
+    progress.wrote(100)
+    progress.learned(1, 2, [0.5])
+    assert len(lost) == 2
 
 
 def test_a_bad_prompts_file_is_named_by_line(longstride, tiny_folder, tmp_path):

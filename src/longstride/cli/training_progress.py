@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -40,13 +41,13 @@ class TrainingProgress:
 
     def wrote(self, rows: int) -> None:
         self._doing = f"writing samples, {rows:,} tokens"
-        self._line.refresh()
+        self._refresh()
 
     def learned(self, passes: float, loss: float, acceptance: Sequence[float]) -> None:
         self._doing = f"pass {passes:.1f}, loss {loss:.2f}"
         if acceptance:
             self._doing += f", held-out acceptance {_shares(acceptance)}"
-        self._line.refresh()
+        self._refresh()
 
     def finished(self, rows: int, acceptance: Sequence[float]) -> None:
         assert self._budget is not None
@@ -57,6 +58,10 @@ class TrainingProgress:
         )
         self._line.say(self._usage)
         self._budget = None
+
+    def _refresh(self) -> None:
+        with suppress(OSError):  # a terminal that has hung up must not keep the work from being saved
+            self._line.refresh()
 
     def _status(self) -> tuple[float, float, str]:
         assert self._budget is not None
