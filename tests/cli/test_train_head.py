@@ -3,6 +3,7 @@ import io
 import re
 import signal
 import sys
+import time
 
 from longstride.cli.training_progress import TrainingProgress
 from longstride.training.budget import Budget
@@ -17,6 +18,7 @@ def test_a_run_is_interrupted_resumed_and_used(start, longstride, tiny_folder, t
     assert process.stderr.readline().startswith(b"Training for 1:00:00, with at most ")
     while not list(tmp_path.rglob("samples-*")):
         assert process.poll() is None
+        time.sleep(0.01)
     process.send_signal(signal.SIGTERM)
     _, err = process.communicate(timeout=60)
     assert process.returncode == 128 + signal.SIGTERM

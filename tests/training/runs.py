@@ -3,6 +3,8 @@
 import json
 import math
 
+import torch
+
 from longstride.cases import read_cases
 from longstride.engine.options import EngineOptions
 from longstride.training.job import Job, run
@@ -14,6 +16,13 @@ def shorten_samples(monkeypatch):
     monkeypatch.setattr("longstride.training.prompts._ANSWER_TOKENS", 32)
     monkeypatch.setattr("longstride.training.learning.trainer._BATCH_ROWS", 256)
     monkeypatch.setattr("longstride.training.learning.trainer._RATE", 5e-3)
+
+
+def repeat_exactly(monkeypatch):
+    """A GPU's sums vary between runs, and so may a precision that is chosen by timing."""
+    trainer = "longstride.training.learning.trainer"
+    monkeypatch.setattr(f"{trainer}.choose_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(f"{trainer}.quick_products", lambda _: torch.autocast("cpu", enabled=False))
 
 
 class Sitting:

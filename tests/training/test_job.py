@@ -21,7 +21,7 @@ from tests.checkpoints.gguf_files import random_gguf
 from tests.support.engine import load
 from tests.support.models import random_model, scripted_model
 from tests.support.quantized import Scheme, quantized_model
-from tests.training.runs import Sitting, contents, shorten_samples
+from tests.training.runs import Sitting, contents, repeat_exactly, shorten_samples
 
 TICKS = 60
 WRITING, LEARNING = 20, 45  # ticks that fall in each part of a run
@@ -38,6 +38,7 @@ def _stopped(tiny_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stopped")
     with pytest.MonkeyPatch.context() as patch:
         shorten_samples(patch)
+        repeat_exactly(patch)
         assert not Sitting(tiny_folder, folder, TICKS, stop_at=LEARNING).ended
     return folder
 
@@ -93,7 +94,8 @@ def test_a_run_stopped_while_it_writes_keeps_its_samples_and_repeats_none(tiny_f
     assert 0 < len(numbers) < len(later) == len(set(later))
 
 
-def test_a_run_stopped_while_it_learns_goes_on_from_there(tiny_folder, tmp_path, stopped):
+def test_a_run_stopped_while_it_learns_goes_on_from_there(tiny_folder, tmp_path, stopped, monkeypatch):
+    repeat_exactly(monkeypatch)
     whole = Sitting(tiny_folder, tmp_path / "whole", TICKS)
     again = Sitting(tiny_folder, stopped, TICKS)
     assert again.ended and again.now <= TICKS - LEARNING + 1
