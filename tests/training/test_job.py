@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+import torch
 
 from longstride import LLM
 from longstride.cases import read_case
@@ -241,6 +242,21 @@ def test_a_damaged_file_is_named_and_can_be_deleted(tiny_folder, stopped, patter
         Sitting(tiny_folder, stopped, TICKS)
     damaged.unlink()
     assert Sitting(tiny_folder, stopped, TICKS).ended
+
+
+def test_a_full_gpu_is_not_taken_for_a_damaged_checkpoint(tiny_folder, stopped, monkeypatch):
+    def run_out(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "load", run_out)
+    with pytest.raises(LongstrideError, match=r"GPU ran out of memory\. The same command resumes"):
+        Sitting(tiny_folder, stopped, TICKS)
+
+
+def test_training_ends_early_rather_than_learn_the_samples_by_heart(tiny_folder, stopped, monkeypatch):
+    monkeypatch.setattr("longstride.training.learning.trainer._MOST_PASSES", 6)
+    sitting = Sitting(tiny_folder, stopped, 100 * TICKS)
+    assert sitting.ended and 0 < len(sitting.losses) < TICKS
 
 
 def test_nothing_of_the_users_is_written_over(tiny_folder, tmp_path):

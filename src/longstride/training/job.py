@@ -96,7 +96,12 @@ class _Sitting:
     def run(self) -> bool:
         if not self._store.usable() or (self._writes() and not (self._folder.work / _CHECKPOINT).exists()):
             self._write()
-        return not self._stopped() and self._learn()
+        if self._stopped():
+            return False
+        from longstride.training.learning.device import explaining_a_full_gpu
+
+        with explaining_a_full_gpu():
+            return self._learn()
 
     def _writes(self) -> bool:
         return self._budget.spent < _WRITING_SHARE * self._budget.seconds
@@ -132,7 +137,7 @@ class _Sitting:
         began, done_before = budget.spent, trainer.done
         while not self._stopped():
             now, end = budget.spent, budget.seconds - 2 * (testing + stepping)  # leaves time to finish
-            if now >= end and trainer.steps:
+            if (now >= end and trainer.steps) or trainer.done == 1:
                 break
             trainer.step(done_before + (1 - done_before) * (now - began) / max(end - began, 1e-9))
             stepping = max(0.9 * stepping, budget.spent - now)

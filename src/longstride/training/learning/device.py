@@ -1,8 +1,12 @@
 """Where a head is trained, and in what precision."""
 
 import timeit
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+
+from longstride.errors import LongstrideError
 
 _TRIAL_SIZE = 384
 
@@ -11,6 +15,17 @@ def choose_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda")
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+@contextmanager
+def explaining_a_full_gpu() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise LongstrideError(
+            "The GPU ran out of memory. The same command resumes: free some first, or set "
+            "CUDA_VISIBLE_DEVICES to nothing to train on the processor."
+        ) from error
 
 
 def quick_products(device: torch.device) -> torch.autocast:

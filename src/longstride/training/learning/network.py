@@ -43,7 +43,7 @@ class Network(nn.Module):
             inputs = functional.pad(inputs, (0, 1), value=1)
             gram.addmm_(inputs.T, inputs)
             products.addmm_(inputs.T, batch.after / sizes)
-        solution = torch.linalg.solve(gram.cpu().double(), products.cpu().double()).T
+        solution = torch.linalg.solve(gram.cpu().double(), products.cpu().double()).T.float()
         self.fc.weight.copy_(solution[:, :-1])
         self.fc.bias.copy_(solution[:, -1])
         self.output_norm.weight.copy_(_SHRINKAGE * sizes)

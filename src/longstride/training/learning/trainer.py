@@ -1,8 +1,8 @@
 """A head in training: its steps, its tests and its checkpoints."""
 
 import io
-import pickle
 import random
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ _BATCH_ROWS = 1024
 _FITTING_ROWS = 32768
 _RATE = 1e-3
 _WARM_STEPS = 10
+_MOST_PASSES = 16  # with a GPU or a small disk, more would only learn the samples by heart
 # Later draft steps cost as much as the first, and have little to learn from until that is good.
 _SHALLOW_SHARE = 0.6
 _DEPTHS = (1, 2, 2, objective.DEPTH)
@@ -60,12 +61,12 @@ class Trainer:
         return self._read / len(self._entries)
 
     def step(self, done: float) -> None:
-        """`done` is the share of the training that lies behind, which decides the rate."""
+        """`done` is the share of the time that is spent. That, or the share of passes, decides the rate."""
         if not self.steps:
             count = max(1, min(_FITTING_ROWS, self._store.rows) // _BATCH_ROWS)
             self._network.fit_linear_part(self._next_batch() for _ in range(count))
-        self.done = min(done, 1.0)
-        depth = 1 if done < _SHALLOW_SHARE else _DEPTHS[self.steps % len(_DEPTHS)]
+        self.done = min(max(done, self.passes / _MOST_PASSES), 1.0)
+        depth = 1 if self.done < _SHALLOW_SHARE else _DEPTHS[self.steps % len(_DEPTHS)]
         with self._quick_products:
             total, first = objective.loss(self._network, self._vocabulary, self._next_batch(), depth)
         if not total.isfinite():
@@ -92,15 +93,12 @@ class Trainer:
         write_atomically(path, data.getbuffer())
 
     def load(self, path: Path) -> None:
-        try:
-            weights, self._optimizer.state, counts = torch.load(
-                path, self._vocabulary.device, weights_only=True
-            )
-            self._network.load_state_dict(weights)
-        except (RuntimeError, EOFError, ValueError, OSError, pickle.UnpicklingError) as error:
+        if not _is_whole(path):
             raise LongstrideError(
                 f"{path} is damaged. Delete it, and run the command again: the samples are kept."
-            ) from error
+            )
+        weights, self._optimizer.state, counts = torch.load(path, self._vocabulary.device, weights_only=True)
+        self._network.load_state_dict(weights)
         self._optimizer.steps, self._read, self.done, self.loss = counts
 
     def _next_batch(self) -> Batch:
@@ -112,3 +110,12 @@ class Trainer:
             chosen.append(self._order[place])
             self._read += 1
         return self._vocabulary.batch([self._store.read(entry) for entry in chosen])
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    """By its checksums, since torch's errors do not tell damage from a lack of memory."""
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError):
+        return False
