@@ -77,7 +77,7 @@ def test_an_assistant_is_recognised_and_is_the_drafter_mtp(gemma, tmp_path):
     assert drafters_of(folder, **options)[-1] == "mtp"
     with pytest.raises(OptionError, match="an assistant, so its drafter is 'mtp', not 'model'"):
         LLM(folder, drafters="model", **options)
-    with pytest.raises(OptionError, match=r"has none\. For Gemma 4, name its assistant with --draft"):
+    with pytest.raises(OptionError, match=r"has none\. Name a Gemma 4 assistant, .* with --draft"):
         LLM(folder, drafters="mtp")
     with pytest.raises(ModelError, match=r"is an assistant, .* cannot run alone"):
         LLM(options["draft"])
