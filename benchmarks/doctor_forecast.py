@@ -9,7 +9,7 @@ from statistics import median
 
 from longstride import LLM, SamplingParams, machine
 from longstride.benchmark.bandwidth import measure_bandwidth
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 
 ROUNDS, TOKENS = 3, 32
 

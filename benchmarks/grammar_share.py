@@ -12,7 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 from longstride import LLM, SamplingParams
-from longstride.drafters import Draft, GrammarDrafter
+from longstride.speculation.drafters import Draft, GrammarDrafter
 from longstride.engine.step import Engine
 from longstride.sampling.grammar import Guide, MaskFiller
 

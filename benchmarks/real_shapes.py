@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from longstride.benchmark.passes import measure_speeds
-from longstride.engine.loading import load_model, make_engine
-from longstride.engine.options import EngineOptions
+from longstride.loading.load import load_model, make_engine
+from longstride.loading.options import EngineOptions
 from tests.support.tokens import write_tokenizer
 
 QWEN = {

@@ -12,7 +12,7 @@ from statistics import mean
 from longstride._native import PANEL
 from longstride.checkpoints.gguf_model.container import Container
 from longstride.checkpoints.gguf_model.vocabulary import Vocabulary
-from longstride.drafters.shortlist import Shortlist
+from longstride.speculation.drafters.shortlist import Shortlist
 from longstride.models.qwen3_5_mtp import COMMON_TOKENS
 from longstride.text.gguf_tokenizer import read_gguf
 

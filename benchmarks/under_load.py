@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from longstride.cases import read_cases
-from longstride.engine.loading import load_model, make_engine
-from longstride.engine.options import EngineOptions
+from longstride.loading.load import load_model, make_engine
+from longstride.loading.options import EngineOptions
 from longstride.engine.sequence import Sequence
 
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from longstride.engine.model import Model
+from longstride.loading.model import Model
 from longstride.engine.request import Request
 from longstride.errors import RequestError
 from longstride.sampling import SamplingParams

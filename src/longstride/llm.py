@@ -11,9 +11,9 @@ from types import SimpleNamespace
 from typing import Any, Self, TypeAlias
 
 from longstride.defaults import DEFAULT_MODEL
-from longstride.drafters import DraftFunction
-from longstride.engine.loading import load_model, make_engine
-from longstride.engine.options import EngineOptions
+from longstride.speculation.drafters import DraftFunction
+from longstride.loading.load import load_model, make_engine
+from longstride.loading.options import EngineOptions
 from longstride.engine.request import Request
 from longstride.engine.results import Completion, Piece
 from longstride.engine.sequence import Failure

@@ -150,7 +150,7 @@ def test_a_prompt_that_fills_the_context_can_still_be_scored(llm):
 
 @pytest.mark.parametrize("drafters", ["auto", "lookup", ["lookup"], "none", []])
 def test_drafters_change_the_steps_and_not_the_answer(tmp_path, monkeypatch, drafters):
-    monkeypatch.setattr("longstride.engine.loading.Planner", CheckEverything)
+    monkeypatch.setattr("longstride.loading.load.Planner", CheckEverything)
     with LLM(scripted_model(tmp_path, chain(*"abca")), drafters=drafters) as llm:
         (result,) = llm.complete("abcabc", PARAMS)
     assert result.text == "abc" * 4

@@ -73,7 +73,7 @@ def test_a_reader_on_another_thread_always_reaches_the_end(llm, tokenizer, promp
 
 
 def test_a_batch_streams_a_column_at_a_time_however_fast_each_row_goes(folder, monkeypatch):
-    monkeypatch.setattr("longstride.engine.loading.Planner", CheckEverything)
+    monkeypatch.setattr("longstride.loading.load.Planner", CheckEverything)
     rows, streamer = torch.tensor([list(b"1"), list(b"a"), list(b"4")]), Recorder()
     with LLM(folder, drafters=[lambda _: list(b"3\n4")]) as llm:
         out = llm.generate(rows, streamer=streamer, max_new_tokens=7, pad_token_id=0)

@@ -115,7 +115,7 @@ def test_a_failing_request_leaves_the_others_running(folder):
 
 @pytest.mark.parametrize("guess", ["", "z!a"], ids=["plain", "guessed"])
 def test_a_stream_gives_what_came_before_its_failure(folder, monkeypatch, guess):
-    monkeypatch.setattr("longstride.engine.loading.Planner", CheckEverything)
+    monkeypatch.setattr("longstride.loading.load.Planner", CheckEverything)
     texts = []
     with LLM(folder, drafters=[lambda _: list(guess.encode())]) as llm:
         with pytest.raises(GenerationError, match="NaN or infinite"):

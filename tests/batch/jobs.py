@@ -3,7 +3,7 @@
 import json
 
 from longstride.batch.job import Job, run
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 
 # What differs between two runs of one request.
 _CHANCE = {"id", "request_id", "created", "created_at", "completed_at", "speculation", "cached_tokens"}

@@ -6,8 +6,8 @@ import pytest
 
 from longstride import LLM, SamplingParams
 from longstride.cache import PAGE_SLOTS, pages_for
-from longstride.engine import budget
-from longstride.engine.options import EngineOptions
+from longstride.loading import budget
+from longstride.loading.options import EngineOptions
 from tests.support.drafters import RandomTrees
 from tests.support.drafting import model_drafter
 from tests.support.engine import Rig, load, plain

@@ -7,7 +7,7 @@ import pytest
 from longstride import OptionError, machine
 from longstride.benchmark.bandwidth import Bandwidth, measure_bandwidth, weight_bytes
 from longstride.cli.doctor import doctor, forecast
-from longstride.engine.options import EngineOptions, instruction_set
+from longstride.loading.options import EngineOptions, instruction_set
 
 
 def test_it_describes_this_machine_with_no_model(longstride, tmp_path):

@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def steps(folder, monkeypatch):
     """Runs in this process, where every guess can be checked whatever the machine's speed."""
-    monkeypatch.setattr("longstride.engine.loading.Planner", CheckEverything)
+    monkeypatch.setattr("longstride.loading.load.Planner", CheckEverything)
 
     def run(*flags):
         result = CliRunner().invoke(app, ["run", str(folder), "--raw", "-p", ">", *map(str, flags)])

@@ -7,7 +7,7 @@ import pytest
 from rich.color import Color
 
 from longstride.cli.terminal import DRAFTER_COLOURS, drafter_style, styled
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 from tests.cli.screen import Screen, unstyled
 from tests.server.harness import FIXED_COSTS
 from tests.support.models import chain, scripted_model

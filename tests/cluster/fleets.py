@@ -11,7 +11,7 @@ from longstride.cluster.backend import ClusterBackend
 from longstride.cluster.fleet import HEARTBEAT, ReplicaLostError
 from longstride.cluster.replica import Replica
 from longstride.cluster.roster import Roster
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 from longstride.server.backend import Arguments, Finished, Started, Text, Thought
 from tests.server.harness import TIMEOUT
 

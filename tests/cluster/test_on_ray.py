@@ -17,7 +17,7 @@ from longstride import OptionError
 from longstride.cluster import build_app, loading
 from longstride.cluster.arguments import read_arguments
 from longstride.cluster.placement import threads_for
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 from tests.cluster.isolation import ISOLATED, run_isolated
 from tests.server.harness import COMMAND, TIMEOUT, patched
 

@@ -12,7 +12,7 @@ from longstride.cluster import dispatch
 from longstride.engine.sequence import Sequence
 from longstride.server.backend import CallBegun, Chat, Finished, Query, RawText, Text, Thought
 from longstride.server.local.mailbox import Mailbox
-from longstride.server.protocols.chat import ChatBody
+from longstride.protocols.chat import ChatBody
 from tests.cluster.fleets import Fleet, events_of, loaded, on_calls, run, told
 from tests.server import test_tool_formats, test_tools
 from tests.server.calls import thinking, tool

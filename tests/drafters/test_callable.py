@@ -19,7 +19,7 @@ def counting(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def check_every_guess(monkeypatch):
-    monkeypatch.setattr("longstride.engine.loading.Planner", CheckEverything)
+    monkeypatch.setattr("longstride.loading.load.Planner", CheckEverything)
 
 
 def count_on(input_ids):

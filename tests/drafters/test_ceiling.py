@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from longstride.engine.costs import StepCosts
-from longstride.engine.loading import make_engine, make_speculator
-from longstride.engine.options import EngineOptions
+from longstride.speculation.costs import StepCosts
+from longstride.loading.load import make_engine, make_speculator
+from longstride.loading.options import EngineOptions
 from tests.support.engine import Rig, load
 from tests.support.models import scripted_model
 
@@ -20,7 +20,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def guesses_by_step(model, monkeypatch):
     """With the real planner, on a machine where a step's every row is free."""
-    monkeypatch.setattr("longstride.engine.speculator.time", SimpleNamespace(perf_counter=lambda: 0.0))
+    monkeypatch.setattr("longstride.speculation.speculator.time", SimpleNamespace(perf_counter=lambda: 0.0))
     monkeypatch.setattr(StepCosts, "record", lambda *_: None)
 
     def run(prompt, **options):

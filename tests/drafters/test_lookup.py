@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from longstride.drafters import ROOT, Draft, LookupDrafter, Market
+from longstride.speculation.drafters import ROOT, Draft, LookupDrafter, Market
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from longstride import SamplingParams
-from longstride.drafters import ROOT, CallableDrafter, Market, Odds, PredictionDrafter
+from longstride.speculation.drafters import ROOT, CallableDrafter, Market, Odds, PredictionDrafter
 from tests.support.drafters import RandomTrees
 from tests.support.drafting import PASS_SECONDS, Watcher, model_drafter
 from tests.support.engine import Rig, load, plain

@@ -12,8 +12,8 @@ import torch
 from longstride import LLM, SamplingParams
 from longstride._native import PANEL
 from longstride.cache import PAGE_SLOTS
-from longstride.drafters import GrammarDrafter, LookupDrafter
-from longstride.engine.costs import StepCosts
+from longstride.speculation.drafters import GrammarDrafter, LookupDrafter
+from longstride.speculation.costs import StepCosts
 from tests.server.harness import COMPLETIONS, FIXED_COSTS, Server, body_for, patched, text_of
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.drafting import Watcher
@@ -258,7 +258,7 @@ def test_it_guesses_only_what_a_grammar_allows(model, headless):
 
 @pytest.mark.parametrize("saved", ["qwen3.5"], indirect=True)
 def test_a_shortlist_may_hold_no_legal_token(saved, headless, monkeypatch):
-    monkeypatch.setattr("longstride.drafters.shortlist._MOST_REGIONS", 0)  # one would hold this vocabulary
+    monkeypatch.setattr("longstride.speculation.drafters.shortlist._MOST_REGIONS", 0)  # one would hold this vocabulary
     monkeypatch.setattr("longstride.models.qwen3_5_mtp.COMMON_TOKENS", PANEL)
     score_everything(monkeypatch)
     model, params = load(saved.folder, **saved.options), replace(GREEDY, regex="[a-k]{3}[0-9][a-k]{30}")

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from longstride import GenerationError
-from longstride.drafters import CallableDrafter, RecycleDrafter, recycle
+from longstride.speculation.drafters import CallableDrafter, RecycleDrafter, recycle
 from tests.support.drafting import Watcher
 from tests.support.engine import Rig, load
 from tests.support.models import scripted_model

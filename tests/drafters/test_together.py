@@ -8,7 +8,7 @@ import pytest
 
 from longstride import SamplingParams
 from longstride.cache import pages_for
-from longstride.drafters import GrammarDrafter, LookupDrafter, PredictionDrafter, RecycleDrafter
+from longstride.speculation.drafters import GrammarDrafter, LookupDrafter, PredictionDrafter, RecycleDrafter
 from tests.support.drafting import model_drafter
 from tests.support.engine import Rig, load, plain
 from tests.support.models import random_model

@@ -6,8 +6,8 @@ import pytest
 
 from longstride import LLM, OptionError, SamplingParams
 from longstride.cache import PAGE_SLOTS, pages_for
-from longstride.engine import budget
-from longstride.engine.options import EngineOptions
+from longstride.loading import budget
+from longstride.loading.options import EngineOptions
 from tests.support.hybrids import QWEN35
 from tests.support.models import random_model
 

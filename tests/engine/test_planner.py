@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import pytest
 
-from longstride.drafters import ROOT, Draft, Odds
-from longstride.engine.costs import StepCosts
-from longstride.engine.planner import Load, Planner
+from longstride.speculation.drafters import ROOT, Draft, Odds
+from longstride.speculation.costs import StepCosts
+from longstride.speculation.planner import Load, Planner
 
 
 class Subject:

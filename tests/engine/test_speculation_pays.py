@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from longstride.drafters import CallableDrafter
-from longstride.engine.costs import StepCosts
-from longstride.engine.planner import Planner
-from longstride.engine.speculator import Speculator
+from longstride.speculation.drafters import CallableDrafter
+from longstride.speculation.costs import StepCosts
+from longstride.speculation.planner import Planner
+from longstride.speculation.speculator import Speculator
 from tests.support.engine import Rig, load
 from tests.support.models import scripted_model
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from longstride.drafters import ROOT, Draft, GrammarDrafter, LookupDrafter, Odds
-from longstride.engine.costs import StepCosts
-from longstride.engine.planner import Planner
+from longstride.speculation.drafters import ROOT, Draft, GrammarDrafter, LookupDrafter, Odds
+from longstride.speculation.costs import StepCosts
+from longstride.speculation.planner import Planner
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.engine import Rig, load, plain
 from tests.support.grammars import CONSTRAINTS, ORDER, GuessOnce, record, valid_under

@@ -3,7 +3,7 @@
 import pytest
 
 from longstride import LLM, GenerationError, SamplingParams
-from longstride.drafters import GrammarDrafter
+from longstride.speculation.drafters import GrammarDrafter
 from longstride.sampling.grammar import masks
 from tests.support.drafters import RightFor
 from tests.support.engine import Rig, plain

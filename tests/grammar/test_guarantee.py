@@ -7,7 +7,7 @@ import pytest
 
 from longstride import SamplingParams
 from longstride.cache import pages_for
-from longstride.drafters import GrammarDrafter, LookupDrafter
+from longstride.speculation.drafters import GrammarDrafter, LookupDrafter
 from longstride.sampling.grammar import masks
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.engine import Rig, plain

@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from longstride import _native
 from longstride.checkpoints import Config
-from longstride.engine.options import EngineOptions
-from longstride.engine.recording import record_model
+from longstride.loading.options import EngineOptions
+from longstride.loading.recording import record_model
 from longstride.graph import Span
 from longstride.models import read_architecture
 from tests.support.engine import all_logits, load

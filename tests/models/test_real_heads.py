@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from longstride import LLM, SamplingParams, machine
 from longstride.checkpoints import open_checkpoint
 from longstride.checkpoints.hub_cache import CachedRepository
-from longstride.drafters import MtpDrafter
+from longstride.speculation.drafters import MtpDrafter
 from longstride.errors import ModelError
 from tests.support.engine import Rig, load
 from tests.support.mtp import draft_chains

@@ -34,7 +34,7 @@ Engine.step = lambda self: (os.write(2, b"<step>"), os.read(0, 1), step(self))[2
 """
 # Steps seem so slow that no drafter rests, and their costs never move, so timing picks no guess.
 FIXED_COSTS = """
-from longstride.engine.costs import StepCosts
+from longstride.speculation.costs import StepCosts
 StepCosts.measure = lambda program: StepCosts({1: 1e6, 16: 2e6})
 StepCosts.record = lambda *arguments: None
 """

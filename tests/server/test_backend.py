@@ -7,7 +7,7 @@ from contextlib import aclosing
 import pytest
 
 from longstride import SamplingParams
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 from longstride.server.backend import Chat, Finished, Query, RawText, Started, Text
 from longstride.server.errors import ApiError
 from longstride.server.local import LocalBackend, mailbox

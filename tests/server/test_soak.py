@@ -12,7 +12,7 @@ from tests.server.harness import COMPLETIONS, ROUTES, Server, body_for, patched,
 REQUESTS, ROUNDS, CLIENTS = 2000, 4, 16
 # What the drafters remember is bounded, but at its real size would still be filling at the end.
 SHORT_MEMORY = """
-from longstride.drafters import history, recycle
+from longstride.speculation.drafters import history, recycle
 history.History.__init__.__defaults__ = (4096,)
 recycle._MOST_ENTRIES = 256
 """

@@ -1,6 +1,6 @@
 """Drafters that read a recorded sequence's true answer, and so are exactly as right as a test wants."""
 
-from longstride.drafters import ROOT, Drafter, Odds
+from longstride.speculation.drafters import ROOT, Drafter, Odds
 
 
 class _Cheat(Drafter):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from longstride.cache import PagePool
-from longstride.drafters import ROOT, Drafter, ModelDrafter
+from longstride.speculation.drafters import ROOT, Drafter, ModelDrafter
 from tests.support.engine import scribble
 
 PASS_SECONDS = 0.01
@@ -34,7 +34,7 @@ def model_drafter(model, monkeypatch, *, pages=None):
     """A drafter with an empty cache, and its program. Only the latest of a model may run."""
     scribble(model.draft.program)
     program = DraftProgram(model.draft.program)
-    monkeypatch.setattr("longstride.drafters.scoring.time", SimpleNamespace(perf_counter=lambda: program.now))
+    monkeypatch.setattr("longstride.speculation.drafters.scoring.time", SimpleNamespace(perf_counter=lambda: program.now))
     drafter = ModelDrafter(program, PagePool.of(program), model.draft.context)
     drafter.pool.size = pages or drafter.pool.size
     program.passes.clear()

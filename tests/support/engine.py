@@ -8,14 +8,14 @@ import pytest
 
 from longstride import SamplingParams
 from longstride.cache import PAGE_SLOTS, PagePool, StatePool, pages_for
-from longstride.drafters import ROOT
-from longstride.engine.costs import StepCosts
-from longstride.engine.loading import load_model
-from longstride.engine.options import EngineOptions
-from longstride.engine.planner import Plan, Planner
+from longstride.speculation.drafters import ROOT
+from longstride.speculation.costs import StepCosts
+from longstride.loading.load import load_model
+from longstride.loading.options import EngineOptions
+from longstride.speculation.planner import Plan, Planner
 from longstride.engine.scheduler import Limits
 from longstride.engine.sequence import Failure, Sequence
-from longstride.engine.speculator import Speculator
+from longstride.speculation.speculator import Speculator
 from longstride.engine.step import Engine
 from longstride.graph import Span
 

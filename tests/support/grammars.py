@@ -6,7 +6,7 @@ import re
 import jsonschema
 
 from longstride import SamplingParams
-from longstride.drafters import ROOT, Drafter, Odds
+from longstride.speculation.drafters import ROOT, Drafter, Odds
 from tests.support.engine import Recorded
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from longstride.cache import pages_for
-from longstride.drafters import ROOT, MtpDrafter
+from longstride.speculation.drafters import ROOT, MtpDrafter
 from longstride.graph import Span
 
 
@@ -38,14 +38,14 @@ class WatchedMtp(MtpDrafter):
 
 def score_everything(monkeypatch):
     """The head passes over no node for being unlikely, or for having likely guesses under it already."""
-    monkeypatch.setattr("longstride.drafters.scoring._WORTH_SCORING", 0)
-    monkeypatch.setattr("longstride.drafters.scoring._TYPICAL_YIELD", 100)
+    monkeypatch.setattr("longstride.speculation.drafters.scoring._WORTH_SCORING", 0)
+    monkeypatch.setattr("longstride.speculation.drafters.scoring._TYPICAL_YIELD", 100)
 
 
 def draft_chains(monkeypatch):
     """The head guesses only its favourite, as deep as it may, like the usual drafting loop."""
     score_everything(monkeypatch)
-    monkeypatch.setattr("longstride.drafters.scoring._MOST_SIBLINGS", 1)
+    monkeypatch.setattr("longstride.speculation.drafters.scoring._MOST_SIBLINGS", 1)
 
 
 def assert_as_if_fresh(model, rows):

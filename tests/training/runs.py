@@ -6,7 +6,7 @@ import math
 import torch
 
 from longstride.cases import read_cases
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 from longstride.training.job import Job, run
 from tests.support.trained_heads import one_thread
 

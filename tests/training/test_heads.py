@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from longstride import LLM, SamplingParams
 from longstride._native import PANEL
 from longstride.cache import pages_for
-from longstride.engine.costs import StepCosts
-from longstride.engine.options import EngineOptions
-from longstride.engine.planner import Plan
-from longstride.engine.recording import open_target
+from longstride.speculation.costs import StepCosts
+from longstride.loading.options import EngineOptions
+from longstride.speculation.planner import Plan
+from longstride.loading.recording import open_target
 from longstride.graph import Span
 from longstride.training.learning.batches import Vocabulary
 from longstride.training.learning.network import Network

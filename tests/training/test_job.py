@@ -13,7 +13,7 @@ import torch
 
 from longstride import LLM
 from longstride.cases import read_case
-from longstride.engine.recording import open_target
+from longstride.loading.recording import open_target
 from longstride.errors import LongstrideError, ModelError, OptionError, RequestError
 from longstride.training.folder import HeadFolder
 from longstride.training.prompts import Prompts

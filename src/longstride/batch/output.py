@@ -19,7 +19,7 @@ from typing import IO, Self
 from longstride.batch import records
 from longstride.batch.identity import Identity
 from longstride.errors import LongstrideError, OptionError
-from longstride.server.protocols.fields import Json
+from longstride.protocols.fields import Json
 
 _SLOT_BYTES = 8
 

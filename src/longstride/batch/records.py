@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from longstride.batch.identity import Identity
 from longstride.server.errors import ApiError
-from longstride.server.protocols.errors import openai_error
-from longstride.server.protocols.fields import Json
-from longstride.server.protocols.reply import new_id
+from longstride.protocols.errors import openai_error
+from longstride.protocols.fields import Json
+from longstride.protocols.reply import new_id
 
 VERSION = 1
 VERSION_KEY = "longstride_batch"

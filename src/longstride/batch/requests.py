@@ -15,11 +15,11 @@ from longstride.sampling.params import CONSTRAINTS
 from longstride.server.backend import Backend, Query, Started
 from longstride.server.body import parse_json
 from longstride.server.errors import ApiError
-from longstride.server.protocols.chat import ChatBody
-from longstride.server.protocols.completions import CompletionBody
-from longstride.server.protocols.fields import Json
-from longstride.server.protocols.generation import GenerationBody
-from longstride.server.protocols.responses import ResponsesBody
+from longstride.protocols.chat import ChatBody
+from longstride.protocols.completions import CompletionBody
+from longstride.protocols.fields import Json
+from longstride.protocols.generation import GenerationBody
+from longstride.protocols.responses import ResponsesBody
 
 _ROUTES: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": ChatBody,

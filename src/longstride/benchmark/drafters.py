@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from longstride.benchmark.driver import start
-from longstride.engine.loading import make_speculator
-from longstride.engine.model import Model
-from longstride.engine.options import EngineOptions
+from longstride.loading.load import make_speculator
+from longstride.loading.model import Model
+from longstride.loading.options import EngineOptions
 from longstride.engine.request import Request
-from longstride.engine.speculator import Speculator
+from longstride.speculation.speculator import Speculator
 from longstride.engine.step import Engine
 
 

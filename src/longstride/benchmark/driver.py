@@ -1,6 +1,6 @@
 """Runs requests on an engine directly, with no thread between, so that steps can be timed."""
 
-from longstride.engine.model import Model
+from longstride.loading.model import Model
 from longstride.engine.request import Request
 from longstride.engine.results import Piece
 from longstride.engine.sequence import Failure, Sequence

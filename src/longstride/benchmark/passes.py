@@ -12,8 +12,8 @@ from statistics import median
 from longstride.benchmark import driver
 from longstride.benchmark.bandwidth import READ_STREAMS
 from longstride.cache import PAGE_SLOTS, PageTable
-from longstride.drafters import Draft, Market, MtpDrafter
-from longstride.engine.model import Model
+from longstride.speculation.drafters import Draft, Market, MtpDrafter
+from longstride.loading.model import Model
 from longstride.engine.sequence import Sequence
 from longstride.engine.step import Engine
 from longstride.errors import OptionError

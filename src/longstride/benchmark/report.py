@@ -10,8 +10,8 @@ from longstride.benchmark.drafters import DrafterGain, measure_drafters
 from longstride.benchmark.passes import Speeds, measure_speeds
 from longstride.benchmark.prompts import built_in_cases
 from longstride.cases import Case
-from longstride.engine.loading import load_model, make_engine
-from longstride.engine.options import EngineOptions
+from longstride.loading.load import load_model, make_engine
+from longstride.loading.options import EngineOptions
 from longstride.errors import RequestError
 
 

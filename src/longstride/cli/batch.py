@@ -44,7 +44,7 @@ def batch(
     """
     from longstride.batch.job import Job, run
     from longstride.cli.batch_progress import BatchProgress
-    from longstride.engine.options import EngineOptions
+    from longstride.loading.options import EngineOptions
 
     job = Job(
         model=model,

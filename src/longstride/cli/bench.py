@@ -29,7 +29,7 @@ def bench(
     """Measure prefill, decode, the memory-read limit, and the speed-up from each drafter."""
     from longstride.benchmark.report import measure
     from longstride.cases import read_cases
-    from longstride.engine.options import EngineOptions
+    from longstride.loading.options import EngineOptions
 
     engine_options = EngineOptions(**engine)
     cases = read_cases(read_text(prompts), str(prompts)) if prompts else None

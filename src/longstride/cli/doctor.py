@@ -31,7 +31,7 @@ def doctor(
 
     from longstride import _native, machine
     from longstride.benchmark.bandwidth import measure_bandwidth
-    from longstride.engine.options import EngineOptions
+    from longstride.loading.options import EngineOptions
 
     runtime = EngineOptions(threads=threads).make_runtime()
     available, total, quota = machine.available_memory(), machine.total_memory(), machine.cpu_quota()

@@ -45,7 +45,7 @@ def serve(
 ) -> None:
     """Serve a model to OpenAI and Anthropic clients."""
     from longstride.cluster.loading import replicas_loader
-    from longstride.engine.options import EngineOptions
+    from longstride.loading.options import EngineOptions
     from longstride.server import process
     from longstride.server.local import LocalBackend
     from longstride.server.settings import Settings

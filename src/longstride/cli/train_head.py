@@ -35,7 +35,7 @@ def train_head(
     began = time.monotonic()
     from longstride.cases import read_cases
     from longstride.cli.training_progress import TrainingProgress
-    from longstride.engine.options import EngineOptions
+    from longstride.loading.options import EngineOptions
     from longstride.machine import parse_size
     from longstride.training.job import Job, run
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from longstride.defaults import DEFAULT_MAX_QUEUE, DEFAULT_MODEL, DEFAULT_SEND_TIMEOUT
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 from longstride.errors import OptionError
 from longstride.server.settings import Settings
 

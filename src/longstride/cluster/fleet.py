@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.server.backend import Stats
 

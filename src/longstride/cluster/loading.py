@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from longstride import machine
-from longstride.engine.options import EngineOptions
-from longstride.engine.recording import record_model
+from longstride.loading.options import EngineOptions
+from longstride.loading.recording import record_model
 from longstride.errors import OptionError
 from longstride.server.backend import Backend
 

@@ -12,7 +12,7 @@ from longstride.checkpoints import open_checkpoint
 from longstride.checkpoints.digest import model_digest
 from longstride.cluster import fleet
 from longstride.cluster.fleet import Description, ReplicaUnreachedError, Report, order_of
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 from longstride.errors import OptionError, RequestError
 from longstride.server.errors import ApiError
 from longstride.server.local import LocalBackend

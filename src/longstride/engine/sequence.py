@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.cache import PageTable
-from longstride.drafters.prediction import count_accepted
+from longstride.speculation.drafters.prediction import count_accepted
 from longstride.engine.request import Request
 from longstride.engine.results import Completion, FinishReason, Piece, Speculation, TokenSource
 from longstride.engine.transcript import Transcript

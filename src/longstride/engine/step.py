@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 
 from longstride.cache import PAGE_SLOTS, PagePool
-from longstride.engine.costs import FETCH_ROWS
+from longstride.speculation.costs import FETCH_ROWS
 from longstride.engine.scheduler import Limits, Scheduler
 from longstride.engine.sequence import Sequence
-from longstride.engine.speculator import Speculator
+from longstride.speculation.speculator import Speculator
 from longstride.engine.work import Work
 from longstride.errors import GenerationError
 from longstride.graph import Program, Span

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
-from longstride.engine.model import Model
+from longstride.loading.model import Model
 from longstride.engine.request import Request
 from longstride.engine.sequence import Listener, Sequence
 from longstride.engine.step import Engine

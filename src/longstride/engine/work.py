@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.cache import PagePool
-from longstride.drafters import ROOT, DraftTree
+from longstride.speculation.drafters import ROOT, DraftTree
 from longstride.engine.sequence import Sequence
 from longstride.graph import Span
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from types import SimpleNamespace
 from typing import Any
 
-from longstride.engine.model import BAN, Model
+from longstride.loading.model import BAN, Model
 from longstride.errors import RequestError
 from longstride.generation.unsupported import refuse_unless_idle
 from longstride.generation.values import ArgumentTypeError, loaded_torch, plain, token_id, token_ids

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from longstride.cases import Case
-from longstride.engine.model import Model
+from longstride.loading.model import Model
 from longstride.engine.request import Request
 from longstride.errors import RequestError
 from longstride.sampling import SamplingParams

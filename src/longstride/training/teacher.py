@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.checkpoints import Tensor
-from longstride.engine.loading import make_engine, pack_model
-from longstride.engine.options import EngineOptions
-from longstride.engine.recording import Target, record_passes
+from longstride.loading.load import make_engine, pack_model
+from longstride.loading.options import EngineOptions
+from longstride.loading.recording import Target, record_passes
 from longstride.engine.sequence import Sequence
 from longstride.graph import Graph, Span, Value
 

@@ -21,7 +21,7 @@ from longstride.cluster.on_ray.privacy import keep_replica_on_loopback
 from longstride.cluster.on_ray.router import AddressRouter
 from longstride.cluster.replica import Replica
 from longstride.cluster.roster import Roster
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 from longstride.server.app import make_app
 from longstride.server.process import SWITCH_SECONDS
 from longstride.server.service import Service

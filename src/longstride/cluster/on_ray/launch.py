@@ -20,7 +20,7 @@ from longstride.cluster.on_ray.deployments import bind_engines
 from longstride.cluster.on_ray.fleet import RayFleet
 from longstride.cluster.placement import threads_for
 from longstride.cluster.roster import Roster
-from longstride.engine.options import EngineOptions
+from longstride.loading.options import EngineOptions
 from longstride.errors import LongstrideError, ModelError, OptionError
 
 _POLL_SECONDS = 0.2

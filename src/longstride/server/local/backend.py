@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 
-from longstride.engine.loading import load_model, make_engine
-from longstride.engine.options import EngineOptions
+from longstride.loading.load import load_model, make_engine
+from longstride.loading.options import EngineOptions
 from longstride.engine.results import Piece
 from longstride.engine.sequence import Failure, Listener, Sequence
 from longstride.engine.thread import EngineThread

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from longstride.engine.model import Model
+from longstride.loading.model import Model
 from longstride.engine.request import Request
 from longstride.errors import RequestError
 from longstride.server.backend import Chat, Prompt, Query, RawText

@@ -1,6 +1,6 @@
 """Holds a query's answers to its tools."""
 
-from longstride.engine.model import Model
+from longstride.loading.model import Model
 from longstride.errors import RequestError
 from longstride.sampling import SamplingParams
 from longstride.sampling.grammar import Constraint, constraint_of

@@ -1,0 +1,101 @@
+"""Fits the weights, the context and the cache into this machine's memory, before any of it is used."""
+
+from dataclasses import dataclass
+
+from longstride.cache import PAGE_SLOTS, pages_for
+from longstride.loading.options import EngineOptions
+from longstride.errors import OptionError
+from longstride.machine import format_size
+
+_WORKING_BYTES = 256 << 20  # activations, logits and the interpreter's growth
+_DEFAULT_CONTEXTS = 8  # a cache for more than this many full contexts would rarely be hit
+_MOST_STATES = 96
+_MOST_WINDOWS = 64
+
+
+@dataclass(frozen=True)
+class Budget:
+    context: int
+    pages: int
+    window_pages: int  # of sliding-window layers
+    states: int  # of recurrent layers: a sequence needs one to run, and the prefix cache keeps the rest
+    advice: str = ""  # for a prompt that is too long
+
+
+def fit(
+    options: EngineOptions,
+    *,
+    weight_bytes: int,
+    page_bytes: int,
+    max_positions: int,
+    available: int,
+    state_bytes: int = 0,
+    window_page_bytes: int = 0,
+    most_window_pages: int = 0,
+) -> Budget:
+    """By default the cache gets a quarter of what the weights leave, or up to half if one context needs it.
+
+    It takes memory only as it fills. A context that is not given is the model's, or what the cache holds.
+    Recurrent states take an eighth of what the weights leave, or a third of a cache whose size is given.
+    So do sliding windows beyond the first, without which long sequences would run one at a time.
+    """
+
+    def bytes_for(tokens: int, windowed: int = most_window_pages) -> int:
+        """In one sequence, if `windowed` of its pages at most keep their sliding layers."""
+        return pages_for(tokens) * page_bytes + min(pages_for(tokens), windowed) * window_page_bytes
+
+    left = available - weight_bytes - _WORKING_BYTES
+    if left < bytes_for(1) + state_bytes:
+        advice = "a smaller model" if options.weights == "q4" else "weights q4 or a smaller model"
+        least = weight_bytes + _WORKING_BYTES + bytes_for(1) + state_bytes
+        raise OptionError(
+            f"Not enough memory: the model needs {format_size(least)} "
+            f"and {format_size(available)} is available. Try {advice}."
+        )
+    context = int(options.context or min(max_positions, 1 << 30))
+    if context > max_positions:
+        raise OptionError(f"A context of {context} tokens is longer than the model's own, {max_positions}.")
+    context_bytes = bytes_for(context)
+
+    cache_bytes = options.cache_bytes()
+    share = left // 8 if cache_bytes is None else cache_bytes // 3
+    # A context that was asked for comes first, and so does one page.
+    share = min(share, (cache_bytes or left) - (context_bytes if options.context else bytes_for(1)))
+    states = max(1, min(share // state_bytes, _MOST_STATES)) if state_bytes else 0
+    further = max(0, share - states * state_bytes) // window_page_bytes if window_page_bytes else 0
+    further = min(further, (_MOST_WINDOWS - 1) * most_window_pages)
+    if cache_bytes is None:
+        set_aside = states * state_bytes + further * window_page_bytes
+        left -= set_aside
+        needed = min(context_bytes, left if options.context else left // 2)
+        cache_bytes = max(bytes_for(1), needed, min(left // 4, _DEFAULT_CONTEXTS * context_bytes))
+        cache_bytes += set_aside
+    elif cache_bytes > left:
+        raise OptionError(
+            f"Not enough memory for a cache of {format_size(cache_bytes)}: "
+            f"{format_size(left)} is available beside the weights."
+        )
+
+    # One sequence may be as long as the room allows. What is left is for short ones, which need both kinds.
+    room, both = cache_bytes - states * state_bytes, page_bytes + window_page_bytes
+    windowed = most_window_pages + further
+    longest = min(pages_for(context), max(room // both, (room - windowed * window_page_bytes) // page_bytes))
+    more = min((room - bytes_for(longest * PAGE_SLOTS, windowed)) // both, 1 << 30)
+    pages, window_pages = longest + more, min(longest, windowed) + more
+    if pages <= 0 or (options.context and pages < pages_for(context)):
+        tokens = options.context or PAGE_SLOTS
+        limit = "the cache memory is" if options.cache_memory else "the memory available for it is"
+        least = bytes_for(tokens) + state_bytes
+        raise OptionError(
+            f"A context of {tokens} tokens needs {format_size(least)} of cache, "
+            f"but {limit} {format_size(cache_bytes)}."
+        )
+    if pages * PAGE_SLOTS < context:
+        return Budget(
+            pages * PAGE_SLOTS,
+            pages,
+            window_pages,
+            states,
+            f" More cache memory would raise that, up to {context}.",
+        )
+    return Budget(context, pages, window_pages, states)

@@ -1,0 +1,159 @@
+"""From a model's name to a program, a tokenizer and an engine."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from longstride import machine
+from longstride.cache import PagePool
+from longstride.speculation.drafters import (
+    CallableDrafter,
+    Drafter,
+    GrammarDrafter,
+    LookupDrafter,
+    ModelDrafter,
+    MtpDrafter,
+    PredictionDrafter,
+    RecycleDrafter,
+)
+from longstride.loading import budget
+from longstride.speculation.costs import StepCosts
+from longstride.loading.model import DraftModel, Model
+from longstride.loading.options import EngineOptions
+from longstride.speculation.planner import Planner
+from longstride.loading.recording import Recording, record_model
+from longstride.engine.scheduler import Limits
+from longstride.speculation.speculator import Speculator
+from longstride.engine.step import Engine
+from longstride.errors import OptionError
+from longstride.graph import Program, packed_bytes
+from longstride.models import text_config
+from longstride.sampling import SamplingDefaults
+from longstride.sampling.grammar import GrammarCompiler
+from longstride.text.reasoning import ReasoningStyle
+
+
+def load_model(
+    name: str | os.PathLike[str],
+    options: EngineOptions,
+    *,
+    max_rows: int = Limits().rows,
+    progress: bool = True,
+) -> Model:
+    return pack_model(record_model(name, options, progress), options, max_rows=max_rows, progress=progress)
+
+
+def pack_model(
+    recording: Recording, options: EngineOptions, *, max_rows: int = Limits().rows, progress: bool = True
+) -> Model:
+    target, draft, head, tokenizer = recording.target, recording.draft, recording.head, recording.tokenizer
+    defaults = _sampling_defaults(recording)
+    suppressed = recording.checkpoint.generation_config.integers("suppress_tokens")
+    weight_bytes = packed_bytes([part.graph for part in (target, draft, head) if part])
+    cached = [part.graph for part in (target, draft) if part]
+    fitted = budget.fit(
+        options,
+        weight_bytes=weight_bytes,
+        page_bytes=sum(graph.page_bytes for graph in cached),
+        window_page_bytes=sum(graph.window_page_bytes for graph in cached),
+        most_window_pages=max(graph.layout.most_window_pages(max_rows) for graph in cached),
+        state_bytes=sum(graph.state_bytes for graph in cached),
+        max_positions=target.max_positions,
+        available=machine.available_memory(),
+    )
+    try:
+        with _progress_bar(weight_bytes, shown=progress and sys.stderr.isatty()) as advance:
+            runtime = options.make_runtime()
+            build = partial(
+                Program,
+                pages=fitted.pages,
+                window_pages=fitted.window_pages,
+                states=fitted.states,
+                max_rows=max_rows,
+                advance=advance,
+            )
+            program = build(target.graph, target.logits, runtime)
+            draft_model = (
+                DraftModel(build(draft.graph, draft.logits, runtime), draft.max_positions) if draft else None
+            )
+            head_program = build(head.graph, head.logits, runtime, beside=program) if head else None
+    except MemoryError as error:
+        raise OptionError(
+            f"Not enough memory: the system refused room for {machine.format_size(weight_bytes)} of weights "
+            "and the cache. Try weights q4, or less cache memory."
+        ) from error
+    return Model(
+        recording.checkpoint.name,
+        program,
+        tokenizer,
+        defaults,
+        [token for token in suppressed if token < program.vocabulary],
+        fitted.context,
+        fitted.advice,
+        GrammarCompiler(tokenizer, program.vocabulary, defaults.eos_tokens),
+        ReasoningStyle.find(tokenizer),
+        draft_model,
+        head_program,
+    )
+
+
+def make_engine(model: Model, options: EngineOptions) -> Engine:
+    speculator = (
+        make_speculator(model, options, StepCosts.measure(model.program)) if options.speculates() else None
+    )
+    return Engine(model.program, PagePool.of(model.program, model.defaults.eos_tokens), speculator, Limits())
+
+
+def make_speculator(model: Model, options: EngineOptions, costs: StepCosts) -> Speculator:
+    return Speculator(
+        _make_drafters(model, options), Planner(costs), int(options.max_draft or Limits().draft_nodes)
+    )
+
+
+def _sampling_defaults(recording: Recording) -> SamplingDefaults:
+    generation, config = recording.checkpoint.generation_config, recording.checkpoint.config
+    sources = (generation, config, text_config(config))
+    eos_tokens = next(filter(None, (source.integers("eos_token_id") for source in sources)), [])
+    if recording.tokenizer.eos_token_id is not None:
+        eos_tokens.append(recording.tokenizer.eos_token_id)
+    return SamplingDefaults.read(generation, eos_tokens, recording.target.logits.width)
+
+
+def _make_drafters(model: Model, options: EngineOptions) -> list[Drafter]:
+    makers: dict[str, Callable[[], Drafter]] = {
+        "lookup": LookupDrafter,
+        "prediction": PredictionDrafter,
+        "recycle": partial(RecycleDrafter, model.program.runtime),
+        "grammar": GrammarDrafter,
+    }
+    if model.head:
+        makers["mtp"] = partial(MtpDrafter, model.head)
+    if model.draft:
+        pool = PagePool.of(model.draft.program, model.defaults.eos_tokens)
+        makers["model"] = partial(ModelDrafter, model.draft.program, pool, model.draft.context)
+    drafters: dict[str, Drafter] = {}
+    for choice in options.drafter_choices():
+        if isinstance(choice, str):
+            if choice in makers:
+                drafters[choice] = makers[choice]()
+            continue
+        name = getattr(choice, "__name__", type(choice).__name__)
+        while name in drafters or name in makers:
+            name += "'"
+        drafters[name] = CallableDrafter(choice, model.program.vocabulary, name)
+    return list(drafters.values())
+
+
+@contextmanager
+def _progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[float], None]]:
+    if not shown:
+        yield lambda _: None
+        return
+    from rich.console import Console  # slow to import, and a pipe has no use for it
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Loading weights", total=total)
+        yield lambda done: bar.advance(task, done)

@@ -1,0 +1,85 @@
+"""The engine's options: named alike on every command and in Python."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from longstride import _native, machine
+from longstride.speculation.drafters import DraftFunction
+from longstride.errors import OptionError
+
+# In the order that they run, after users' own. The last four build on the guesses of those before them.
+_BUILT_IN_DRAFTERS = ("lookup", "prediction", "recycle", "grammar", "mtp", "model")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    weights: str = "auto"
+    threads: int | None = None
+    context: int | None = None
+    cache_memory: int | str | None = None
+    drafters: str | DraftFunction | Sequence[str | DraftFunction] = "auto"
+    draft: str | os.PathLike[str] | None = None
+    max_draft: int | None = None
+
+    def __post_init__(self) -> None:
+        """Refuses bad options before anything is downloaded."""
+        if self.weights not in ("auto", "q8", "q4", "bf16"):
+            raise OptionError(f"weights must be auto, q8, q4 or bf16, not {self.weights!r}.")
+        for name, low, high in (("threads", 1, 1024), ("context", 2, 1 << 30), ("max_draft", 0, 128)):
+            value = getattr(self, name)
+            is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+            if value is not None and not (is_integer and low <= value <= high):
+                raise OptionError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
+        self.cache_bytes()
+        if self.draft is None and "model" in self.drafter_choices(auto=False):
+            raise OptionError("The drafter 'model' needs a draft model: name one with --draft, or draft=.")
+        instruction_set()
+
+    def weight_format(self) -> _native.Format | None:
+        """None leaves it to each tensor."""
+        return None if self.weights == "auto" else _native.Format[self.weights]
+
+    def cache_bytes(self) -> int | None:
+        return None if self.cache_memory is None else machine.parse_size(self.cache_memory)
+
+    def make_runtime(self) -> _native.Runtime:
+        threads = int(self.threads or machine.usable_threads())
+        try:
+            return _native.Runtime(instruction_set(), threads)
+        except RuntimeError as error:
+            raise OptionError(f"Cannot start {threads} threads: {error}.") from error
+
+    def speculates(self) -> bool:
+        return self.max_draft != 0 and bool(self.drafter_choices())
+
+    def drafter_choices(self, *, auto: bool = True) -> list[str | DraftFunction]:
+        """`auto` stands for every built-in drafter, whether or not the model has it; or else for none."""
+        given = self.drafters
+        items = (
+            given.split(",") if isinstance(given, str) else given if isinstance(given, Sequence) else [given]
+        )
+        choices: list[str | DraftFunction] = []
+        for item in items:
+            name = item.strip() if isinstance(item, str) else None
+            if name == "auto":
+                choices += _BUILT_IN_DRAFTERS if auto else ()
+            elif name in _BUILT_IN_DRAFTERS:
+                choices.append(name)
+            elif callable(item):
+                choices.append(item)
+            elif name != "none" or len(items) > 1:
+                names = ", ".join(_BUILT_IN_DRAFTERS)
+                raise OptionError(f"drafters must be auto, none, or some of: {names}. {item!r} does not fit.")
+        named = [name for name in _BUILT_IN_DRAFTERS if name in choices]
+        return [*(choice for choice in choices if not isinstance(choice, str)), *named]
+
+
+def instruction_set() -> str:
+    """The fastest that this processor runs, unless LONGSTRIDE_ISA names another."""
+    supported = _native.instruction_sets()
+    name = os.environ.get("LONGSTRIDE_ISA", "").strip().lower() or supported[0]
+    if name not in supported:
+        raise OptionError(f"LONGSTRIDE_ISA is '{name}', but this processor runs only {', '.join(supported)}.")
+    return name

@@ -1,0 +1,95 @@
+"""OpenAI's text completions."""
+
+from itertools import accumulate
+from typing import Annotated, ClassVar
+
+from pydantic import PlainValidator
+
+from longstride.server.backend import Event, Prompt, Query, RawText, ScoredToken, Started, Text
+from longstride.protocols.choices import ChoicesBody, ChoicesReply, StreamOptions
+from longstride.protocols.fields import Json, Unsupported
+from longstride.protocols.generation import TokenCount, TopLogprobs
+from longstride.protocols.reply import Choice
+
+
+def _is_prompt(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))
+
+
+def _prompts(value: object) -> object:
+    if _is_prompt(value):
+        return [value]
+    if isinstance(value, list) and all(map(_is_prompt, value)):
+        return value
+    raise ValueError("should be a string, a list of token ids, or a list of either")
+
+
+class CompletionBody(ChoicesBody):
+    unsupported: ClassVar[Unsupported] = {
+        **ChoicesBody.unsupported,
+        "suffix": ("",),
+    }
+
+    prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
+    max_tokens: TokenCount = 16  # OpenAI's default on this route
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    def query(self) -> Query:
+        prompts: list[Prompt] = [
+            RawText(prompt, self.add_special_tokens) if isinstance(prompt, str) else prompt
+            for prompt in self.prompt
+        ]
+        return self.make_query(
+            prompts,
+            echo=self.echo,
+            max_tokens=self.max_tokens,
+            n=self.n,
+            stop=self.stop,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.logprobs if self.echo else None,
+        )
+
+    def reply(self, model: str, started: Started) -> "CompletionReply":
+        return CompletionReply(model, started, self.stream_options)
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, model: str, started: Started, options: StreamOptions) -> None:
+        super().__init__(model, started, options)
+        self._offsets = [0] * len(self.choices)
+
+    def opening(self) -> list[Json]:
+        return []
+
+    def delta(self, event: Event) -> Json:
+        if not isinstance(event, Text):
+            return {"text": "", "logprobs": None}
+        logprobs = self._logprobs(event.logprobs, self._offsets[event.index])
+        self._offsets[event.index] += sum(token.characters for token in event.logprobs)
+        return {"text": event.text, "logprobs": logprobs}
+
+    def content(self, choice: Choice) -> Json:
+        return {"text": choice.text, "logprobs": self._logprobs(choice.logprobs, 0)}
+
+    def _logprobs(self, tokens: list[ScoredToken], offset: int) -> Json | None:
+        if not self.has_logprobs:
+            return None
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [None if token.logprob is None else _top(token) for token in tokens],
+            "text_offset": list(accumulate((token.characters for token in tokens), initial=offset))[:-1],
+        }
+
+
+def _top(token: ScoredToken) -> Json:
+    """The likeliest tokens and the chosen one. Of two with the same label, the likelier stays."""
+    top: Json = {}
+    for other in (*token.top, token):
+        top.setdefault(other.text, other.logprob)
+    return top

@@ -1,0 +1,132 @@
+"""OpenAI's Responses API: its replies."""
+
+import time
+from itertools import count
+from typing import Any
+
+from longstride.server.backend import Started
+from longstride.server.errors import ApiError
+from longstride.protocols.blocks import BlocksReply
+from longstride.protocols.fields import Json
+from longstride.protocols.reply import Part, token_logprobs
+
+_ITEM_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+
+
+class ResponsesReply(BlocksReply):
+    id_prefix = "resp_"
+
+    def __init__(self, model: str, started: Started, echoed: Json) -> None:
+        """`echoed` holds the fields of the request that a response repeats."""
+        super().__init__(model, started)
+        self._echoed = echoed
+        self._numbers = count()
+        self._sent_logprobs = 0
+
+    def opening(self) -> list[Json]:
+        response = self._response("in_progress")
+        return [self._event("created", response=response), self._event("in_progress", response=response)]
+
+    def opened(self, place: int, part: Part) -> list[Json]:
+        empty = Part(part.kind, part.id, part.name)
+        item = self._item(place, empty) | {"status": "in_progress"}
+        if part.kind == "call":
+            return [self._event("output_item.added", output_index=place, item=item)]
+        return [
+            self._event("output_item.added", output_index=place, item=item | {"content": []}),
+            self._event("content_part.added", **self._place(place, part), part=item["content"][0]),
+        ]
+
+    def added(self, place: int, part: Part, text: str) -> list[Json]:
+        where = self._place(place, part)
+        if part.kind == "call":
+            return [self._event("function_call_arguments.delta", **where, delta=text)]
+        if part.kind == "reasoning":
+            return [self._event("reasoning_text.delta", **where, delta=text)]
+        scored = self.choices[0].logprobs
+        logprobs, self._sent_logprobs = token_logprobs(scored[self._sent_logprobs :]), len(scored)
+        return [self._event("output_text.delta", **where, delta=text, logprobs=logprobs)]
+
+    def closed(self, place: int, part: Part) -> list[Json]:
+        item, where = self._item(place, part), self._place(place, part)
+        if part.kind == "call":
+            chunks = [
+                self._event("function_call_arguments.done", **where, name=part.name, arguments=part.text)
+            ]
+        else:
+            [content] = item["content"]
+            scored = {"logprobs": content["logprobs"]} if part.kind == "text" else {}
+            chunks = [
+                self._event(f"{content['type']}.done", **where, text=content["text"], **scored),
+                self._event("content_part.done", **where, part=content),
+            ]
+        return [*chunks, self._event("output_item.done", output_index=place, item=item)]
+
+    def closing(self) -> list[Json]:
+        response = self.whole()
+        return [self._event(response["status"], response=response, **self.extensions())]
+
+    def failure(self, error: ApiError) -> list[Json]:
+        response = self._response("failed")
+        code = "invalid_prompt" if error.status == 400 else "server_error"
+        response["error"] = {"code": code, "message": str(error)}
+        return [self._event("failed", response=response)]
+
+    def whole(self) -> Json:
+        status = "incomplete" if self.choices[0].end.reason == "length" else "completed"
+        usage = self.usage()
+        return self._response(status) | {
+            "completed_at": int(time.time()) if status == "completed" else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.generated,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.generated,
+            },
+            **self.extensions(),
+        }
+
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _item_id(self, place: int, part: Part) -> str:
+        return f"{_ITEM_PREFIXES[part.kind]}_{self.id.removeprefix(self.id_prefix)}{place}"
+
+    def _place(self, place: int, part: Part) -> Json:
+        where = {"item_id": self._item_id(place, part), "output_index": place}
+        return where if part.kind == "call" else where | {"content_index": 0}
+
+    def _item(self, place: int, part: Part) -> Json:
+        item = {"id": self._item_id(place, part), "status": "completed" if part.is_whole else "incomplete"}
+        if part.kind == "call":
+            call = {"call_id": part.id, "name": part.name, "arguments": part.text}
+            return {"type": "function_call", **item, **call}
+        if part.kind == "reasoning":
+            content = [{"type": "reasoning_text", "text": part.text}]
+            return {"type": "reasoning", **item, "summary": [], "content": content}
+        # Tokens do not divide where items do, so the first message has the logprobs of them all.
+        [choice] = self.choices
+        is_first = part is next(other for other in choice.parts if other.kind == "text")
+        logprobs = token_logprobs(choice.logprobs) if is_first else []
+        text = {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprobs}
+        return {"type": "message", **item, "role": "assistant", "content": [text]}
+
+    def _response(self, status: str) -> Json:
+        params = self.started.params
+        return {
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": [self._item(place, part) for place, part in enumerate(self.choices[0].parts)],
+            **self._echoed,
+            "temperature": 1.0 if params.temperature is None else params.temperature,
+            "top_p": 1.0 if params.top_p is None else params.top_p,
+            "store": False,
+            "truncation": "disabled",
+        }

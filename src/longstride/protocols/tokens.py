@@ -1,0 +1,27 @@
+"""/tokenize and /detokenize, as vLLM has them."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from longstride.errors import RequestError
+from longstride.server.backend import Prompt, RawText
+from longstride.protocols.chat import ChatFields, Message
+from longstride.protocols.fields import Body, Several
+
+
+class TokenizeBody(ChatFields, Body):
+    spelling: ClassVar = {"template_kwargs": "chat_template_kwargs"}
+
+    messages: Several[Message] = Field(default_factory=list)
+    prompt: str | None = None
+    add_special_tokens: bool = True
+
+    def subject(self) -> Prompt:
+        if (self.prompt is None) == (not self.messages):
+            raise RequestError("Give either prompt or messages.", "prompt")
+        return self.chat() if self.prompt is None else RawText(self.prompt, self.add_special_tokens)
+
+
+class DetokenizeBody(Body):
+    tokens: Several[int]

@@ -1,0 +1,120 @@
+"""One sequence's guesses for one step, and what its grammar makes of them."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from longstride.cache import PagePool, PageTable
+from longstride.speculation.tree import ROOT, DraftTree
+from longstride.errors import GenerationError
+from longstride.sampling import Picker
+from longstride.sampling.grammar import Guide
+
+
+class DraftSubject(Protocol):
+    """A sequence, as drafters see it. It is hashable, and read-only to them."""
+
+    @property
+    def tokens(self) -> list[int]:
+        """The prompt and the output so far. It only grows."""
+
+    @property
+    def prompt_length(self) -> int: ...
+
+    @property
+    def tokens_left(self) -> int: ...
+
+    @property
+    def cached_tokens(self) -> int | None:
+        """How much of the prompt an earlier request had too."""
+
+    @property
+    def cache_salt(self) -> str | None: ...
+
+    @property
+    def table(self) -> PageTable:
+        """Holds all its tokens but the last. A drafter may grow it for a step, and write past those."""
+
+    @property
+    def prediction(self) -> Sequence[int]:
+        """What the caller expects the answer to be."""
+
+    @property
+    def picker(self) -> Picker:
+        """For its noise."""
+
+    @property
+    def guide(self) -> Guide | None:
+        """The live one: use `Draft.guide_at`, which works on copies."""
+
+
+@dataclass(slots=True)
+class Draft:
+    """One sequence's guesses for one step."""
+
+    subject: DraftSubject
+    max_nodes: int  # for each drafter
+    max_depth: int  # deeper guesses would pass the request's token limit
+    tree: DraftTree = field(default_factory=DraftTree)
+    pool: PagePool | None = None  # the model's, for a drafter that works in its cache
+    _guides: dict[int, Guide | None] = field(default_factory=dict)
+    _forced: dict[int, list[int]] = field(default_factory=dict)
+
+    def guide_at(self, node: int) -> Guide | None:
+        """The subject's guide as it would be after `node`. None if it rules the node out."""
+        if node not in self._guides:
+            self._guides[node] = self._follow(node)
+        return self._guides[node]
+
+    def forced_at(self, node: int) -> list[int]:
+        """The tokens that must follow `node`."""
+        if node not in self._forced:
+            forced = [] if node == ROOT else self.forced_at(self.tree.parents[node])
+            if len(forced) > 1 and forced[0] == self.tree.tokens[node]:  # inside a run, which needs no guide
+                self._forced[node] = forced[1:]
+            else:
+                guide = self.guide_at(node)
+                self._forced[node] = guide.forced_tokens() if guide else []
+        return self._forced[node]
+
+    def prune(self, floor: float, deadline: float) -> None:
+        """Takes all chance from the guesses that the guide rules out, or that there is no time to put to it.
+
+        Guesses that it decides either way say nothing about their drafter, so they are not learned from.
+        """
+        tree = self.tree
+        chances = {ROOT: 1.0}
+        for node, parent in enumerate(tree.parents):
+            if chances[parent] * tree.likelihoods[node] < floor or (
+                node not in self._guides and node not in self._forced and time.perf_counter() > deadline
+            ):
+                tree.likelihoods[node] = 0.0
+            elif not self._is_legal(node):
+                tree.likelihoods[node], tree.evidence[node] = 0.0, []
+            elif self.forced_at(parent):
+                tree.likelihoods[node], tree.evidence[node] = 1.0, []
+            chances[node] = chances[parent] * tree.likelihoods[node]
+
+    def _is_legal(self, node: int) -> bool:
+        if forced := self.forced_at(self.tree.parents[node]):
+            return self.tree.tokens[node] == forced[0]
+        return self.guide_at(node) is not None
+
+    def _follow(self, node: int) -> Guide | None:
+        if node == ROOT:
+            return self.subject.guide and self.subject.guide.copy()
+        parent, tokens = self.tree.parents[node], [self.tree.tokens[node]]
+        forced = self.forced_at(parent)
+        while parent not in self._guides:  # back to where a forced run began
+            parent, tokens = self.tree.parents[parent], [self.tree.tokens[parent], *tokens]
+        before = self._guides[parent]
+        if before is None or not (tokens[-1] == forced[0] if forced else before.allows(tokens[-1])):
+            return None
+        guide = before.copy()
+        try:
+            for token in tokens:
+                guide.accept(token)
+        except GenerationError:
+            return None
+        return guide

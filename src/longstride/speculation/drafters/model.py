@@ -1,0 +1,81 @@
+"""Guesses from a smaller model with the same vocabulary."""
+
+from collections.abc import Sequence
+
+from longstride.cache import PagePool
+from longstride.speculation.draft import Draft, DraftSubject
+from longstride.speculation.drafters.model_cache import Follower
+from longstride.speculation.drafters.outlook import Outlook
+from longstride.speculation.drafters.protocol import Market
+from longstride.speculation.drafters.scoring import ScoringDrafter
+from longstride.graph import Program, Span
+
+_SHORT_GAP = 16  # tokens that ride along with a pass; more are read beforehand
+_MOST_READ = 1024  # in one step, so that other streams do not stall
+_RATE = 0.1  # of the running mean
+
+
+class ModelDrafter(ScoringDrafter):
+    name = "model"
+
+    def __init__(self, program: Program, pool: PagePool, context: int) -> None:
+        super().__init__(program, level_by_level=False)
+        self.pool = pool
+        self._context = context
+        self._followers: dict[DraftSubject, Follower] = {}
+        self._outlook = Outlook()
+
+    def prepare(self, drafts: Sequence[Draft], market: Market) -> None:
+        """Reads prompts. That delays nobody's first token, and is done only if the answer should repay it."""
+        drafting = {draft.subject for draft in drafts}
+        for idle in self._followers.values():
+            if idle.subject not in drafting:  # preempted or paused, and others may need its pages
+                idle.close()
+        self._outlook.watch(drafts, market, self._seconds(len(drafts)))
+        rows = 0 if market.prefilling else _MOST_READ
+        for draft in drafts:
+            follower = self._follower(draft.subject)
+            if follower is None or follower.gap <= _SHORT_GAP:
+                continue
+            if self._outlook.saving(draft.subject, self._row_seconds) <= follower.gap * self._row_seconds:
+                continue
+            while count := min(follower.gap - 1, self._program.max_rows, rows):
+                rows -= count
+                if not self._run([follower.reading(count)]):
+                    return
+                if count > _SHORT_GAP:
+                    self._row_seconds += (sum(self._program.seconds) / count - self._row_seconds) * _RATE
+            follower.share()
+
+    def release(self, subject: DraftSubject) -> None:
+        if (follower := self._followers.pop(subject, None)) is not None:
+            follower.close()
+            self._outlook.finish(subject)
+
+    def _scratch(self, draft: Draft) -> Follower | None:
+        follower = self._follower(draft.subject)
+        return follower if follower is not None and follower.gap <= _SHORT_GAP else None
+
+    def _follower(self, subject: DraftSubject) -> Follower | None:
+        """None while the draft model has no room for the sequence, which goes on without it."""
+        follower = self._followers.get(subject)
+        if follower is None:
+            follower = self._followers[subject] = Follower(subject, self._program, self.pool)
+        if (
+            len(subject.tokens) < self._context
+            and max(subject.tokens[follower.cursor :], default=0) < self._program.vocabulary
+            and follower.sync()
+        ):
+            return follower
+        follower.close()
+        return None
+
+    def _run(self, spans: list[Span]) -> bool:
+        """If a pass fails, cursors have run ahead of the cache, so every follower starts again."""
+        done = False
+        try:
+            done = self._program.run(spans)
+        finally:
+            for follower in () if done else self._followers.values():
+                follower.close(keep=False)
+        return done

@@ -1,0 +1,83 @@
+"""A draft model's own cache. It shares prefixes as the target's does, and lags behind its sequences."""
+
+from longstride.cache import PagePool, PageTable, pages_for
+from longstride.speculation.draft import DraftSubject
+from longstride.speculation.drafters.scoring import Scratch
+from longstride.speculation.tree import ROOT
+from longstride.graph import Program, Span
+
+
+class Follower(Scratch):
+    """The draft model's view of one sequence: `cursor` of its tokens in order, then scratch nodes.
+
+    Recurrent layers keep nothing of a node, so with those each pass takes the whole tree again, and the nodes
+    that come true are read again as tokens.
+    """
+
+    def __init__(self, subject: DraftSubject, program: Program, pool: PagePool) -> None:
+        super().__init__()
+        self.subject = subject
+        self.cursor = 0
+        self._program = program
+        self._pool = pool
+        self._table = PageTable(subject.cache_salt)
+
+    @property
+    def gap(self) -> int:
+        return len(self.subject.tokens) - self.cursor
+
+    def sync(self) -> bool:
+        """Keeps the scratch nodes that came true, and finds room for more. False if it cannot."""
+        tokens, table = self.subject.tokens, self._table
+        if table.state and not self.gap:  # a step may be drafted twice, and a state cannot go back
+            self.close()
+        if not table.pages:
+            hit = self._pool.open(table, tokens, len(tokens) - 1, spare=pages_for(self.room))
+            if hit is None:
+                return False
+            self.cursor = hit
+        path = [] if table.state else self._true_path()
+        if path:
+            self._program.keep_path(
+                Span((), self.cursor, (), table.ids, 0, window_pages=table.window.ids), path
+            )
+        self.cursor = min(self.cursor + len(path), len(tokens) - 1)
+        self.parents, self.tokens = [], []
+        return self._pool.grow(table, len(tokens) + self.room) >= len(tokens) + self.room
+
+    def reading(self, count: int) -> Span:
+        """The span that feeds the next `count` tokens, for no logits."""
+        self.cursor += count
+        return self._pool.span(
+            self._table, self.subject.tokens[self.cursor - count : self.cursor], self.cursor, (), 0
+        )
+
+    def rows(self, nodes: int) -> int:
+        return self.gap + nodes + (len(self.tokens) if self._table.state else 0)
+
+    def span(self, root: bool, nodes: int) -> Span:
+        tokens = (
+            self.subject.tokens[self.cursor :]
+            + self.tokens[0 if self._table.state else len(self.tokens) - nodes :]
+        )
+        self.cursor = len(self.subject.tokens)
+        return self._pool.span(self._table, tokens, self.cursor, self.parents, root + nodes)
+
+    def share(self) -> None:
+        self._pool.share(self._table, self.subject.tokens, self.cursor)
+
+    def close(self, *, keep: bool = True) -> None:
+        """Gives up its pages. The next `sync` recovers whatever the prefix cache still has."""
+        self._pool.close(self._table, self.subject.tokens, self.cursor if keep else 0)
+        self.cursor, self.parents, self.tokens = 0, [], []
+
+    def _true_path(self) -> list[int]:
+        places = {node: place for place, node in enumerate(zip(self.parents, self.tokens, strict=True))}
+        path: list[int] = []
+        for token in (
+            self.subject.tokens[self.cursor : -1] if places else ()
+        ):  # the last is fed, for its logits
+            if (place := places.get((path[-1] if path else ROOT, token))) is None:
+                break
+            path.append(place)
+        return path
