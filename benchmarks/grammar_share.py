@@ -12,14 +12,14 @@ from collections import Counter
 from pathlib import Path
 
 from longstride import LLM, SamplingParams
-from longstride.speculation.drafters import Draft, GrammarDrafter
 from longstride.engine.step import Engine
-from longstride.sampling.grammar import Guide, MaskFiller
+from longstride.sampling.grammar import Constraint, MaskFiller
+from longstride.speculation.drafters import Draft, GrammarDrafter
 
 PARTS = {
     "masks": [(MaskFiller, "fill"), (MaskFiller, "take")],
-    "guide": [(Guide, "accept")],
-    "pruning": [(Draft, "prune"), (Draft, "guide_at")],
+    "constraint": [(Constraint, "accept")],
+    "pruning": [(Draft, "prune"), (Draft, "constraint_at")],
     "drafter": [(GrammarDrafter, "propose")],
 }
 

@@ -12,8 +12,8 @@ from statistics import mean
 from longstride._native import PANEL
 from longstride.checkpoints.gguf_model.container import Container
 from longstride.checkpoints.gguf_model.vocabulary import Vocabulary
-from longstride.speculation.drafters.shortlist import Shortlist
 from longstride.models.qwen3_5_mtp import COMMON_TOKENS
+from longstride.speculation.drafters.shortlist import Shortlist
 from longstride.text.gguf_tokenizer import read_gguf
 
 PROMPT, ANSWER = 100, 400

@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 
 from longstride.cases import read_cases
+from longstride.engine.sequence import Sequence
 from longstride.loading.load import load_model, make_engine
 from longstride.loading.options import EngineOptions
-from longstride.engine.sequence import Sequence
 
 
 class Contender:

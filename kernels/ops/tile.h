@@ -11,23 +11,23 @@ struct Count {
   static constexpr int value = kValue;
 };
 
-template <int kMost, class Tile>
+template <int kMax, class Tile>
 LS_INLINE void last_tile(int row, int rows, Tile tile) {
-  if constexpr (kMost > 0) {
-    if (rows - row == kMost) return tile(Count<kMost>{}, row);
-    last_tile<kMost - 1>(row, rows, tile);
+  if constexpr (kMax > 0) {
+    if (rows - row == kMax) return tile(Count<kMax>{}, row);
+    last_tile<kMax - 1>(row, rows, tile);
   }
 }
 
-// Calls tile(Count<n>, first row) for tiles of kMost rows, then once for the remainder.
-template <int kMost, class Tile>
+// Calls tile(Count<n>, first row) for tiles of kMax rows, then once for the remainder.
+template <int kMax, class Tile>
 LS_INLINE void for_tiles(int rows, Tile tile) {
   int row = 0;
-  for (; row + kMost <= rows; row += kMost) {
-    tile(Count<kMost>{}, row);
+  for (; row + kMax <= rows; row += kMax) {
+    tile(Count<kMax>{}, row);
     asm volatile("" ::: "memory");  // or the compiler hoists a whole group of weights, onto the stack
   }
-  last_tile<kMost - 1>(row, rows, tile);
+  last_tile<kMax - 1>(row, rows, tile);
 }
 
 // Each reads vector v of a cache line that holds 32 numbers.

@@ -11,7 +11,7 @@
 namespace longstride {
 namespace {
 
-constexpr int kMostTaps = 8;
+constexpr int kMaxTaps = 8;
 constexpr int kChannelsPerItem = 512;
 
 float* floats_of(const Memory& memory) { return reinterpret_cast<float*>(memory.get()); }
@@ -94,7 +94,7 @@ void Program::convolve(View x_view, std::vector<float> weights, View out_view) {
   require(!out.narrowed && x.width == out.width && x_view.buffer != out_view.buffer &&
               weights.size() % width == 0,
           "convolve: widths disagree");
-  require(taps >= 2 && taps <= kMostTaps, "convolve: there must be 2 to 8 taps");
+  require(taps >= 2 && taps <= kMaxTaps, "convolve: there must be 2 to 8 taps");
   const Memory journal = reserve_memory(max_rows_ * width * sizeof(float));
 
   const Recurrence tails = add_recurrence(kept * width, [=](float* tail, const std::vector<int>& nodes) {
@@ -115,7 +115,7 @@ void Program::convolve(View x_view, std::vector<float> weights, View out_view) {
       for (int place = 0; place < kept && span.first_slot() == 0; ++place)
         std::fill_n(tail + place * width, count, 0.0f);
 
-      const float* inputs[kMostTaps];
+      const float* inputs[kMaxTaps];
       const auto look_back = [&](int row) {
         for (int tap = kept, cached = kept; tap >= 0; --tap) {
           inputs[tap] = row >= 0 ? x[row] + at : tail + --cached * width;

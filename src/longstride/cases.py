@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from longstride.loading.model import Model
 from longstride.engine.request import Request
 from longstride.errors import RequestError
+from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
 
 _DEFAULT_TOKENS = 64

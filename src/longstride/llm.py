@@ -11,9 +11,6 @@ from types import SimpleNamespace
 from typing import Any, Self, TypeAlias
 
 from longstride.defaults import DEFAULT_MODEL
-from longstride.speculation.drafters import DraftFunction
-from longstride.loading.load import load_model, make_engine
-from longstride.loading.options import EngineOptions
 from longstride.engine.request import Request
 from longstride.engine.results import Completion, Piece
 from longstride.engine.sequence import Failure
@@ -22,7 +19,10 @@ from longstride.errors import GenerationError, LongstrideError, OptionError, Req
 from longstride.generation.arguments import read_settings
 from longstride.generation.batch import read_batch
 from longstride.generation.streaming import Streamer, ending, feed
+from longstride.loading.load import load_model, make_engine
+from longstride.loading.options import EngineOptions
 from longstride.sampling import SamplingParams
+from longstride.speculation.drafters import DraftFunction
 
 Prompt: TypeAlias = str | Sequence[int]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]

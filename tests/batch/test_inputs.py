@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from longstride import RequestError
 from longstride.batch import json_items
-from longstride.batch.items import MOST_CHARACTERS
+from longstride.batch.items import MAX_CHARACTERS
 from longstride.batch.requests import custom_id, read_request
 from longstride.batch.source import Source
 from longstride.batch.template import Template
@@ -125,7 +125,7 @@ BAD_JSON = {
     "both prompt and messages": b'{"prompt": "a", "messages": []}',
     "url must be one of": b'{"url": "/v1/embeddings", "body": {}}',
     "method must be POST": b'{"method": "GET", "url": "/v1/completions", "body": {}}',
-    "over the limit": b'{"prompt": "%s"}' % (b"a" * 2 * MOST_CHARACTERS),
+    "over the limit": b'{"prompt": "%s"}' % (b"a" * 2 * MAX_CHARACTERS),
 }
 BAD_ROWS = {
     "not closed": b'2,"open',
@@ -133,7 +133,7 @@ BAD_ROWS = {
     "with a ',' in it": b"2,one,two",
     "line break": b"2",
     "Windows-1252": b"2,caf\xe9",
-    "over the limit": b"2," + b"a" * 2 * MOST_CHARACTERS,
+    "over the limit": b"2," + b"a" * 2 * MAX_CHARACTERS,
 }
 
 

@@ -65,14 +65,14 @@ def test_a_draft_model_with_windows_is_always_right_about_itself(model, monkeypa
     drafter.pool.windows.size = model.draft.program.most_window_pages
     rig = Rig(model, drafter)
     sequence, roots = rig.add(TEXT[:500], params), {}
-    contenders = sequence.picker.contenders
+    contenders = sequence.sampler.contenders
 
     def recording(logits, row, position, count):
         if position == len(sequence.tokens):
             roots[position - 500] = logits.array()[row].tobytes()
         return contenders(logits, row, position, count)
 
-    sequence.picker.contenders = recording
+    sequence.sampler.contenders = recording
     rig.finish()
     assert len(roots) > 5 and roots == {place: answer.logits[place] for place in roots}
 

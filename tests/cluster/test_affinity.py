@@ -82,4 +82,4 @@ def test_memory_is_bounded_and_keeps_what_is_in_use(monkeypatch):
         choose(chooser, chat("p"), a=0)
     assert len(chooser._memories["a"].marks) == 10
     assert [choose(chooser, chat(name, "x", "y"), a=1, b=0) for name in "p0"] == ["a", "b"]
-    assert len(marks_of(Query([RawText("\n" * (1 << 20))], SamplingParams()))) == affinity._MOST_MARKS
+    assert len(marks_of(Query([RawText("\n" * (1 << 20))], SamplingParams()))) == affinity._MAX_MARKS

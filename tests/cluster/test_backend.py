@@ -144,8 +144,8 @@ def test_a_reader_that_stops_holds_a_bounded_backlog_and_loses_nothing(replicas,
             assert (await settled(backend, running=0, waiting=0)).generated_tokens < query.params.max_tokens
             return events + await events_of(batches)
 
-    monkeypatch.setattr(mailbox, "_MOST_UNREAD", 100)
-    monkeypatch.setattr(mailbox, "_LEAST_INTERVAL", 0)
+    monkeypatch.setattr(mailbox, "_MAX_UNREAD", 100)
+    monkeypatch.setattr(mailbox, "_MIN_INTERVAL", 0)
     query = replace(SHORT, params=replace(SHORT.params, max_tokens=2000, logprobs=1))
     fleet = Fleet(replicas)
     backend = fleet.backend()

@@ -10,9 +10,9 @@ import pytest
 from longstride import SamplingParams
 from longstride.cluster import dispatch
 from longstride.engine.sequence import Sequence
+from longstride.protocols.chat import ChatBody
 from longstride.server.backend import CallBegun, Chat, Finished, Query, RawText, Text, Thought
 from longstride.server.local.mailbox import Mailbox
-from longstride.protocols.chat import ChatBody
 from tests.cluster.fleets import Fleet, events_of, loaded, on_calls, run, told
 from tests.server import test_tool_formats, test_tools
 from tests.server.calls import thinking, tool
@@ -63,7 +63,7 @@ def _a_report_for_each_step(monkeypatch):
         take = take_one
 
     monkeypatch.setattr("longstride.server.local.backend.Mailbox", OneByOne)
-    monkeypatch.setattr(dispatch, "_MOST_LOSSES", 10_000)
+    monkeypatch.setattr(dispatch, "_MAX_LOSSES", 10_000)
 
 
 @pytest.fixture(scope="module")

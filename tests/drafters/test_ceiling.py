@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from longstride.speculation.costs import StepCosts
 from longstride.loading.load import make_engine, make_speculator
 from longstride.loading.options import EngineOptions
+from longstride.speculation.costs import StepCosts
 from tests.support.engine import Rig, load
 from tests.support.models import scripted_model
 

@@ -86,7 +86,7 @@ def test_the_draft_model_goes_on_for_the_rest_of_its_batch(model, answers, monke
         run = program.run
         program.run = lambda spans: 1 / 0 if any(span[0][:2] == PROMPTS[1] for span in spans) else run(spans)
     else:
-        sequences[1].picker.contenders = lambda *_: 1 / 0
+        sequences[1].sampler.contenders = lambda *_: 1 / 0
     rig.finish()
     assert [sequence.answer for sequence in sequences] == answers
     assert sequences[1].drafted == 0

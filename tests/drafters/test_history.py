@@ -58,7 +58,7 @@ def test_no_guess_crosses_the_end_of_a_text():
 
 @pytest.mark.parametrize("salts", [1, 3, 50])
 def test_it_stays_within_its_bounds_and_always_has_the_latest_text(monkeypatch, salts):
-    monkeypatch.setattr(history, "_MOST_VOLUMES", 12)
+    monkeypatch.setattr(history, "_MAX_VOLUMES", 12)
     rng, kept, names = random.Random(salts), History(400), [str(number) for number in range(salts)]
     for start in range(0, 300_000, 1000):
         salt, text = rng.choice(names), list(range(start, start + rng.choice([5, 5, 30, 90, 900])))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from longstride.speculation.drafters import ROOT, Draft, LookupDrafter, Market
+from longstride.speculation.drafters import ROOT, Draft, LookupDrafter, StepBudget
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ def propose(subject, drafter=None, max_nodes=8, max_depth=8, floor=0.0):
     draft = Draft(
         Subject(list(subject.encode())) if isinstance(subject, str) else subject, max_nodes, max_depth
     )
-    (drafter or LookupDrafter()).propose([draft], Market(floor, 1, max_nodes, lambda _: 1.0))
+    (drafter or LookupDrafter()).propose([draft], StepBudget(floor, 1, max_nodes, lambda _: 1.0))
     return draft.tree
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from longstride import SamplingParams
-from longstride.speculation.drafters import ROOT, CallableDrafter, Market, Odds, PredictionDrafter
+from longstride.speculation.drafters import ROOT, CallableDrafter, Odds, PredictionDrafter, StepBudget
 from tests.support.drafters import RandomTrees
 from tests.support.drafting import PASS_SECONDS, Watcher, model_drafter
 from tests.support.engine import Rig, load, plain
@@ -55,24 +55,24 @@ def first_guesses_on_the_true_path(seen):
 
 def record_roots(sequence):
     """By the answer's length: the bytes of the draft model's logits after its last token."""
-    roots, contenders = {}, sequence.picker.contenders
+    roots, contenders = {}, sequence.sampler.contenders
 
     def recording(logits, row, position, count):
         if position == len(sequence.tokens):
             roots[position - sequence.prompt_length] = logits.array()[row].tobytes()
         return contenders(logits, row, position, count)
 
-    sequence.picker.contenders = recording
+    sequence.sampler.contenders = recording
     return roots
 
 
-def fix_market(rig, monkeypatch, step_seconds):
+def fix_budget(rig, monkeypatch, step_seconds):
     """Guesses are free to check, so only the draft model's own time counts against them."""
 
-    def market(load):
-        return Market(0.02, load.decoding, load.spare_rows, lambda _: step_seconds)
+    def budget(load):
+        return StepBudget(0.02, load.decoding, load.spare_rows, lambda _: step_seconds)
 
-    monkeypatch.setattr(rig.speculator.planner, "market", market)
+    monkeypatch.setattr(rig.speculator.planner, "budget", budget)
 
 
 @BOTH
@@ -145,7 +145,7 @@ def test_runners_up_are_offered_as_siblings(counting, monkeypatch):
 def test_it_goes_on_only_while_it_is_sure(counting, monkeypatch, start, passes):
     drafter, program = model_drafter(counting, monkeypatch)
     rig = Rig(counting, drafter)
-    fix_market(rig, monkeypatch, 1000 * PASS_SECONDS)
+    fix_budget(rig, monkeypatch, 1000 * PASS_SECONDS)
     rig.add([start], max_tokens=10, temperature=0)
     rig.step(2)
     assert len(program.passes) == passes
@@ -155,7 +155,7 @@ def test_it_goes_on_only_while_it_is_sure(counting, monkeypatch, start, passes):
 def test_it_does_not_run_when_it_is_as_slow_as_the_model(counting, monkeypatch, prompt):
     drafter, program = model_drafter(counting, monkeypatch)
     rig = Rig(counting, drafter)
-    fix_market(rig, monkeypatch, PASS_SECONDS)
+    fix_budget(rig, monkeypatch, PASS_SECONDS)
     assert rig.run(prompt, max_tokens=30, temperature=0).steps == 30
     assert program.passes == []
 
@@ -166,7 +166,7 @@ def test_each_sequences_rows_count_against_it(counting, monkeypatch, length, seq
     drafter, program = model_drafter(counting, monkeypatch)
     drafter._row_seconds = PASS_SECONDS / 2
     rig = Rig(counting, drafter)
-    fix_market(rig, monkeypatch, 4 * PASS_SECONDS)
+    fix_budget(rig, monkeypatch, 4 * PASS_SECONDS)
     for start in range(sequences):
         rig.add(list(range(start, start + length)), max_tokens=50, temperature=0)
     rig.finish()
@@ -178,7 +178,7 @@ def test_it_rests_while_another_drafter_is_confident_and_then_catches_up(countin
     sure = CallableDrafter(lambda ids: range(ids[-1] + 1, ids[-1] + 9) if ids[-1] < 40 else [], 256, "sure")
     sure._odds = Odds([0.95] * 4)
     rig = Rig(counting, sure, drafter)
-    fix_market(rig, monkeypatch, 10 * PASS_SECONDS)
+    fix_budget(rig, monkeypatch, 10 * PASS_SECONDS)
     sequence = rig.add([0], max_tokens=90, temperature=0)
     while sequence.tokens[-1] < 40:
         rig.step()

@@ -7,9 +7,9 @@ import pytest
 
 from longstride import LLM, SamplingParams
 from longstride.cache import PAGE_SLOTS
+from longstride.errors import ModelError, OptionError
 from longstride.loading import budget
 from longstride.loading.options import EngineOptions
-from longstride.errors import ModelError, OptionError
 from tests.support.drafters import RandomTrees
 from tests.support.drafting import Watcher, model_drafter
 from tests.support.engine import Rig, load, plain

@@ -12,8 +12,8 @@ import torch
 from longstride import LLM, SamplingParams
 from longstride._native import PANEL
 from longstride.cache import PAGE_SLOTS
-from longstride.speculation.drafters import GrammarDrafter, LookupDrafter
 from longstride.speculation.costs import StepCosts
+from longstride.speculation.drafters import GrammarDrafter, LookupDrafter
 from tests.server.harness import COMPLETIONS, FIXED_COSTS, Server, body_for, patched, text_of
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.drafting import Watcher
@@ -225,9 +225,9 @@ def test_it_drafts_to_the_end_of_a_pool_that_the_sequence_fills(model, headless)
 class LookupOnce(LookupDrafter):
     done = False
 
-    def propose(self, drafts, market):
+    def propose(self, drafts, budget):
         if not self.done:
-            super().propose(drafts, market)
+            super().propose(drafts, budget)
         self.done = True
 
 
@@ -258,7 +258,9 @@ def test_it_guesses_only_what_a_grammar_allows(model, headless):
 
 @pytest.mark.parametrize("saved", ["qwen3.5"], indirect=True)
 def test_a_shortlist_may_hold_no_legal_token(saved, headless, monkeypatch):
-    monkeypatch.setattr("longstride.speculation.drafters.shortlist._MOST_REGIONS", 0)  # one would hold this vocabulary
+    monkeypatch.setattr(
+        "longstride.speculation.drafters.shortlist._MAX_REGIONS", 0
+    )  # one would hold this vocabulary
     monkeypatch.setattr("longstride.models.qwen3_5_mtp.COMMON_TOKENS", PANEL)
     score_everything(monkeypatch)
     model, params = load(saved.folder, **saved.options), replace(GREEDY, regex="[a-k]{3}[0-9][a-k]{30}")

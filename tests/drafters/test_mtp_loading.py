@@ -6,9 +6,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from longstride import LLM
+from longstride.errors import ModelError, OptionError
 from longstride.loading.load import make_engine
 from longstride.loading.options import EngineOptions
-from longstride.errors import ModelError, OptionError
 from tests.support import families
 from tests.support.engine import load, plain
 from tests.support.families import FULL

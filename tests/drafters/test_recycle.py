@@ -58,7 +58,7 @@ def test_another_salt_learns_nothing_from_it(model, drafter, salts):
 
 
 def test_the_table_stays_within_its_bound(model, drafter, monkeypatch):
-    monkeypatch.setattr(recycle, "_MOST_ENTRIES", 50)
+    monkeypatch.setattr(recycle, "_MAX_ENTRIES", 50)
     rig = Rig(model, drafter)
     for salt in "abc":
         rig.run([20], max_tokens=40, temperature=0, salt=salt)
@@ -79,7 +79,7 @@ def test_logits_that_are_not_finite_leave_no_trace(model, drafter, caplog):
 def test_it_stands_down_where_steps_are_too_quick_to_repay_it(model, drafter, monkeypatch):
     rig = Rig(model, drafter)
     rig.run([20], max_tokens=40, temperature=0)
-    monkeypatch.setattr(recycle, "_LEAST_STEP_ROWS", math.inf)
+    monkeypatch.setattr(recycle, "_MIN_STEP_ROWS", math.inf)
     known = len(drafter._table)
     assert rig.run([40], max_tokens=40, temperature=0).drafted == 0
     assert len(drafter._table) == known

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from longstride.speculation.drafters import ROOT, Draft, Odds
 from longstride.speculation.costs import StepCosts
+from longstride.speculation.drafters import ROOT, Draft, Odds
 from longstride.speculation.planner import Load, Planner
 
 

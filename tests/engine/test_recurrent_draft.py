@@ -30,14 +30,14 @@ def model(folder):
 
 def record_scores(sequence, scores):
     """Adds the position and the bytes of each row of logits that the drafter reads."""
-    contenders = sequence.picker.contenders
+    contenders = sequence.sampler.contenders
 
     def recording(logits, row, position, count):
         at_root = position == len(sequence.tokens)
         scores.append((position - sequence.prompt_length, at_root, logits.array()[row].tobytes()))
         return contenders(logits, row, position, count)
 
-    sequence.picker.contenders = recording
+    sequence.sampler.contenders = recording
     return scores
 
 
@@ -85,7 +85,7 @@ def test_each_node_is_scored_as_the_text_that_leads_to_it(folder, model, monkeyp
 def test_it_catches_up_after_a_long_run_of_another_drafters_guesses(model, monkeypatch):
     answer = plain(model, PROMPT, PARAMS)
     drafter, _ = model_drafter(model, monkeypatch)
-    drafter._outlook.saving = lambda *_: 1e9  # or it would leave the work to so good a rival
+    drafter._expected_gain.saving = lambda *_: 1e9  # or it would leave the work to so good a rival
     rig = Rig(model, rival := RightFor(20, length=21), drafter)
     sequence = rig.add(PROMPT, PARAMS, truth=answer.token_ids)
     scores = record_scores(sequence, [])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from longstride import LLM, RequestError, SamplingParams
-from longstride.sampling.grammar import Constraint, GrammarCompiler, compiler
+from longstride.sampling.grammar import GrammarCompiler, GrammarSource, compiler
 from tests.support.grammars import CONSTRAINTS
 from tests.support.models import VOCABULARY
 from tests.support.tokens import EOS
@@ -18,7 +18,7 @@ def grammars(model):
 
 
 def word(text):
-    return Constraint("lark", f'start: "{text}"', "grammar")
+    return GrammarSource("lark", f'start: "{text}"', "grammar")
 
 
 def test_one_schema_given_two_ways_is_one_grammar(model):

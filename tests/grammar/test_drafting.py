@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from longstride.speculation.drafters import ROOT, Draft, GrammarDrafter, LookupDrafter, Odds
 from longstride.speculation.costs import StepCosts
+from longstride.speculation.drafters import ROOT, Draft, GrammarDrafter, LookupDrafter, Odds
 from longstride.speculation.planner import Planner
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.engine import Rig, load, plain
@@ -43,7 +43,7 @@ def test_whatever_is_called_forced_is_what_comes_next(model, kind):
         rig = Rig(model)
         sequence, promises = rig.add("hi", **CONSTRAINTS[kind][0], seed=seed, max_tokens=80), []
         while rig.engine.busy:
-            promises.append((len(sequence.tokens), sequence.guide.copy().forced_tokens()))
+            promises.append((len(sequence.tokens), sequence.constraint.copy().forced_tokens()))
             rig.step()
         for at, forced in promises:
             came = sequence.tokens[at : at + len(forced)]

@@ -3,8 +3,8 @@
 import pytest
 
 from longstride import LLM, GenerationError, SamplingParams
-from longstride.speculation.drafters import GrammarDrafter
 from longstride.sampling.grammar import masks
+from longstride.speculation.drafters import GrammarDrafter
 from tests.support.drafters import RightFor
 from tests.support.engine import Rig, plain
 from tests.support.grammars import ORDER
@@ -48,7 +48,7 @@ def test_a_grammar_with_slow_masks_is_stopped_and_its_neighbours_are_not(model, 
     answer = plain(model, "hi", json_schema=ORDER)
     rig = Rig(model)
     slow, quick = rig.add("hi", regex="[a-c]{40}"), rig.add("hi", json_schema=ORDER)
-    culprit, fill = slow.guide.matcher, masks.fill_next_token_bitmask
+    culprit, fill = slow.constraint.matcher, masks.fill_next_token_bitmask
 
     class Clock:
         now = 0.0

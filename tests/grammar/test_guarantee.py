@@ -7,8 +7,8 @@ import pytest
 
 from longstride import SamplingParams
 from longstride.cache import pages_for
-from longstride.speculation.drafters import GrammarDrafter, LookupDrafter
 from longstride.sampling.grammar import masks
+from longstride.speculation.drafters import GrammarDrafter, LookupDrafter
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.engine import Rig, plain
 from tests.support.grammars import CONSTRAINTS

@@ -89,7 +89,9 @@ def qwen_folder(tmp_path_factory):
 
 
 def shortlisting(folder, monkeypatch, **options):
-    monkeypatch.setattr("longstride.speculation.drafters.shortlist._MOST_REGIONS", 0)  # one would hold this vocabulary
+    monkeypatch.setattr(
+        "longstride.speculation.drafters.shortlist._MAX_REGIONS", 0
+    )  # one would hold this vocabulary
     with monkeypatch.context() as patch:
         patch.setattr("longstride.models.qwen3_5_mtp.COMMON_TOKENS", COMMON)
         return load(folder, **options)
@@ -132,8 +134,8 @@ def test_a_region_that_the_context_draws_on_is_listed_whole():
 
 
 def test_a_full_shortlist_forgets_what_it_saw_longest_ago(monkeypatch):
-    monkeypatch.setattr("longstride.speculation.drafters.shortlist._MOST_PANELS", 2)
-    monkeypatch.setattr("longstride.speculation.drafters.shortlist._MOST_REGIONS", 0)
+    monkeypatch.setattr("longstride.speculation.drafters.shortlist._MAX_PANELS", 2)
+    monkeypatch.setattr("longstride.speculation.drafters.shortlist._MAX_REGIONS", 0)
     shortlist, tokens = Shortlist(COMMON, 9 * PANEL), [COMMON - 1, COMMON, 5 * PANEL]
     assert shortlist.after(tokens) == [2, 5]
     assert shortlist.after([*tokens, COMMON + 1, 7 * PANEL]) == [2, 7]

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 from longstride import LLM, SamplingParams, machine
 from longstride.checkpoints import open_checkpoint
 from longstride.checkpoints.hub_cache import CachedRepository
-from longstride.speculation.drafters import MtpDrafter
 from longstride.errors import ModelError
+from longstride.speculation.drafters import MtpDrafter
 from tests.support.engine import Rig, load
 from tests.support.mtp import draft_chains
 from tests.support.tokens import write_tokenizer
@@ -23,7 +23,7 @@ from tests.support.trained_heads import FAMILIES, counting, trained
 QUESTION = "List the eight planets in order from the Sun, with one short sentence about each."
 DRAFTS = 3
 # Qwen3.5-0.8B is reported to give 2.74 tokens a step, and 1.80 with a norm of its head's input wrong.
-LEAST_TOKENS_A_STEP = 2.3
+MIN_TOKENS_A_STEP = 2.3
 
 
 def folder_of(name):
@@ -56,7 +56,7 @@ def check(folder, options, question, words, monkeypatch):
     print(
         f"\n{rate:.2f} tokens a step; transformers picks {agreement:.0%} of them, logprobs {error:.3f} apart"
     )
-    assert rate > LEAST_TOKENS_A_STEP
+    assert rate > MIN_TOKENS_A_STEP
     assert agreement > 0.9
     assert error < 0.05
 

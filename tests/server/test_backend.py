@@ -58,7 +58,7 @@ def test_a_reader_that_lags_gets_one_piece(backend):
 def test_a_step_wakes_the_loop_at_most_once_for_all_streams(
     backend, monkeypatch, streamed, interval, wake_ups
 ):
-    monkeypatch.setattr(mailbox, "_LEAST_INTERVAL", interval)
+    monkeypatch.setattr(mailbox, "_MIN_INTERVAL", interval)
     monkeypatch.setattr(mailbox, "_UNSTREAMED_INTERVAL", 1e6)
     calls, deliver = [], mailbox._deliver
     monkeypatch.setattr(mailbox, "_deliver", lambda letters: calls.append(deliver(letters)))

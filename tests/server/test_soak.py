@@ -14,7 +14,7 @@ REQUESTS, ROUNDS, CLIENTS = 2000, 4, 16
 SHORT_MEMORY = """
 from longstride.speculation.drafters import history, recycle
 history.History.__init__.__defaults__ = (4096,)
-recycle._MOST_ENTRIES = 256
+recycle._MAX_ENTRIES = 256
 """
 
 

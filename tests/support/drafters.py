@@ -9,7 +9,7 @@ class _Cheat(Drafter):
         self.odds = Odds([0.5])
         self.subjects = set()
 
-    def propose(self, drafts, market):
+    def propose(self, drafts, budget):
         for draft in drafts:
             self.subjects.add(draft.subject)
             self.guess(draft)

@@ -34,7 +34,9 @@ def model_drafter(model, monkeypatch, *, pages=None):
     """A drafter with an empty cache, and its program. Only the latest of a model may run."""
     scribble(model.draft.program)
     program = DraftProgram(model.draft.program)
-    monkeypatch.setattr("longstride.speculation.drafters.scoring.time", SimpleNamespace(perf_counter=lambda: program.now))
+    monkeypatch.setattr(
+        "longstride.speculation.drafters.scoring.time", SimpleNamespace(perf_counter=lambda: program.now)
+    )
     drafter = ModelDrafter(program, PagePool.of(program), model.draft.context)
     drafter.pool.size = pages or drafter.pool.size
     program.passes.clear()
@@ -63,7 +65,7 @@ class Watcher(Drafter):
     def __init__(self):
         self.seen = []
 
-    def propose(self, drafts, market):
+    def propose(self, drafts, budget):
         self.seen += [
             Seen(draft.subject, len(draft.subject.tokens) - draft.subject.prompt_length, draft.tree)
             for draft in drafts

@@ -8,18 +8,18 @@ import pytest
 
 from longstride import SamplingParams
 from longstride.cache import PAGE_SLOTS, PagePool, StatePool, pages_for
-from longstride.speculation.drafters import ROOT
-from longstride.speculation.costs import StepCosts
-from longstride.loading.load import load_model
-from longstride.loading.options import EngineOptions
-from longstride.speculation.planner import Plan, Planner
 from longstride.engine.scheduler import Limits
 from longstride.engine.sequence import Failure, Sequence
-from longstride.speculation.speculator import Speculator
 from longstride.engine.step import Engine
 from longstride.graph import Span
+from longstride.loading.load import load_model
+from longstride.loading.options import EngineOptions
+from longstride.speculation.costs import StepCosts
+from longstride.speculation.drafters import ROOT
+from longstride.speculation.planner import Plan, Planner
+from longstride.speculation.speculator import Speculator
 
-_MOST_STEPS = 20_000  # an engine that stops advancing fails the test instead of hanging it
+_MAX_STEPS = 20_000  # an engine that stops advancing fails the test instead of hanging it
 
 
 def load(folder, *, isa="", threads=1, **options):
@@ -144,7 +144,7 @@ class Rig:
 
     def finish(self):
         """Runs until idle, when nothing may be held any longer."""
-        for _ in range(_MOST_STEPS):
+        for _ in range(_MAX_STEPS):
             if not self.engine.busy:
                 break
             self.engine.step()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from longstride import SamplingParams, _native
-from longstride.sampling import Picker
+from longstride.sampling import Sampler
 
 
 class Logits:
@@ -16,14 +16,14 @@ class Logits:
         self.output.array()[0] = values
         self.values = self.output.array()[0].astype(np.float64)
 
-    def picker(self, prompt=(), sample=0, **settings):
+    def sampler(self, prompt=(), sample=0, **settings):
         params = SamplingParams(**{"seed": 0} | settings)
-        return Picker(self.runtime, len(self.values), params, list(prompt), sample)
+        return Sampler(self.runtime, len(self.values), params, list(prompt), sample)
 
     def pick(self, position=0, **settings):
-        return self.picker(**settings).pick(self.output, 0, position)
+        return self.sampler(**settings).pick(self.output, 0, position)
 
     def picks(self, count, **settings):
         """One sequence's picks, at positions from 0."""
-        picker = self.picker(**settings)
-        return np.array([picker.pick(self.output, 0, position) for position in range(count)])
+        sampler = self.sampler(**settings)
+        return np.array([sampler.pick(self.output, 0, position) for position in range(count)])

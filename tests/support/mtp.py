@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from longstride.cache import pages_for
-from longstride.speculation.drafters import ROOT, MtpDrafter
 from longstride.graph import Span
+from longstride.speculation.drafters import ROOT, MtpDrafter
 
 
 @dataclass
@@ -45,7 +45,7 @@ def score_everything(monkeypatch):
 def draft_chains(monkeypatch):
     """The head guesses only its favourite, as deep as it may, like the usual drafting loop."""
     score_everything(monkeypatch)
-    monkeypatch.setattr("longstride.speculation.drafters.scoring._MOST_SIBLINGS", 1)
+    monkeypatch.setattr("longstride.speculation.drafters.scoring._MAX_SIBLINGS", 1)
 
 
 def assert_as_if_fresh(model, rows):

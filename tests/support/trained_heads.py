@@ -20,7 +20,7 @@ DEPTH = 3  # of the drafts that it is trained for
 _BATCH, _LENGTH = 5, 64
 _RESTARTS = 0.3  # the share of letters that break the rule, so that nothing older stands in for the last two
 _LEARNED = 0.05  # the loss of the worst draft step, on fresh text
-_MOST_STEPS = 1000
+_MAX_STEPS = 1000
 
 
 def counting(start, length):
@@ -49,7 +49,7 @@ def trained(family, seed=0):
     modules = torch.nn.ModuleList([pair.target, pair.head]).requires_grad_(True)
     optimizer = torch.optim.Adam(modules.parameters(), 0.01, betas=(0.9, 0.95), fused=True)
     recent = 1.0
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         tokens, answers = _batch()
         losses = torch.stack(
             [

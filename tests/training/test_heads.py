@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 from longstride import LLM, SamplingParams
 from longstride._native import PANEL
 from longstride.cache import pages_for
-from longstride.speculation.costs import StepCosts
-from longstride.loading.options import EngineOptions
-from longstride.speculation.planner import Plan
-from longstride.loading.recording import open_target
 from longstride.graph import Span
+from longstride.loading.options import EngineOptions
+from longstride.loading.recording import open_target
+from longstride.speculation.costs import StepCosts
+from longstride.speculation.planner import Plan
 from longstride.training.learning.batches import Vocabulary
 from longstride.training.learning.network import Network
 from longstride.training.learning.objective import DEPTH

@@ -13,8 +13,8 @@ import torch
 
 from longstride import LLM
 from longstride.cases import read_case
-from longstride.loading.recording import open_target
 from longstride.errors import LongstrideError, ModelError, OptionError, RequestError
+from longstride.loading.recording import open_target
 from longstride.training.folder import HeadFolder
 from longstride.training.prompts import Prompts
 from longstride.training.samples import CANDIDATES, Sample, SampleStore
@@ -211,7 +211,7 @@ def test_the_shortest_run_gives_a_head_without_waiting_for_whole_answers(tiny_fo
 
 @pytest.mark.parametrize("cause", ["ends at once", "small context"])
 def test_a_model_that_gives_no_samples_is_given_up(tmp_path, monkeypatch, cause):
-    monkeypatch.setattr("longstride.training.writer._MOST_TRIES", 40)
+    monkeypatch.setattr("longstride.training.writer._MAX_TRIES", 40)
     if cause == "ends at once":
         model = scripted_model(tmp_path / "model", {}, template=None, bos=True)
         monkeypatch.setattr("longstride.training.prompts._FIRST_WORDS", ("",))
@@ -254,7 +254,7 @@ def test_a_full_gpu_is_not_taken_for_a_damaged_checkpoint(tiny_folder, stopped, 
 
 
 def test_training_ends_early_rather_than_learn_the_samples_by_heart(tiny_folder, stopped, monkeypatch):
-    monkeypatch.setattr("longstride.training.learning.trainer._MOST_PASSES", 6)
+    monkeypatch.setattr("longstride.training.learning.trainer._MAX_PASSES", 6)
     sitting = Sitting(tiny_folder, stopped, 100 * TICKS)
     assert sitting.ended and 0 < len(sitting.losses) < TICKS
 

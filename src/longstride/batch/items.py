@@ -8,8 +8,8 @@ from typing import Any, TextIO
 
 from longstride.server.limits import BODY_BYTES
 
-MOST_CHARACTERS = BODY_BYTES
-TOO_LONG = f"It is over the limit of {MOST_CHARACTERS:,} characters."
+MAX_CHARACTERS = BODY_BYTES
+TOO_LONG = f"It is over the limit of {MAX_CHARACTERS:,} characters."
 
 # Bytes that cannot be decoded become a lone surrogate, which no valid text has, and so spoil only their line.
 MARK_BAD_BYTES = "longstride-mark"
@@ -31,10 +31,10 @@ class Item:
 
 def read_lines(text: TextIO) -> Iterator[str]:
     """A line that is too long is cut just past the limit, so that it is never held whole."""
-    while line := text.readline(MOST_CHARACTERS + 1):
+    while line := text.readline(MAX_CHARACTERS + 1):
         rest = line
         while rest and not rest.endswith("\n"):
-            rest = text.readline(MOST_CHARACTERS)
+            rest = text.readline(MAX_CHARACTERS)
         yield line
 
 
@@ -43,7 +43,7 @@ def is_blank(text: str) -> bool:
 
 
 def text_fault(text: str) -> str | None:
-    if len(text) > MOST_CHARACTERS:
+    if len(text) > MAX_CHARACTERS:
         return TOO_LONG
     if _MARK in text:
         return "It has bytes that are not UTF-8, as in a Windows-1252 file. Save the file as UTF-8."

@@ -17,15 +17,15 @@ from longstride.batch.requests import Call, custom_id, read_request
 from longstride.batch.source import Source
 from longstride.batch.template import Template
 from longstride.checkpoints import open_checkpoint
-from longstride.loading.options import EngineOptions
 from longstride.engine.scheduler import Limits
 from longstride.errors import OptionError, RequestError
+from longstride.loading.options import EngineOptions
 from longstride.models import read_architecture
+from longstride.protocols.fields import Json
 from longstride.sampling import SamplingParams
 from longstride.server.backend import Query
 from longstride.server.errors import ApiError
 from longstride.server.local import LocalBackend
-from longstride.protocols.fields import Json
 
 # A second batch waits behind the one that runs, so that a place is filled in the step after it is freed.
 _WINDOW = 2 * Limits().sequences

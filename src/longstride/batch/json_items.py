@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from longstride.batch.items import MOST_CHARACTERS, Item, is_blank, read_lines, text_fault
+from longstride.batch.items import MAX_CHARACTERS, Item, is_blank, read_lines, text_fault
 from longstride.errors import RequestError
 
 _CHUNK = 1 << 16
@@ -17,7 +17,7 @@ _STRUCTURE = re.compile(r'\\.|["\[\]{},\n]')
 def read_json(text: TextIO, head: str, source: str) -> Iterator[Item]:
     spans_lines = _ARRAY.match(head) or _INDENTED_OBJECT.match(head)
     for line, value in _values(text, source) if spans_lines else enumerate(read_lines(text), 1):
-        if len(value) > MOST_CHARACTERS or not is_blank(value):
+        if len(value) > MAX_CHARACTERS or not is_blank(value):
             yield _item(line, value)
 
 
@@ -71,7 +71,7 @@ def _values(text: TextIO, source: str) -> Iterator[tuple[int, str]]:
             if ends:
                 yield first_line, value + chunk[start : match.start()]
                 value, start, first_line = "", match.end(), line
-        if len(value) <= MOST_CHARACTERS:
+        if len(value) <= MAX_CHARACTERS:
             value += chunk[start:]
     if depth or in_array:
         what = f"the value that starts on line {first_line}" if depth else "its array"

@@ -10,16 +10,16 @@ from typing import Any
 from longstride.batch.items import Item
 from longstride.batch.template import Template, find_field
 from longstride.errors import GenerationError, LongstrideError, RequestError
-from longstride.sampling import SamplingParams
-from longstride.sampling.params import CONSTRAINTS
-from longstride.server.backend import Backend, Query, Started
-from longstride.server.body import parse_json
-from longstride.server.errors import ApiError
 from longstride.protocols.chat import ChatBody
 from longstride.protocols.completions import CompletionBody
 from longstride.protocols.fields import Json
 from longstride.protocols.generation import GenerationBody
 from longstride.protocols.responses import ResponsesBody
+from longstride.sampling import SamplingParams
+from longstride.sampling.params import CONSTRAINTS
+from longstride.server.backend import Backend, Query, Started
+from longstride.server.body import parse_json
+from longstride.server.errors import ApiError
 
 _ROUTES: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": ChatBody,

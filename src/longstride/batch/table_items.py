@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
-from longstride.batch.items import MOST_CHARACTERS, TOO_LONG, Item, is_blank, read_lines, text_fault
+from longstride.batch.items import MAX_CHARACTERS, TOO_LONG, Item, is_blank, read_lines, text_fault
 from longstride.batch.template import Template
 from longstride.errors import RequestError
 
 # The first is for a table of one column, whose commas and semicolons are all text.
 _SEPARATORS = ("\x1f", ",", ";", "\t", "|")
 _SEPARATOR_HINT = re.compile(r'"?sep=.?"?\s*', re.IGNORECASE)  # Excel's
-_MOST_TITLE_LINES = 20
+_MAX_TITLE_LINES = 20
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ def has_header(head: str, template: Template) -> bool:
 
 def _find_header(head: str, template: Template) -> _Header:
     """The first row with the template's columns, if only narrower rows, such as a title, are above it."""
-    csv.field_size_limit(MOST_CHARACTERS)
+    csv.field_size_limit(MAX_CHARACTERS)
     lines = [f"{line}\n" for line in head.split("\n")]
     starts = [n for n, line in enumerate(lines) if not (is_blank(line) or _SEPARATOR_HINT.fullmatch(line))]
     widest_above, refusals = 0, []
-    for start in starts[:_MOST_TITLE_LINES]:
+    for start in starts[:_MAX_TITLE_LINES]:
         readings = [_read_header(lines, start, separator) for separator in _SEPARATORS]
         readings.sort(key=lambda header: -header.separators)
         for header in readings:
@@ -102,7 +102,7 @@ class _Lines:
         self.number += 1
         self.characters += len(line)
         self.row.append(line)
-        if self.characters > MOST_CHARACTERS:
+        if self.characters > MAX_CHARACTERS:
             raise csv.Error
         return line
 
@@ -127,7 +127,7 @@ def _read_row(lines: _Lines, header: _Header) -> Item | None:
         return None
     except csv.Error:
         lines.keep_only_first()
-        if len(lines.row[0]) > MOST_CHARACTERS:
+        if len(lines.row[0]) > MAX_CHARACTERS:
             return Item(line, fault=TOO_LONG)
         cells = lines.row[0].removesuffix("\n").split("\t")
         if header.separator != "\t" or len(cells) < width:  # many writers of tabs quote nothing

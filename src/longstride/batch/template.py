@@ -13,7 +13,7 @@ from longstride.errors import RequestError
 
 _NAME = r" *[^\W\d][\w -]*"
 _BRACES = re.compile(rf"\{{(?P<escaped>\{{{_NAME}\}})\}}|\{{(?P<name>[^{{}}\n]+)\}}")
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 class Template:
@@ -67,5 +67,5 @@ def _as_text(value: object) -> str:
 
 def _among(fields: Collection[str]) -> str:
     names = [reprlib.repr(name) for name in fields if name]
-    more = " and more" if len(names) > _MOST_LISTED else ""
-    return f"among {', '.join(names[:_MOST_LISTED])}{more}" if names else "nor any other"
+    more = " and more" if len(names) > _MAX_LISTED else ""
+    return f"among {', '.join(names[:_MAX_LISTED])}{more}" if names else "nor any other"

@@ -11,7 +11,7 @@ from longstride.graph import Span
 FORMATS = ("q4", "q8", "bf16")
 READ_STREAMS = (1, 2, 4)  # which is fastest depends on the processor
 
-_MOST_BYTES = 640 << 20  # far more than a processor's caches hold
+_MAX_BYTES = 640 << 20  # far more than a processor's caches hold
 _COLUMNS = 2048
 _MATRIX_ROWS = 4096  # with the columns, a typical layer's
 _ROUNDS = 3
@@ -38,7 +38,7 @@ def weight_bytes(parameters: int, weights: str) -> int:
 def measure_bandwidth(runtime: _native.Runtime, memory: int) -> Bandwidth:
     """Uses at most about `memory` bytes. The formats take turns, and so push each other out of cache."""
     one_of_each = sum(weight_bytes(_MATRIX_ROWS * _COLUMNS, weights) for weights in FORMATS)
-    count = max(1, min(memory, _MOST_BYTES) // one_of_each)
+    count = max(1, min(memory, _MAX_BYTES) // one_of_each)
     products = {weights: _Products(runtime, weights, count) for weights in FORMATS}
     matrices = [matrix for each in products.values() for matrix in each.matrices]
     reads: dict[int, list[float]] = {streams: [] for streams in READ_STREAMS}

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from longstride.benchmark.driver import start
+from longstride.engine.request import Request
+from longstride.engine.step import Engine
 from longstride.loading.load import make_speculator
 from longstride.loading.model import Model
 from longstride.loading.options import EngineOptions
-from longstride.engine.request import Request
 from longstride.speculation.speculator import Speculator
-from longstride.engine.step import Engine
 
 
 @dataclass(frozen=True)

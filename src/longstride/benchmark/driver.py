@@ -1,10 +1,10 @@
 """Runs requests on an engine directly, with no thread between, so that steps can be timed."""
 
-from longstride.loading.model import Model
 from longstride.engine.request import Request
 from longstride.engine.results import Piece
 from longstride.engine.sequence import Failure, Sequence
 from longstride.engine.step import Engine
+from longstride.loading.model import Model
 
 
 def start(engine: Engine, model: Model, request: Request) -> Sequence:

@@ -12,12 +12,12 @@ from statistics import median
 from longstride.benchmark import driver
 from longstride.benchmark.bandwidth import READ_STREAMS
 from longstride.cache import PAGE_SLOTS, PageTable
-from longstride.speculation.drafters import Draft, Market, MtpDrafter
-from longstride.loading.model import Model
 from longstride.engine.sequence import Sequence
 from longstride.engine.step import Engine
 from longstride.errors import OptionError
+from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
+from longstride.speculation.drafters import Draft, MtpDrafter, StepBudget
 
 _PASS_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _PROMPT_TOKENS = 512
@@ -125,7 +125,7 @@ def _time_head(engine: Engine, head: MtpDrafter, sequence: Sequence) -> float:
     engine.program.run([engine.pool.span(sequence.table, sequence.tokens[-1:], len(sequence.tokens), (), 1)])
     start = time.perf_counter()
     head.propose(
-        [Draft(sequence, max_nodes=1, max_depth=1, pool=engine.pool)], Market(0, 1, 1, lambda _: 1e6)
+        [Draft(sequence, max_nodes=1, max_depth=1, pool=engine.pool)], StepBudget(0, 1, 1, lambda _: 1e6)
     )
     return (time.perf_counter() - start) / sum(engine.program.seconds)
 

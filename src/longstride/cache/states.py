@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-_LEAST_GAIN = 16  # tokens: a copy takes about as long as computing a few, and it evicts another
+_MIN_GAIN = 16  # tokens: a copy takes about as long as computing a few, and it evicts another
 
 
 @dataclass(slots=True)
@@ -79,7 +79,7 @@ class StatePool:
         turns = [at + 1 for at in range(last) if tokens[at] in self._turn_ends]
         stops = [turn for turn in turns[-1:] if turn > start]
         for stop in (parted, *turns[:1], last):
-            if stop > start and all(not 0 <= stop - other < _LEAST_GAIN for other in (start, *stops)):
+            if stop > start and all(not 0 <= stop - other < _MIN_GAIN for other in (start, *stops)):
                 stops.append(stop)
         return sorted(stops)
 

@@ -8,8 +8,8 @@ from longstride.batch.output import Tally
 from longstride.cli.status_line import StatusLine
 from longstride.cli.terminal import clock
 
-_MOST_FAILURES_SHOWN = 5
-_MOST_MESSAGE_CHARACTERS = 300
+_MAX_FAILURES_SHOWN = 5
+_MAX_MESSAGE_CHARACTERS = 300
 
 
 class BatchProgress:
@@ -53,9 +53,9 @@ class BatchProgress:
         self._failures += 1
         if f"Line {line}: {message}" == self._first_fault:  # told of already
             return
-        if self._failures <= _MOST_FAILURES_SHOWN:
-            self._line.say(f"Line {line}: {message[:_MOST_MESSAGE_CHARACTERS]}")
-        elif self._failures == _MOST_FAILURES_SHOWN + 1:
+        if self._failures <= _MAX_FAILURES_SHOWN:
+            self._line.say(f"Line {line}: {message[:_MAX_MESSAGE_CHARACTERS]}")
+        elif self._failures == _MAX_FAILURES_SHOWN + 1:
             self._line.say(f"More lines have failed. Their errors are in {self._output}.")
 
     def _status(self) -> str:

@@ -15,7 +15,7 @@ from longstride.cache import PAGE_SLOTS
 from longstride.engine.scheduler import Limits
 from longstride.server.backend import Chat, Prompt, Query, RawText
 
-_MOST_MARKS = 4096  # of one prompt
+_MAX_MARKS = 4096  # of one prompt
 _REMEMBERED_MARKS = 1 << 16  # for each replica: millions of tokens, in about 7 MB
 _SPARE_ROWS = 8  # up to here answers share one read of the weights, and a move costs a whole prefill
 # A text's unfinished last line is left out, since the next turn continues it.
@@ -27,7 +27,7 @@ def marks_of(query: Query) -> list[int]:
     pieces = _pieces(query.prompts[0])
     root = hash((query.cache_salt, next(pieces)))
     chain = accumulate(pieces, lambda mark, piece: hash((mark, piece)), initial=root)
-    return list(islice(chain, 1, 1 + _MOST_MARKS))
+    return list(islice(chain, 1, 1 + _MAX_MARKS))
 
 
 def _pieces(prompt: Prompt) -> Iterator[Hashable]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from longstride.defaults import DEFAULT_MAX_QUEUE, DEFAULT_MODEL, DEFAULT_SEND_TIMEOUT
-from longstride.loading.options import EngineOptions
 from longstride.errors import OptionError
+from longstride.loading.options import EngineOptions
 from longstride.server.settings import Settings
 
 _OF_THE_SERVER = {"model", "api_key", "cors_origin", "max_queue"}

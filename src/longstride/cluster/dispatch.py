@@ -16,8 +16,8 @@ _log = logging.getLogger("longstride")
 
 _WAIT_SECONDS = 120.0  # for Ray to start a replica, and for that to load a large model
 # The request may be what kills them.
-_MOST_LOSSES_IN_A_ROW = 3  # with no new token between
-_MOST_LOSSES = 8
+_MAX_LOSSES_IN_A_ROW = 3  # with no new token between
+_MAX_LOSSES = 8
 
 
 class Dispatcher:
@@ -51,7 +51,7 @@ class Dispatcher:
                 losses, in_a_row = losses + 1, in_a_row + 1
                 deadline = time.monotonic() + _WAIT_SECONDS
                 _log.warning("A request has lost replica %s: %s.", name, error)
-                if in_a_row >= _MOST_LOSSES_IN_A_ROW or losses >= _MOST_LOSSES:
+                if in_a_row >= _MAX_LOSSES_IN_A_ROW or losses >= _MAX_LOSSES:
                     message = f"{losses} replicas were lost while they ran this request, so it is given up."
                     raise ApiError(message, 500) from None
             except ApiError as error:

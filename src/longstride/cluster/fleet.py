@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from longstride.loading.options import EngineOptions
 from longstride.errors import LongstrideError
+from longstride.loading.options import EngineOptions
 from longstride.server.backend import Stats
 
 # A machine that loses power closes no connection, and Ray takes about a minute to give it up.

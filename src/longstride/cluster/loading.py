@@ -10,12 +10,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from longstride import machine
+from longstride.errors import OptionError
 from longstride.loading.options import EngineOptions
 from longstride.loading.recording import record_model
-from longstride.errors import OptionError
 from longstride.server.backend import Backend
 
-_MOST_REPLICAS = 1024
+_MAX_REPLICAS = 1024
 
 
 def require_ray() -> None:
@@ -27,8 +27,8 @@ def replicas_loader(
     model: str, options: EngineOptions, replicas: int, ray_address: str | None
 ) -> Callable[[str], AbstractContextManager[Backend]]:
     """Checks the options, and returns what `process.serve` loads its backend with."""
-    if not 1 <= replicas <= _MOST_REPLICAS:
-        raise OptionError(f"--replicas must be from 1 to {_MOST_REPLICAS}, not {replicas}.")
+    if not 1 <= replicas <= _MAX_REPLICAS:
+        raise OptionError(f"--replicas must be from 1 to {_MAX_REPLICAS}, not {replicas}.")
     if ray_address is not None and not re.fullmatch(r"auto|([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}", ray_address):
         raise OptionError(f"--ray-address must be the head node's HOST:PORT, or auto, not {ray_address!r}.")
     require_ray()

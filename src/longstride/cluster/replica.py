@@ -12,8 +12,8 @@ from longstride.checkpoints import open_checkpoint
 from longstride.checkpoints.digest import model_digest
 from longstride.cluster import fleet
 from longstride.cluster.fleet import Description, ReplicaUnreachedError, Report, order_of
-from longstride.loading.options import EngineOptions
 from longstride.errors import OptionError, RequestError
+from longstride.loading.options import EngineOptions
 from longstride.server.errors import ApiError
 from longstride.server.local import LocalBackend
 

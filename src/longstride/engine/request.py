@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from longstride.sampling import SamplingParams
-from longstride.sampling.grammar import Grammar, Guide
+from longstride.sampling.grammar import Constraint, Grammar
 from longstride.text.reasoning import Phase, ReasoningStyle
 
 
@@ -24,7 +24,7 @@ class Request:
     style: ReasoningStyle | None = None
     phase: Phase = Phase.CONTENT  # where the prompt leaves off
 
-    def new_guide(self) -> Guide | None:
+    def new_constraint(self) -> Constraint | None:
         if self.grammar is None and self.style is None:
             return None
-        return Guide(self.grammar, self.style, self.phase, self.params.reasoning_budget)
+        return Constraint(self.grammar, self.style, self.phase, self.params.reasoning_budget)

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.cache import PageTable
-from longstride.speculation.drafters.prediction import count_accepted
 from longstride.engine.request import Request
 from longstride.engine.results import Completion, FinishReason, Piece, Speculation, TokenSource
 from longstride.engine.transcript import Transcript
 from longstride.errors import GenerationError
 from longstride.graph import Program
-from longstride.sampling import Picker, TokenLogprob, read_logprob
-from longstride.sampling.picker import NothingAllowedError
+from longstride.sampling import Sampler, TokenLogprob, read_logprob
+from longstride.sampling.sampler import NothingAllowedError
+from longstride.speculation.drafters.prediction import count_accepted
 from longstride.text import Tokenizer
 
 
@@ -50,7 +50,7 @@ class Sequence:
         self.table = PageTable(request.cache_salt)
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.cache_salt, self.prediction = request.cache_salt, request.prediction
-        self.guide = request.new_guide()
+        self.constraint = request.new_constraint()
         self.ended = False
         self.steps = self.drafted = 0
         self.guessed_by: dict[int, str] = {}  # by place in the answer
@@ -63,8 +63,8 @@ class Sequence:
         self._listener = listener
         self._index = index
         self._streaming = streaming
-        self.picker = Picker(program.runtime, program.vocabulary, params, request.prompt, sample)
-        self._transcript = Transcript(request, tokenizer, self.guide)
+        self.sampler = Sampler(program.runtime, program.vocabulary, params, request.prompt, sample)
+        self._transcript = Transcript(request, tokenizer, self.constraint)
         self._logprobs: list[TokenLogprob] | None = None if params.logprobs is None else []
         self._reported = 0
         self._inherited = self._inherited_guesses = 0  # of the answer, from the engine that began it
@@ -91,7 +91,7 @@ class Sequence:
         reads them as prefill. Their logprobs are not made again. Returns the content that they released.
         """
         for token in tokens:
-            self.picker.accept(token)
+            self.sampler.accept(token)
             self._transcript.add(token)
         self.tokens += tokens
         self._reported = self._inherited = len(tokens)
@@ -114,9 +114,9 @@ class Sequence:
             self._transcript.finish("length")
             return None
         try:
-            token = self.picker.pick(self._program.logits, row, len(self.tokens), mask)
+            token = self.sampler.pick(self._program.logits, row, len(self.tokens), mask)
         except NothingAllowedError:
-            if mask is None or self.guide is None or not self.guide.may_end:
+            if mask is None or self.constraint is None or not self.constraint.may_end:
                 raise
             self._transcript.finish("stop")  # the grammar is complete, whatever min_tokens says
             return None

@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 
 from longstride.cache import PAGE_SLOTS, PagePool
-from longstride.speculation.costs import FETCH_ROWS
 from longstride.engine.scheduler import Limits, Scheduler
 from longstride.engine.sequence import Sequence
-from longstride.speculation.speculator import Speculator
 from longstride.engine.work import Work
 from longstride.errors import GenerationError
 from longstride.graph import Program, Span
 from longstride.sampling.grammar import MaskFiller
+from longstride.speculation.costs import FETCH_ROWS
+from longstride.speculation.speculator import Speculator
 
 
 class Engine:
@@ -69,11 +69,11 @@ class Engine:
                 walking.append(work)
             row += work.wanted + len(work.nodes)
         while walking:  # a level of every tree at a time, so that its masks are filled together
-            self._masks.fill([work.sequence.guide for work in walking])
+            self._masks.fill([work.sequence.constraint for work in walking])
             walking = [work for row, work in enumerate(walking) if _guarded(work, self._advance, work, row)]
 
     def _advance(self, work: Work, row: int) -> bool:
-        return work.advance(self._masks.take(work.sequence.guide, row))
+        return work.advance(self._masks.take(work.sequence.constraint, row))
 
     def _commit(self, work: Work, span: Span) -> None:
         sequence, table = work.sequence, work.sequence.table

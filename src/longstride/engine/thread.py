@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
-from longstride.loading.model import Model
 from longstride.engine.request import Request
 from longstride.engine.sequence import Listener, Sequence
 from longstride.engine.step import Engine
 from longstride.errors import GenerationError, LongstrideError
+from longstride.loading.model import Model
 
 
 class EngineThread:

@@ -2,13 +2,13 @@
 
 from longstride.engine.request import Request
 from longstride.engine.results import FinishReason
-from longstride.sampling.grammar import Guide
+from longstride.sampling.grammar import Constraint
 from longstride.text import TextStream, Tokenizer
 from longstride.text.reasoning import Phase, ReasoningText
 
 
 class Transcript:
-    def __init__(self, request: Request, tokenizer: Tokenizer, guide: Guide | None) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, constraint: Constraint | None) -> None:
         params = request.params
         self.content: list[str] = []  # each of the two has an entry for every token
         self.reasoning: list[str] = []
@@ -16,7 +16,7 @@ class Transcript:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self._request = request
-        self._guide = guide
+        self._constraint = constraint
         self._stop_tokens = frozenset(params.stop_token_ids or ())
         self._min_tokens = params.min_tokens or 0
         starts_text = request.starts_text and not params.constrained  # a grammar has judged every byte
@@ -27,10 +27,10 @@ class Transcript:
         self._reasoning_text = ReasoningText(request.style.label if request.style else "")
 
     def add(self, token: int) -> None:
-        guide, content, reasoning = self._guide, "", ""
+        constraint, content, reasoning = self._constraint, "", ""
         if token in self._stop_tokens:
             self.stop_reason = token
-        elif (part := guide.accept(token) if guide else Phase.CONTENT) is Phase.CONTENT:
+        elif (part := constraint.accept(token) if constraint else Phase.CONTENT) is Phase.CONTENT:
             content = self._stream.push(token, may_stop=len(self.content) >= self._min_tokens)
             self.stop_reason = self._stream.stopped_by
         else:
@@ -43,8 +43,8 @@ class Transcript:
         if self.stop_reason is not None:
             # Under a grammar, "stop" promises a whole answer. A stop string may have cut some of it off.
             cut = isinstance(self.stop_reason, str) and self._request.params.constrained
-            self.finish("length" if cut or (guide and not guide.may_end) else "stop")
-        elif guide and guide.must_end:
+            self.finish("length" if cut or (constraint and not constraint.may_end) else "stop")
+        elif constraint and constraint.must_end:
             self.finish("stop")
         elif len(self.content) == self._request.max_tokens:
             self.finish("length")

@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.cache import PagePool
-from longstride.speculation.drafters import ROOT, DraftTree
 from longstride.engine.sequence import Sequence
 from longstride.graph import Span
+from longstride.speculation.drafters import ROOT, DraftTree
 
 
 class Work:

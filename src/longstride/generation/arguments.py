@@ -7,12 +7,12 @@ from dataclasses import dataclass, fields, replace
 from types import SimpleNamespace
 from typing import Any
 
-from longstride.loading.model import BAN, Model
 from longstride.errors import RequestError
 from longstride.generation.unsupported import refuse_unless_idle
 from longstride.generation.values import ArgumentTypeError, loaded_torch, plain, token_id, token_ids
+from longstride.loading.model import BAN, Model
 from longstride.sampling import SamplingParams
-from longstride.sampling.picker import check_token_ids
+from longstride.sampling.sampler import check_token_ids
 
 # transformers' defaults, for what neither the caller nor the model's generation_config.json sets.
 _DEFAULT_NEW_TOKENS = 20

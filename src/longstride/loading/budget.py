@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from longstride.cache import PAGE_SLOTS, pages_for
-from longstride.loading.options import EngineOptions
 from longstride.errors import OptionError
+from longstride.loading.options import EngineOptions
 from longstride.machine import format_size
 
 _WORKING_BYTES = 256 << 20  # activations, logits and the interpreter's growth
 _DEFAULT_CONTEXTS = 8  # a cache for more than this many full contexts would rarely be hit
-_MOST_STATES = 96
-_MOST_WINDOWS = 64
+_MAX_STATES = 96
+_MAX_WINDOWS = 64
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ def fit(
     share = left // 8 if cache_bytes is None else cache_bytes // 3
     # A context that was asked for comes first, and so does one page.
     share = min(share, (cache_bytes or left) - (context_bytes if options.context else bytes_for(1)))
-    states = max(1, min(share // state_bytes, _MOST_STATES)) if state_bytes else 0
+    states = max(1, min(share // state_bytes, _MAX_STATES)) if state_bytes else 0
     further = max(0, share - states * state_bytes) // window_page_bytes if window_page_bytes else 0
-    further = min(further, (_MOST_WINDOWS - 1) * most_window_pages)
+    further = min(further, (_MAX_WINDOWS - 1) * most_window_pages)
     if cache_bytes is None:
         set_aside = states * state_bytes + further * window_page_bytes
         left -= set_aside

@@ -8,6 +8,18 @@ from functools import partial
 
 from longstride import machine
 from longstride.cache import PagePool
+from longstride.engine.scheduler import Limits
+from longstride.engine.step import Engine
+from longstride.errors import OptionError
+from longstride.graph import Program, packed_bytes
+from longstride.loading import budget
+from longstride.loading.model import DraftModel, Model
+from longstride.loading.options import EngineOptions
+from longstride.loading.recording import Recording, record_model
+from longstride.models import text_config
+from longstride.sampling import SamplingDefaults
+from longstride.sampling.grammar import GrammarCompiler
+from longstride.speculation.costs import StepCosts
 from longstride.speculation.drafters import (
     CallableDrafter,
     Drafter,
@@ -18,20 +30,8 @@ from longstride.speculation.drafters import (
     PredictionDrafter,
     RecycleDrafter,
 )
-from longstride.loading import budget
-from longstride.speculation.costs import StepCosts
-from longstride.loading.model import DraftModel, Model
-from longstride.loading.options import EngineOptions
 from longstride.speculation.planner import Planner
-from longstride.loading.recording import Recording, record_model
-from longstride.engine.scheduler import Limits
 from longstride.speculation.speculator import Speculator
-from longstride.engine.step import Engine
-from longstride.errors import OptionError
-from longstride.graph import Program, packed_bytes
-from longstride.models import text_config
-from longstride.sampling import SamplingDefaults
-from longstride.sampling.grammar import GrammarCompiler
 from longstride.text.reasoning import ReasoningStyle
 
 

@@ -9,8 +9,8 @@ from longstride.engine.request import Request
 from longstride.errors import RequestError
 from longstride.graph import Program
 from longstride.sampling import SamplingDefaults, SamplingParams
-from longstride.sampling.grammar import Constraint, GrammarCompiler, constraint_of
-from longstride.sampling.picker import check_token_ids
+from longstride.sampling.grammar import GrammarCompiler, GrammarSource, grammar_source
+from longstride.sampling.sampler import check_token_ids
 from longstride.text import Tokenizer
 from longstride.text.reasoning import Phase, ReasoningStyle
 
@@ -50,7 +50,7 @@ class Model:
         *,
         starts_text: bool = False,
         cache_salt: str | None = None,
-        tool_grammar: Constraint | None = None,
+        tool_grammar: GrammarSource | None = None,
         tool_markers: Iterable[str] = (),
     ) -> Request:
         """Checks a prompt of token ids and its parameters, so that the engine meets no bad input.
@@ -81,7 +81,7 @@ class Model:
         check_token_ids(tokens, self.program.vocabulary, "prompt")
         assert params.seed is not None
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        constraint = tool_grammar or constraint_of(params)
+        constraint = tool_grammar or grammar_source(params)
         style = self.reasoning_style if starts_text else None
         return Request(
             tokens,

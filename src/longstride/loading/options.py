@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from longstride import _native, machine
-from longstride.speculation.drafters import DraftFunction
 from longstride.errors import OptionError
+from longstride.speculation.drafters import DraftFunction
 
 # In the order that they run, after users' own. The last four build on the guesses of those before them.
 _BUILT_IN_DRAFTERS = ("lookup", "prediction", "recycle", "grammar", "mtp", "model")

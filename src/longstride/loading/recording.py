@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longstride.checkpoints import Checkpoint, Config, open_checkpoint
-from longstride.loading.options import EngineOptions
 from longstride.errors import ModelError, OptionError
 from longstride.graph import Graph, Value, Weights
+from longstride.loading.options import EngineOptions
 from longstride.models import (
     Architecture,
     Head,

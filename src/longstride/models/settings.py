@@ -5,7 +5,7 @@ from collections.abc import Collection
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
 
-_MOST_LAYERS = 4096
+_MAX_LAYERS = 4096
 
 
 def text_config(config: Config) -> Config:
@@ -16,8 +16,8 @@ def text_config(config: Config) -> Config:
 def layer_kinds(config: Config, usual: str, full_every: int, default_layers: int | None = None) -> list[str]:
     """What `layer_types` says of each layer; without it, `usual` but for every so many."""
     layers = _integer(config, "num_hidden_layers", default_layers)
-    if layers > _MOST_LAYERS:
-        raise ModelError(f"{config.source}: {layers} layers are more than the {_MOST_LAYERS} supported.")
+    if layers > _MAX_LAYERS:
+        raise ModelError(f"{config.source}: {layers} layers are more than the {_MAX_LAYERS} supported.")
     kinds = config.texts("layer_types")
     if kinds is None:
         return [usual if (index + 1) % full_every else "full_attention" for index in range(layers)]

@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 
-from longstride.server.backend import Arguments, CallEnded, Event, Finished, Text, Thought
 from longstride.protocols.fields import Json
 from longstride.protocols.reply import Part, Reply
+from longstride.server.backend import Arguments, CallEnded, Event, Finished, Text, Thought
 
 
 class BlocksReply(Reply):

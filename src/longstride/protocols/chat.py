@@ -5,6 +5,13 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from longstride.errors import RequestError
+from longstride.protocols import conversation, tools
+from longstride.protocols.choices import ChoicesBody, ChoicesReply
+from longstride.protocols.conversation import Content
+from longstride.protocols.fields import Fields, Items, Json, Unsupported, by_type
+from longstride.protocols.generation import TokenCount, TopLogprobs
+from longstride.protocols.reply import Choice, token_logprobs
+from longstride.protocols.tools import EarlierArguments, Function, Mode, Offer, Tools
 from longstride.server.backend import (
     Arguments,
     CallBegun,
@@ -17,13 +24,6 @@ from longstride.server.backend import (
     Text,
     Thought,
 )
-from longstride.protocols import conversation, tools
-from longstride.protocols.choices import ChoicesBody, ChoicesReply
-from longstride.protocols.conversation import Content
-from longstride.protocols.fields import Fields, Json, Several, Unsupported, by_type
-from longstride.protocols.generation import TokenCount, TopLogprobs
-from longstride.protocols.reply import Choice, token_logprobs
-from longstride.protocols.tools import EarlierArguments, Function, Mode, Offer, Tools
 
 
 class FunctionTool(Fields):
@@ -78,7 +78,7 @@ class Message(Fields):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: Several[Call] | None = None
+    tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
 
 
@@ -87,7 +87,7 @@ class ChatFields(Fields):
 
     unsupported: ClassVar[Unsupported] = {"functions": ([],)}
 
-    messages: Annotated[Several[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
     chat_template_kwargs: Json = Field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -5,14 +5,14 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from longstride.server import limits
-from longstride.server.backend import Event, Finished, Started
-from longstride.server.errors import ApiError
 from longstride.protocols.errors import openai_error
 from longstride.protocols.fields import Fields, Json
 from longstride.protocols.formats import Format, ResponseFormat
 from longstride.protocols.generation import GenerationBody, StopStrings
 from longstride.protocols.reply import Choice, Reply
+from longstride.server import limits
+from longstride.server.backend import Event, Finished, Started
+from longstride.server.errors import ApiError
 
 
 class StreamOptions(Fields):

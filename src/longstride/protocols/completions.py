@@ -5,11 +5,11 @@ from typing import Annotated, ClassVar
 
 from pydantic import PlainValidator
 
-from longstride.server.backend import Event, Prompt, Query, RawText, ScoredToken, Started, Text
 from longstride.protocols.choices import ChoicesBody, ChoicesReply, StreamOptions
 from longstride.protocols.fields import Json, Unsupported
 from longstride.protocols.generation import TokenCount, TopLogprobs
 from longstride.protocols.reply import Choice
+from longstride.server.backend import Event, Prompt, Query, RawText, ScoredToken, Started, Text
 
 
 def _is_prompt(value: object) -> bool:

@@ -5,8 +5,8 @@ from itertools import groupby, takewhile
 from typing import Annotated, Any, Literal, Protocol
 
 from longstride.errors import RequestError
+from longstride.protocols.fields import Fields, Items, Json, string_as
 from longstride.server.backend import Chat
-from longstride.protocols.fields import Fields, Json, Several, string_as
 from longstride.text.tools import Tool
 
 # Some coding agents open the system prompt with this line. It changes on each request, so with it the
@@ -19,7 +19,7 @@ class TextPart(Fields):
     text: str
 
 
-Content = Annotated[Several[TextPart], string_as(lambda text: {"type": "text", "text": text})]
+Content = Annotated[Items[TextPart], string_as(lambda text: {"type": "text", "text": text})]
 
 
 class _HasText(Protocol):

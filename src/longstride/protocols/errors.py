@@ -1,7 +1,7 @@
 """Each vendor's shape for an error."""
 
-from longstride.server.errors import ApiError
 from longstride.protocols.fields import Json
+from longstride.server.errors import ApiError
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",

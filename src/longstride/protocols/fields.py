@@ -22,7 +22,7 @@ Unsupported: TypeAlias = Mapping[str, tuple[object, ...]]
 T = TypeVar("T")
 
 # Without fail_fast, a million wrong items would make a million errors.
-Several = Annotated[list[T], Field(fail_fast=True)]
+Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 def string_as(wrap: Callable[[str], object]) -> BeforeValidator:

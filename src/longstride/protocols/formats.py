@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from longstride.protocols.fields import Fields, Json, Several, Unsupported
+from longstride.protocols.fields import Fields, Items, Json, Unsupported
 
 
 class Format(NamedTuple):
@@ -53,7 +53,7 @@ class StructuredOutputs(Fields):
     definition: object = Field(None, alias="json")  # a schema or its text, for SamplingParams to check
     json_object: bool = False
     regex: str | None = None
-    choice: Several[str] | None = None
+    choice: Items[str] | None = None
     grammar: str | None = None
 
     def formats(self) -> list[Format]:

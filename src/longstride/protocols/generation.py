@@ -6,18 +6,18 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from longstride.errors import RequestError
+from longstride.protocols.fields import Body, Items, Unsupported, string_as
+from longstride.protocols.formats import Format, StructuredOutputs
+from longstride.protocols.reply import Reply
 from longstride.sampling import SamplingParams
 from longstride.server import limits
 from longstride.server.backend import Prompt, Query, Started, ToolUse
 from longstride.server.errors import ApiError
-from longstride.protocols.fields import Body, Several, Unsupported, string_as
-from longstride.protocols.formats import Format, StructuredOutputs
-from longstride.protocols.reply import Reply
 
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 StopStrings = Annotated[
-    Several[Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]],
+    Items[Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]],
     Field(max_length=limits.STOP_STRINGS),
     string_as(str),
 ]
@@ -64,7 +64,7 @@ class GenerationBody(Body):
     presence_penalty: float | None = None
     seed: int | None = None
     min_tokens: int | None = None
-    stop_token_ids: Annotated[Several[int], Field(max_length=limits.STOP_TOKENS)] | None = None
+    stop_token_ids: Annotated[Items[int], Field(max_length=limits.STOP_TOKENS)] | None = None
     ignore_eos: bool = False
     speculate: bool = True
 

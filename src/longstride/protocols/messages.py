@@ -5,14 +5,14 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from longstride.errors import RequestError
-from longstride.server.backend import Chat, Query, Started
 from longstride.protocols import conversation, tools
 from longstride.protocols.conversation import Content, TextPart
-from longstride.protocols.fields import Body, Fields, Json, Several, Unsupported, by_type, string_as
+from longstride.protocols.fields import Body, Fields, Items, Json, Unsupported, by_type, string_as
 from longstride.protocols.formats import Format, json_format
 from longstride.protocols.generation import GenerationBody, StopStrings, TokenCount
 from longstride.protocols.messages_reply import MessagesReply
 from longstride.protocols.tools import Mode, Offer, ToolName, Tools
+from longstride.server.backend import Chat, Query, Started
 from longstride.text.tools import Tool
 
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -51,7 +51,7 @@ Block = Annotated[
 
 class Message(Fields):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[Several[Block], string_as(lambda text: {"type": "text", "text": text})]
+    content: Annotated[Items[Block], string_as(lambda text: {"type": "text", "text": text})]
 
     def messages(self) -> list[Json]:
         """Each result is a message of its own, before whatever the user added to them."""
@@ -101,7 +101,7 @@ class CountTokensBody(Body):
     unsupported: ClassVar[Unsupported] = {"mcp_servers": ([],), "container": ()}
     spelling: ClassVar = {"prompt": "messages", "template_kwargs": "chat_template_kwargs"}
 
-    messages: Annotated[Several[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
     system: Content = Field(default_factory=list)
     thinking: Thinking | None = None
     tools: Tools[CustomTool] = Field(default_factory=list)

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from longstride.server.backend import Started
-from longstride.server.errors import ApiError
 from longstride.protocols.blocks import BlocksReply
 from longstride.protocols.errors import anthropic_error
 from longstride.protocols.fields import Json
 from longstride.protocols.reply import Part
+from longstride.server.backend import Started
+from longstride.server.errors import ApiError
 
 _SIGNATURE = "unsigned"  # nothing checks it, but some clients drop thinking that has none
 _DELTAS = {

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from longstride.protocols.fields import Json
 from longstride.server.backend import (
     Arguments,
     CallBegun,
@@ -18,7 +19,6 @@ from longstride.server.backend import (
     Thought,
 )
 from longstride.server.errors import ApiError
-from longstride.protocols.fields import Json
 
 
 @dataclass

@@ -5,13 +5,13 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from longstride.server.backend import Query, Started
 from longstride.protocols import conversation, tools
-from longstride.protocols.fields import Fields, Json, Several, Unsupported, by_type, string_as
+from longstride.protocols.fields import Fields, Items, Json, Unsupported, by_type, string_as
 from longstride.protocols.formats import Format, json_format
 from longstride.protocols.generation import GenerationBody, TokenCount, TopLogprobs
 from longstride.protocols.responses_reply import ResponsesReply
 from longstride.protocols.tools import EarlierArguments, Function, Mode, Offer, Tools
+from longstride.server.backend import Query, Started
 
 
 class Part(Fields):
@@ -19,7 +19,7 @@ class Part(Fields):
     text: str
 
 
-Content = Annotated[Several[Part], string_as(lambda text: {"type": "input_text", "text": text})]
+Content = Annotated[Items[Part], string_as(lambda text: {"type": "input_text", "text": text})]
 
 
 class Message(Fields):
@@ -34,8 +34,8 @@ class ReasoningPart(Fields):
 
 class ReasoningItem(Fields):
     type: Literal["reasoning"]
-    content: Several[ReasoningPart] = Field(default_factory=list)
-    summary: Several[ReasoningPart] = Field(default_factory=list)
+    content: Items[ReasoningPart] = Field(default_factory=list)
+    summary: Items[ReasoningPart] = Field(default_factory=list)
 
 
 class Call(Fields):
@@ -113,11 +113,11 @@ class ResponsesBody(GenerationBody):
     spelling: ClassVar = {"prompt": "input", "messages": "input", "template_kwargs": "chat_template_kwargs"}
 
     input: Annotated[
-        Several[Item], Field(min_length=1), string_as(lambda text: {"role": "user", "content": text})
+        Items[Item], Field(min_length=1), string_as(lambda text: {"role": "user", "content": text})
     ]
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
-    include: Several[str] = Field(default_factory=list)
+    include: Items[str] = Field(default_factory=list)
     top_logprobs: TopLogprobs = 0
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()

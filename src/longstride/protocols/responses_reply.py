@@ -4,11 +4,11 @@ import time
 from itertools import count
 from typing import Any
 
-from longstride.server.backend import Started
-from longstride.server.errors import ApiError
 from longstride.protocols.blocks import BlocksReply
 from longstride.protocols.fields import Json
 from longstride.protocols.reply import Part, token_logprobs
+from longstride.server.backend import Started
+from longstride.server.errors import ApiError
 
 _ITEM_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 

@@ -5,15 +5,15 @@ from typing import ClassVar
 from pydantic import Field
 
 from longstride.errors import RequestError
-from longstride.server.backend import Prompt, RawText
 from longstride.protocols.chat import ChatFields, Message
-from longstride.protocols.fields import Body, Several
+from longstride.protocols.fields import Body, Items
+from longstride.server.backend import Prompt, RawText
 
 
 class TokenizeBody(ChatFields, Body):
     spelling: ClassVar = {"template_kwargs": "chat_template_kwargs"}
 
-    messages: Several[Message] = Field(default_factory=list)
+    messages: Items[Message] = Field(default_factory=list)
     prompt: str | None = None
     add_special_tokens: bool = True
 
@@ -24,4 +24,4 @@ class TokenizeBody(ChatFields, Body):
 
 
 class DetokenizeBody(Body):
-    tokens: Several[int]
+    tokens: Items[int]

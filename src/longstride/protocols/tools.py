@@ -11,9 +11,9 @@ from pydantic import AfterValidator, Field
 from pydantic_core import from_json
 
 from longstride.errors import RequestError
+from longstride.protocols.fields import Fields, Items, Json
 from longstride.server import limits
 from longstride.server.backend import ToolUse
-from longstride.protocols.fields import Fields, Json, Several
 from longstride.text.tools import Tool, check_names
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def _closed(arguments: str) -> str:
 
 ToolName = Annotated[str, AfterValidator(_check_name)]
 EarlierArguments = Annotated[str, AfterValidator(_closed)]
-Tools = Annotated[Several[T], Field(max_length=limits.TOOLS)]
+Tools = Annotated[Items[T], Field(max_length=limits.TOOLS)]
 
 
 class Function(Fields):

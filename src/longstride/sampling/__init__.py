@@ -2,6 +2,6 @@
 
 from longstride.sampling.logprobs import TokenLogprob, read_logprob
 from longstride.sampling.params import SamplingParams
-from longstride.sampling.picker import Picker, SamplingDefaults
+from longstride.sampling.sampler import Sampler, SamplingDefaults
 
-__all__ = ["Picker", "SamplingDefaults", "SamplingParams", "TokenLogprob", "read_logprob"]
+__all__ = ["Sampler", "SamplingDefaults", "SamplingParams", "TokenLogprob", "read_logprob"]

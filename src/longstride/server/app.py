@@ -12,16 +12,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from longstride.server.auth import RequireKey
-from longstride.server.backend import Prompt
-from longstride.server.errors import ApiError
-from longstride.server.exchange import Endpoint, Exchange, error_response, generate, json_response
 from longstride.protocols.chat import ChatBody
 from longstride.protocols.completions import CompletionBody
 from longstride.protocols.fields import Json
 from longstride.protocols.messages import CountTokensBody, MessagesBody
 from longstride.protocols.responses import ResponsesBody
 from longstride.protocols.tokens import DetokenizeBody, TokenizeBody
+from longstride.server.auth import RequireKey
+from longstride.server.backend import Prompt
+from longstride.server.errors import ApiError
+from longstride.server.exchange import Endpoint, Exchange, error_response, generate, json_response
 from longstride.server.service import Service
 
 

@@ -12,13 +12,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from longstride.errors import RequestError
-from longstride.server.backend import Event, Started
-from longstride.server.body import parse_json, read_body
-from longstride.server.errors import ApiError
 from longstride.protocols.errors import error_body
 from longstride.protocols.fields import Body, Json
 from longstride.protocols.generation import GenerationBody
 from longstride.protocols.reply import Reply
+from longstride.server.backend import Event, Started
+from longstride.server.body import parse_json, read_body
+from longstride.server.errors import ApiError
 from longstride.server.service import Service
 
 T = TypeVar("T")

@@ -1,1 +1,1 @@
-"""Speculative decoding: drafters guess tokens, and the planner chooses the guesses that are worth checking."""
+"""Speculative decoding: drafters guess tokens, and the planner chooses those that are worth checking."""

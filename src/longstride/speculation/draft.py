@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from longstride.cache import PagePool, PageTable
-from longstride.speculation.tree import ROOT, DraftTree
 from longstride.errors import GenerationError
-from longstride.sampling import Picker
-from longstride.sampling.grammar import Guide
+from longstride.sampling import Sampler
+from longstride.sampling.grammar import Constraint
+from longstride.speculation.tree import ROOT, DraftTree
 
 
 class DraftSubject(Protocol):
@@ -41,12 +41,12 @@ class DraftSubject(Protocol):
         """What the caller expects the answer to be."""
 
     @property
-    def picker(self) -> Picker:
+    def sampler(self) -> Sampler:
         """For its noise."""
 
     @property
-    def guide(self) -> Guide | None:
-        """The live one: use `Draft.guide_at`, which works on copies."""
+    def constraint(self) -> Constraint | None:
+        """The live one: use `Draft.constraint_at`, which works on copies."""
 
 
 @dataclass(slots=True)
@@ -58,28 +58,30 @@ class Draft:
     max_depth: int  # deeper guesses would pass the request's token limit
     tree: DraftTree = field(default_factory=DraftTree)
     pool: PagePool | None = None  # the model's, for a drafter that works in its cache
-    _guides: dict[int, Guide | None] = field(default_factory=dict)
+    _constraints: dict[int, Constraint | None] = field(default_factory=dict)
     _forced: dict[int, list[int]] = field(default_factory=dict)
 
-    def guide_at(self, node: int) -> Guide | None:
-        """The subject's guide as it would be after `node`. None if it rules the node out."""
-        if node not in self._guides:
-            self._guides[node] = self._follow(node)
-        return self._guides[node]
+    def constraint_at(self, node: int) -> Constraint | None:
+        """The subject's constraint as it would be after `node`. None if it rules the node out."""
+        if node not in self._constraints:
+            self._constraints[node] = self._follow(node)
+        return self._constraints[node]
 
     def forced_at(self, node: int) -> list[int]:
         """The tokens that must follow `node`."""
         if node not in self._forced:
             forced = [] if node == ROOT else self.forced_at(self.tree.parents[node])
-            if len(forced) > 1 and forced[0] == self.tree.tokens[node]:  # inside a run, which needs no guide
+            if (
+                len(forced) > 1 and forced[0] == self.tree.tokens[node]
+            ):  # inside a run, which needs no constraint
                 self._forced[node] = forced[1:]
             else:
-                guide = self.guide_at(node)
-                self._forced[node] = guide.forced_tokens() if guide else []
+                constraint = self.constraint_at(node)
+                self._forced[node] = constraint.forced_tokens() if constraint else []
         return self._forced[node]
 
     def prune(self, floor: float, deadline: float) -> None:
-        """Takes all chance from the guesses that the guide rules out, or that there is no time to put to it.
+        """Takes all chance from the guesses that the constraint rules out, or has no time to judge.
 
         Guesses that it decides either way say nothing about their drafter, so they are not learned from.
         """
@@ -87,7 +89,7 @@ class Draft:
         chances = {ROOT: 1.0}
         for node, parent in enumerate(tree.parents):
             if chances[parent] * tree.likelihoods[node] < floor or (
-                node not in self._guides and node not in self._forced and time.perf_counter() > deadline
+                node not in self._constraints and node not in self._forced and time.perf_counter() > deadline
             ):
                 tree.likelihoods[node] = 0.0
             elif not self._is_legal(node):
@@ -99,22 +101,22 @@ class Draft:
     def _is_legal(self, node: int) -> bool:
         if forced := self.forced_at(self.tree.parents[node]):
             return self.tree.tokens[node] == forced[0]
-        return self.guide_at(node) is not None
+        return self.constraint_at(node) is not None
 
-    def _follow(self, node: int) -> Guide | None:
+    def _follow(self, node: int) -> Constraint | None:
         if node == ROOT:
-            return self.subject.guide and self.subject.guide.copy()
+            return self.subject.constraint and self.subject.constraint.copy()
         parent, tokens = self.tree.parents[node], [self.tree.tokens[node]]
         forced = self.forced_at(parent)
-        while parent not in self._guides:  # back to where a forced run began
+        while parent not in self._constraints:  # back to where a forced run began
             parent, tokens = self.tree.parents[parent], [self.tree.tokens[parent], *tokens]
-        before = self._guides[parent]
+        before = self._constraints[parent]
         if before is None or not (tokens[-1] == forced[0] if forced else before.allows(tokens[-1])):
             return None
-        guide = before.copy()
+        constraint = before.copy()
         try:
             for token in tokens:
-                guide.accept(token)
+                constraint.accept(token)
         except GenerationError:
             return None
-        return guide
+        return constraint

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from longstride.speculation.drafters import Draft, Market
 from longstride.speculation.costs import FETCH_ROWS, StepCosts
+from longstride.speculation.drafters import Draft, StepBudget
 
 _LOWEST_FLOOR = 0.02
 # Now and then a step takes a few more or fewer rows than seem best, or a cost once misjudged would stay so.
@@ -46,7 +46,7 @@ class Planner:
         row_seconds = (self.costs.of_rows(load.rows + 2) - self.costs.of_rows(load.rows)) / 2
         return max(_LOWEST_FLOOR, 0.5 * row_seconds * load.decoding / self.plain_seconds(load))
 
-    def market(self, load: Load) -> Market:
+    def budget(self, load: Load) -> StepBudget:
         costs = self.costs
         fixed = self.plain_seconds(load) - costs.of_rows(load.rows)
         attention = costs.per_key * load.decoding_context / load.decoding
@@ -54,7 +54,9 @@ class Planner:
         def seconds(guesses: int) -> float:
             return fixed + costs.of_rows(load.rows + guesses) + attention * guesses
 
-        return Market(self.floor(load), load.decoding, load.spare_rows, seconds, load.rows > load.decoding)
+        return StepBudget(
+            self.floor(load), load.decoding, load.spare_rows, seconds, load.rows > load.decoding
+        )
 
     def plan(self, drafts: Sequence[Draft], load: Load, max_nodes: int) -> Plan:
         """Ranks all sequences' nodes, and takes the count with the most expected tokens a second.

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 
 from longstride import _native
 from longstride.cache import PagePool
-from longstride.speculation.drafters import ROOT, Draft, Drafter, DraftSubject, DraftTree, Market
-from longstride.speculation.planner import Load, Planner
 from longstride.engine.sequence import Sequence
 from longstride.engine.work import Work
+from longstride.speculation.drafters import ROOT, Draft, Drafter, DraftSubject, DraftTree, StepBudget
+from longstride.speculation.planner import Load, Planner
 
 _log = logging.getLogger("longstride")
 
 _ALLOWANCE = 0.02  # of a plain step: the most that a useless drafter can cost in the long run
 _FIRST_CREDIT_STEPS = 3
-_MOST_CREDIT_STEPS = 10
+_MAX_CREDIT_STEPS = 10
 # A huge grammar is slow to copy. Pruning stops after this share of a plain step, or this long if more.
 _PRUNING_SHARE = 0.05
 _PRUNING_SECONDS = 0.002
@@ -64,20 +64,20 @@ class Speculator:
             Draft(work.sequence, self._max_nodes, work.sequence.tokens_left - 1, pool=pool)
             for work in willing
         ]
-        plain, market = self.planner.plain_seconds(load), self.planner.market(load)
+        plain, budget = self.planner.plain_seconds(load), self.planner.budget(load)
         for account in self._accounts:
-            account.credit = min(account.credit + _ALLOWANCE * plain, _MOST_CREDIT_STEPS * plain)
+            account.credit = min(account.credit + _ALLOWANCE * plain, _MAX_CREDIT_STEPS * plain)
             account.working = account.credit > 0
             if account.working:
-                _call(account, account.drafter.prepare, drafts, market)
+                _call(account, account.drafter.prepare, drafts, budget)
                 start = time.perf_counter()
-                _call(account, account.drafter.propose, drafts, market)
+                _call(account, account.drafter.propose, drafts, budget)
                 account.credit -= time.perf_counter() - start
 
         deadline = time.perf_counter() + max(_PRUNING_SHARE * plain, _PRUNING_SECONDS)
         for draft in drafts:
-            if draft.subject.guide and draft.subject.guide.needs_mask:
-                draft.prune(market.floor, deadline)
+            if draft.subject.constraint and draft.subject.constraint.needs_mask:
+                draft.prune(budget.floor, deadline)
 
         plan = self.planner.plan(drafts, load, self._max_nodes)
         for account in self._accounts:
@@ -129,19 +129,22 @@ class Speculator:
 
 
 def _call(
-    account: _Account, method: Callable[[list[Draft], Market], None], drafts: list[Draft], market: Market
+    account: _Account,
+    method: Callable[[list[Draft], StepBudget], None],
+    drafts: list[Draft],
+    budget: StepBudget,
 ) -> None:
     if account.dropped_for:
         drafts = [draft for draft in drafts if draft.subject not in account.dropped_for]
     try:
         if drafts:
-            method(drafts, market)
+            method(drafts, budget)
     except _FAULTS as error:
         if len(drafts) == 1:
             account.drop(drafts[0].subject, error)
             return
         for draft in drafts:  # find whose fault it was
-            _call(account, method, [draft], market)
+            _call(account, method, [draft], budget)
         if not any(draft.subject in account.dropped_for for draft in drafts):
             _log.warning(
                 "Drafter '%s' failed on a batch, but on no one request: %r", account.drafter.name, error

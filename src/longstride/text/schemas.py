@@ -106,7 +106,7 @@ class _Finiteness:
     What this cannot follow counts as finite, and is left for llguidance to judge.
     """
 
-    _MOST_ROUNDS = 16
+    _MAX_ROUNDS = 16
 
     def __init__(self, root: Mapping[str, Any]) -> None:
         self._root = root
@@ -116,7 +116,7 @@ class _Finiteness:
 
     def holds(self) -> bool:
         """A subschema counts as endless until it is shown finite, which may then show others to be."""
-        for _ in range(self._MOST_ROUNDS):
+        for _ in range(self._MAX_ROUNDS):
             known, self._entered = len(self._finite), set()
             if self._check(self._root):
                 return True

@@ -11,11 +11,11 @@ import tokenizers
 
 from longstride.checkpoints import Checkpoint, GgufCheckpoint
 from longstride.errors import RequestError
+from longstride.text.detokenizer import Detokenizer
 from longstride.text.files import read_folder
 from longstride.text.gguf_tokenizer import read_gguf
 from longstride.text.guard import SpecialTokenGuard, new_marker
 from longstride.text.messages import check_text, check_tools, map_strings, normalise_messages
-from longstride.text.spelling import Spelling
 from longstride.text.template import ChatTemplate
 
 # Some publishers leave role markers of this shape unflagged, though a message could forge a turn with one.
@@ -39,7 +39,7 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
-        self._spelling = Spelling(backend)
+        self._detokenizer = Detokenizer(backend)
         added = backend.get_added_tokens_decoder()
         self._special_texts = {token: entry.content for token, entry in added.items() if entry.special}
         self._bytes: dict[int, bytes] = {}
@@ -61,7 +61,7 @@ class Tokenizer:
         )
         self.has_chat_template = self._template is not None
         self.tool_template_source = self._template.tool_source if self._template else ""
-        self.strips_leading_space = self._spelling.strips_leading_space
+        self.strips_leading_space = self._detokenizer.strips_leading_space
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "Tokenizer":
@@ -141,7 +141,7 @@ class Tokenizer:
             if token in self._special_texts:
                 data = self._special_texts[token].encode()
             else:
-                data = self._spelling.bytes_of(self._backend.id_to_token(token) or "")
+                data = self._detokenizer.bytes_of(self._backend.id_to_token(token) or "")
             self._bytes[token] = data
         return data
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Protocol
 
 from longstride.cases import Case
+from longstride.errors import LongstrideError, OptionError
 from longstride.loading.options import EngineOptions
 from longstride.loading.recording import Target, open_target
-from longstride.errors import LongstrideError, OptionError
 from longstride.models import trained_head
 from longstride.training.budget import Budget
 from longstride.training.folder import HeadFolder

@@ -6,15 +6,15 @@ from dataclasses import replace
 from itertools import takewhile
 
 from longstride.cases import Case
-from longstride.loading.model import Model
 from longstride.engine.request import Request
 from longstride.errors import RequestError
+from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
 from longstride.training.samples import CANDIDATES
 
 _ROUNDS = 4  # answers to each of the user's prompts
 _HELD_OUT_EVERY = 8
-_MOST_HELD_OUT = 32
+_MAX_HELD_OUT = 32
 _PROMPT_TOKENS = 128
 _ANSWER_TOKENS = 256
 
@@ -98,7 +98,7 @@ def _unanswered(case: Case) -> Case:
 
 
 def _is_held_out(number: int) -> bool:
-    return number % _HELD_OUT_EVERY == 0 and number < _HELD_OUT_EVERY * _MOST_HELD_OUT
+    return number % _HELD_OUT_EVERY == 0 and number < _HELD_OUT_EVERY * _MAX_HELD_OUT
 
 
 def _plain(*, temperature: float, seed: int, max_tokens: int) -> SamplingParams:

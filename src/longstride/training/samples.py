@@ -14,7 +14,7 @@ from longstride.errors import LongstrideError
 from longstride.training.files import write_atomically
 
 CANDIDATES = 8
-MOST_ROWS = 512  # of one sample: a long prompt loses its start
+MAX_ROWS = 512  # of one sample: a long prompt loses its start
 
 _FILE_ROWS = 4096
 _ROW_TENSORS = ("tokens", "states", "candidates")

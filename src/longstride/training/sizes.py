@@ -6,11 +6,11 @@ from pathlib import Path
 from longstride.errors import OptionError
 from longstride.machine import format_size
 from longstride.models.trained_head import HeadShape
-from longstride.training.samples import MOST_ROWS, row_bytes
+from longstride.training.samples import MAX_ROWS, row_bytes
 
 _HEAD_SIZE = 64
 _WINDOW = 256
-_LEAST_ROWS = 8 * MOST_ROWS
+_MIN_ROWS = 8 * MAX_ROWS
 # A checkpoint has up to six floats for each weight, and is on the disk twice while it is replaced.
 _BYTES_FOR_A_WEIGHT = 2 * 6 * 4
 
@@ -28,7 +28,7 @@ def fit_disk(shape: HeadShape, limit: int, folder: Path, rows: int) -> tuple[int
     taken = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     free = taken + shutil.disk_usage(folder).free * 9 // 10
     fixed = weights * _BYTES_FOR_A_WEIGHT
-    least = fixed + max(_LEAST_ROWS, rows) * row_bytes(hidden)
+    least = fixed + max(_MIN_ROWS, rows) * row_bytes(hidden)
     if least > min(limit, free):
         short = f"--disk is {format_size(limit)}" if least > limit else f"{format_size(free)} is free"
         raise OptionError(f"Training a head for this model needs {format_size(least)} of disk, but {short}.")

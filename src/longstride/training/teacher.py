@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.checkpoints import Tensor
+from longstride.engine.sequence import Sequence
+from longstride.graph import Graph, Span, Value
 from longstride.loading.load import make_engine, pack_model
 from longstride.loading.options import EngineOptions
 from longstride.loading.recording import Target, record_passes
-from longstride.engine.sequence import Sequence
-from longstride.graph import Graph, Span, Value
 
 _STATES = "teacher.states"
 

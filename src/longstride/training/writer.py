@@ -8,13 +8,13 @@ from longstride.engine.request import Request
 from longstride.engine.results import Piece
 from longstride.engine.sequence import Failure, Sequence
 from longstride.training.prompts import Prompts, shared_start
-from longstride.training.samples import CANDIDATES, MOST_ROWS, Sample, SampleStore
+from longstride.training.samples import CANDIDATES, MAX_ROWS, Sample, SampleStore
 from longstride.training.teacher import Teacher
 
 _BATCH = 32  # past this, rows are no cheaper, and more answers are cut short at the end
 _WHOLE_EVERY = 8  # samples, of which one keeps the opening that all share
-_LEAST_ROWS = 6  # for a few steps of drafting
-_MOST_TRIES = 512  # at the first usable samples. None past the 256th is held out
+_MIN_ROWS = 6  # for a few steps of drafting
+_MAX_TRIES = 512  # at the first usable samples. None past the 256th is held out
 
 
 @dataclass
@@ -32,7 +32,7 @@ class SampleWriter:
         self._running: dict[int, _Running] = {}  # by the sample's number
         self._written: list[tuple[int, list[int] | None]] = []  # prompts that await their answers
         self._next = store.next_number
-        self._last_try = self._next + _MOST_TRIES
+        self._last_try = self._next + _MAX_TRIES
 
     def step(self) -> bool:
         """False once the store is full, or it is plain that the model will not fill it."""
@@ -56,7 +56,7 @@ class SampleWriter:
         to_come = (
             self._prompts.is_held_out(number)
             for number, running in self._running.items()
-            if running.candidates and running.sequence.cursor >= running.sequence.prompt_length + _LEAST_ROWS
+            if running.candidates and running.sequence.cursor >= running.sequence.prompt_length + _MIN_ROWS
         )
         return self._store.usable(*to_come)
 
@@ -70,7 +70,7 @@ class SampleWriter:
         self._store.save()
 
     def _has_room(self) -> bool:
-        return self._store.rows + (len(self._running) + 1) * MOST_ROWS <= self._most_rows
+        return self._store.rows + (len(self._running) + 1) * MAX_ROWS <= self._most_rows
 
     def _has_hope(self) -> bool:
         return self._next < self._last_try or self._store.usable()
@@ -102,9 +102,9 @@ class SampleWriter:
         held_out = self._prompts.is_held_out(number)
         whole = held_out or number % _WHOLE_EVERY == 0
         opening = 0 if whole else len(shared_start(self._prompts.opening, sequence.tokens))
-        first = max(0, opening - 1, sequence.cursor - MOST_ROWS)
+        first = max(0, opening - 1, sequence.cursor - MAX_ROWS)
         states = self._teacher.states(sequence, first)
-        if len(states) < _LEAST_ROWS:
+        if len(states) < _MIN_ROWS:
             return
         candidates = np.full((len(sequence.tokens), CANDIDATES), -1, np.int32)
         for row, tokens in enumerate(answer, sequence.prompt_length - 1):

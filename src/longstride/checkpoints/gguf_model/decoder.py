@@ -19,7 +19,7 @@ ROPE_DIVISORS = "rope_freqs.weight"
 _IN_LAYER = re.compile(r"blk\.(\d{1,6})\.(.+)", re.ASCII)
 _OF_EXPERT = re.compile(r"(\w+)\.(\d+)\.weight", re.ASCII)
 _EXPERTS = re.compile(r"ffn_(gate|up|gate_up|down)_exps\.weight")
-_MOST_TENSORS = 1 << 18
+_MAX_TENSORS = 1 << 18
 
 _T = TypeVar("_T")
 
@@ -195,8 +195,8 @@ class Decoder:
                     part_name = f"blk.{match[1]}.{part}.{name.rpartition('.')[2]}"
                     if part_name in tensors or part_name in self.stored.tensors:
                         raise self.error(f"it has both '{name}' and '{part_name}'")
-                    if len(tensors) > _MOST_TENSORS:
-                        raise self.error(f"with its experts, it has over {_MOST_TENSORS:,} tensors")
+                    if len(tensors) > _MAX_TENSORS:
+                        raise self.error(f"with its experts, it has over {_MAX_TENSORS:,} tensors")
                     tensors[part_name] = partial(_part, read, slice(end, end + rows))
                     end += rows
             if not end:

@@ -15,9 +15,9 @@ MAGIC = b"GGUF"
 ARCHITECTURE = "general.architecture"
 
 # A large file could back any count, so these bound the memory. Gemma 4 has 16 MB and 1.3 million values.
-_MOST_BYTES = 128 << 20
-_MOST_VALUES = 1 << 22
-_MOST_ENTRIES = 1 << 16  # keys, and likewise tensors
+_MAX_BYTES = 128 << 20
+_MAX_VALUES = 1 << 22
+_MAX_ENTRIES = 1 << 16  # keys, and likewise tensors
 
 _UINT32, _FLOAT32, _STRING, _ARRAY, _UINT64 = 4, 6, 8, 9, 10
 _NUMBERS = {
@@ -86,8 +86,8 @@ class _Reader:
         self.position = 0
         self._data = data
         self._source = source
-        self._end = min(len(data), _MOST_BYTES)
-        self._values_left = _MOST_VALUES
+        self._end = min(len(data), _MAX_BYTES)
+        self._values_left = _MAX_VALUES
 
     def damaged(self, fault: str) -> ModelError:
         return ModelError(f"{self._source} is truncated or damaged ({fault}). Download it again.")
@@ -102,7 +102,7 @@ class _Reader:
         if version not in (2, 3):
             raise ModelError(f"{self._source} is GGUF version {version}. Longstride reads versions 2 and 3.")
         tensors, keys = self._number(_UINT64), self._number(_UINT64)
-        if max(tensors, keys) > _MOST_ENTRIES:
+        if max(tensors, keys) > _MAX_ENTRIES:
             raise self.damaged(f"it claims {tensors:,} tensors and {keys:,} keys")
         return tensors, keys
 
@@ -142,7 +142,7 @@ class _Reader:
         kind, count = self._number(_UINT32), self._number(_UINT64)
         self._values_left -= count
         if self._values_left < 0:
-            raise self.damaged(f"an array claims {count:,} values, and a header may hold {_MOST_VALUES:,}")
+            raise self.damaged(f"an array claims {count:,} values, and a header may hold {_MAX_VALUES:,}")
         if kind == _STRING:
             return self._strings(count)
         layout = self._layout(kind)
@@ -177,5 +177,5 @@ class _Reader:
         return self._data[start : self.position]
 
     def _overrun(self) -> ModelError:
-        bound = "the end of the file" if self._end == len(self._data) else f"{_MOST_BYTES >> 20} MiB"
+        bound = "the end of the file" if self._end == len(self._data) else f"{_MAX_BYTES >> 20} MiB"
         return self.damaged(f"its header runs past {bound}")

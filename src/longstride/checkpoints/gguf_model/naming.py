@@ -12,7 +12,7 @@ _QUANT = re.compile(
 )
 # Vision encoders and draft heads are published beside the models. macOS leaves a `._` file beside each copy.
 _COMPANION = re.compile(r"mmproj|^(?:mtp-|eagle3-|dflash-|dspark-|\._)", re.IGNORECASE)
-_MOST_LISTED = 40
+_MAX_LISTED = 40
 
 
 def is_gguf(file: str) -> bool:
@@ -97,4 +97,4 @@ def _choices(models: list[str]) -> list[str]:
 
 def _listing(models: list[str]) -> str:
     choices = _choices(models)
-    return ", ".join(choices[:_MOST_LISTED]) + (" and more" if len(choices) > _MOST_LISTED else "")
+    return ", ".join(choices[:_MAX_LISTED]) + (" and more" if len(choices) > _MAX_LISTED else "")

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from longstride.errors import OptionError
 
-_MOST_BYTES = 1 << 18  # ours are about 8 KB
+_MAX_BYTES = 1 << 18  # ours are about 8 KB
 _LARGEST = 1e18
 _PREFIX = "longstride_"
 _NOT_OURS = "This is not a Longstride server"
@@ -90,7 +90,7 @@ class Source:
                 self._check(response.status_code)
                 async for chunk in response.aiter_raw():
                     data += chunk
-                    if len(data) > _MOST_BYTES:
+                    if len(data) > _MAX_BYTES:
                         raise UnreadableError(f"{_NOT_OURS}: /metrics is far too long.")
         except TimeoutError as error:
             raise UnreadableError(f"The server has not answered in {self._timeout:g} s.") from error

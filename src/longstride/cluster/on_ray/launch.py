@@ -20,8 +20,8 @@ from longstride.cluster.on_ray.deployments import bind_engines
 from longstride.cluster.on_ray.fleet import RayFleet
 from longstride.cluster.placement import threads_for
 from longstride.cluster.roster import Roster
-from longstride.loading.options import EngineOptions
 from longstride.errors import LongstrideError, ModelError, OptionError
+from longstride.loading.options import EngineOptions
 
 _POLL_SECONDS = 0.2
 _FREEING_SECONDS = 1  # for the CPUs of a deleted application to show as free

@@ -1,8 +1,8 @@
 """Constrained decoding, on llguidance."""
 
 from longstride.sampling.grammar.compiler import Grammar, GrammarCompiler
-from longstride.sampling.grammar.constraint import Constraint, constraint_of
-from longstride.sampling.grammar.guide import Guide
+from longstride.sampling.grammar.constraint import Constraint
 from longstride.sampling.grammar.masks import MaskFiller
+from longstride.sampling.grammar.source import GrammarSource, grammar_source
 
-__all__ = ["Constraint", "Grammar", "GrammarCompiler", "Guide", "MaskFiller", "constraint_of"]
+__all__ = ["Constraint", "Grammar", "GrammarCompiler", "GrammarSource", "MaskFiller", "grammar_source"]

@@ -12,8 +12,8 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from longstride.errors import GenerationError, RequestError
-from longstride.sampling.grammar.constraint import Constraint
 from longstride.sampling.grammar.endless import is_endless
+from longstride.sampling.grammar.source import GrammarSource
 from longstride.sampling.grammar.vocabulary import grammar_tokenizer
 from longstride.text import Tokenizer
 
@@ -33,47 +33,47 @@ class GrammarCompiler:
     """Thread-safe. Callers that ask for the same grammar at once wait for one compilation."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_tokens: frozenset[int]) -> None:
-        self._source = tokenizer
+        self._model_tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._eos_tokens = sorted(eos_tokens)
         self._tokenizer: LLTokenizer | None = None
         self._building = threading.Lock()
-        self._cache: OrderedDict[Constraint, Future[Grammar]] = OrderedDict()  # least recently used first
+        self._cache: OrderedDict[GrammarSource, Future[Grammar]] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
 
     def marker_token(self, marker: str) -> int | None:
         """The token that a grammar must name by id to allow `marker`; None if it is ordinary text."""
-        token = self._source.token_id(marker)
+        token = self._model_tokenizer.token_id(marker)
         return token if token is not None and self._grammar_tokenizer().is_special_token(token) else None
 
-    def compile(self, constraint: Constraint) -> Grammar:
+    def compile(self, source: GrammarSource) -> Grammar:
         ours: Future[Grammar] = Future()
         with self._lock:
-            future = self._cache.setdefault(constraint, ours)
-            self._cache.move_to_end(constraint)
+            future = self._cache.setdefault(source, ours)
+            self._cache.move_to_end(source)
             while (
                 len(self._cache) > _CACHED_GRAMMARS or sum(len(c.text) for c in self._cache) > _CACHED_BYTES
             ):
                 self._cache.popitem(last=False)
         if future is ours:
             try:
-                ours.set_result(self._compile(constraint))
+                ours.set_result(self._compile(source))
             except BaseException as error:
                 with self._lock:
-                    self._cache.pop(constraint, None)
+                    self._cache.pop(source, None)
                 ours.set_exception(error)
         return future.result()
 
-    def _compile(self, constraint: Constraint) -> Grammar:
-        text = _survives_trial(constraint)
-        if constraint.param == "grammar" and is_endless(text):
-            raise _refusal(constraint, "it recurses without end, so no text matches it")
+    def _compile(self, source: GrammarSource) -> Grammar:
+        text = _survives_trial(source)
+        if source.param == "grammar" and is_endless(text):
+            raise _refusal(source, "it recurses without end, so no text matches it")
         tokenizer = self._grammar_tokenizer()
         matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
         first = matcher.deep_copy()
         first.compute_bitmask()
         if first.is_error():
-            raise _refusal(constraint, first.get_error())
+            raise _refusal(source, first.get_error())
         return Grammar(matcher, tokenizer)
 
     def _grammar_tokenizer(self) -> LLTokenizer:
@@ -85,7 +85,9 @@ class GrammarCompiler:
                         "Constrained output needs an end-of-text token, and this model names none."
                     )
                 try:
-                    self._tokenizer = grammar_tokenizer(self._source, self._vocabulary, self._eos_tokens)
+                    self._tokenizer = grammar_tokenizer(
+                        self._model_tokenizer, self._vocabulary, self._eos_tokens
+                    )
                 except ValueError as error:
                     raise RequestError(
                         f"This model's tokenizer cannot be used with a grammar: {error}"
@@ -93,22 +95,22 @@ class GrammarCompiler:
             return self._tokenizer
 
 
-def _survives_trial(constraint: Constraint) -> str:
+def _survives_trial(source: GrammarSource) -> str:
     script = Path(__file__).with_name("trial.py")
-    command = [sys.executable, "-P", str(script), constraint.format, str(_TRIAL_SECONDS), str(_TRIAL_BYTES)]
+    command = [sys.executable, "-P", str(script), source.format, str(_TRIAL_SECONDS), str(_TRIAL_BYTES)]
     try:
-        trial = subprocess.run(command, input=constraint.text.encode(), capture_output=True, check=False)
+        trial = subprocess.run(command, input=source.text.encode(), capture_output=True, check=False)
     except OSError as error:
         raise GenerationError(f"Cannot start the process that checks grammars: {error}.") from error
     if trial.returncode < 0:
-        raise _refusal(constraint, f"it is too deep or too complex to compile in {_TRIAL_SECONDS} seconds")
+        raise _refusal(source, f"it is too deep or too complex to compile in {_TRIAL_SECONDS} seconds")
     if trial.returncode:
-        raise _refusal(constraint, (trial.stdout or trial.stderr[-300:]).decode(errors="replace"))
+        raise _refusal(source, (trial.stdout or trial.stderr[-300:]).decode(errors="replace"))
     return trial.stdout.decode()
 
 
-def _refusal(constraint: Constraint, reason: str) -> RequestError:
-    return RequestError(f"Cannot enforce {constraint.param}: {brief(reason)}.", constraint.param)
+def _refusal(source: GrammarSource, reason: str) -> RequestError:
+    return RequestError(f"Cannot enforce {source.param}: {brief(reason)}.", source.param)
 
 
 def brief(reason: str) -> str:

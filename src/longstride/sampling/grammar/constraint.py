@@ -1,48 +1,125 @@
-"""A request's constraint, in one form whichever way it was given."""
+"""Follows one answer through its reasoning and its grammar, and says which tokens may come next.
 
-import json
-from dataclasses import dataclass
+The live constraint sees accepted tokens only, and drafters walk copies. Nothing is ever rolled back, so
+grammars that cannot roll back work too, and no guess can leave a trace in an answer.
+"""
 
-from longstride.errors import RequestError
-from longstride.sampling.grammar import gbnf
-from longstride.sampling.params import SamplingParams
-from longstride.text.schemas import for_llguidance
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
 
-MAX_CONSTRAINT_BYTES = 1 << 20
+from longstride.errors import GenerationError
+from longstride.sampling.grammar.compiler import Grammar, brief
+from longstride.text.reasoning import Phase, ReasoningStyle
+
+_GAP_TOKENS = 2
 
 
-@dataclass(frozen=True)
 class Constraint:
-    format: str  # as llguidance's `grammar_from` names it
-    text: str
-    param: str  # the field to blame
+    def __init__(
+        self,
+        grammar: Grammar | None,
+        style: ReasoningStyle | None = None,
+        phase: Phase = Phase.CONTENT,
+        budget: int | None = None,
+    ) -> None:
+        """`budget` is the most tokens of reasoning: after them, only the closing marker is allowed."""
+        self.grammar = grammar
+        self.phase = phase
+        self.slow_seconds: float | None = None  # kept by the mask filler
+        self._style = style
+        self._budget = budget
+        self._in_phase = 0  # tokens since it began
+        self._matcher: LLMatcher | None = None  # copied on first use, so that a queued request holds none
 
-    def __post_init__(self) -> None:
-        try:
-            size = len(self.text.encode())
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"{self.param} holds a lone surrogate, which is not text.", self.param
-            ) from error
-        if size > MAX_CONSTRAINT_BYTES:
-            raise RequestError(
-                f"{self.param} is {size} bytes long; the limit is {MAX_CONSTRAINT_BYTES}.", self.param
-            )
+    def copy(self) -> "Constraint":
+        other = object.__new__(Constraint)  # `copy.copy` takes longer than copying the matcher
+        other.__dict__ = self.__dict__.copy()
+        other._matcher = self._matcher.deep_copy() if self._matcher else None
+        return other
 
+    @property
+    def matcher(self) -> LLMatcher | None:
+        """The grammar's state, if it has a say in the next token."""
+        if self.grammar is None or self.phase is Phase.REASONING:
+            return None
+        if self._matcher is None:
+            self._matcher = self.grammar.matcher.deep_copy()
+        return self._matcher
 
-def constraint_of(params: SamplingParams) -> Constraint | None:
-    if params.json_schema is not None:
-        assert isinstance(params.json_schema, dict)
-        schema = for_llguidance(params.json_schema, "json_schema")
-        return Constraint("json_schema", json.dumps(schema, ensure_ascii=False), "json_schema")
-    if params.regex is not None:
-        return Constraint("regex", params.regex, "regex")
-    if params.choice is not None:
-        # One lexeme, since the parser limits the alternatives of a rule.
-        options = " | ".join(json.dumps(option, ensure_ascii=False) for option in params.choice)
-        options = options.replace("\x7f", "\\u007f")  # JSON leaves it bare, and Lark does not allow that
-        return Constraint("lark", f"start: CHOICE\nCHOICE: {options}", "choice")
-    if params.grammar is not None:
-        lark = Constraint("lark", params.grammar, "grammar")  # its size is checked before it is read
-        return Constraint("gbnf", gbnf.respell(lark.text), "grammar") if gbnf.is_gbnf(lark.text) else lark
-    return None
+    @property
+    def needs_mask(self) -> bool:
+        return self.grammar is not None or self._must_close
+
+    @property
+    def may_end(self) -> bool:
+        """Whether the content so far is whole."""
+        matcher = self.matcher
+        return matcher.is_accepting() if matcher else self.grammar is None
+
+    @property
+    def must_end(self) -> bool:
+        return self.phase is Phase.CONTENT and self._matcher is not None and self._matcher.is_stopped()
+
+    def accept(self, token: int) -> Phase | None:
+        """Moves on. Returns the part that the token belongs to, or None for a marker or the gap."""
+        style = self._style
+        self._in_phase += 1
+        if style is not None and self.phase is not Phase.CONTENT:
+            if self.phase is Phase.REASONING and token != style.closer:
+                return Phase.REASONING
+            if self.phase is Phase.REASONING or (self.phase is Phase.UNDECIDED and token == style.opener):
+                self.phase = Phase.GAP if token == style.closer else Phase.REASONING
+                self._in_phase = 0
+                return None
+            if self.phase is Phase.GAP and token in style.line_ends:
+                self.phase = Phase.GAP if self._in_phase < _GAP_TOKENS else Phase.CONTENT
+                return None
+            self.phase = Phase.CONTENT
+        if matcher := self.matcher:
+            matcher.consume_token(token)
+            self._check()
+        return Phase.CONTENT
+
+    def _check(self) -> None:
+        """A failed matcher allows only the end of text, which would pass for a normal finish."""
+        if self._matcher is not None and self._matcher.is_error():
+            raise GenerationError(f"The grammar failed: {brief(self._matcher.get_error())}.")
+
+    def finish_mask(self, mask: NDArray[np.int32]) -> None:
+        """Completes a mask, in which `matcher`, if there is one, has set the bits of its tokens."""
+        self._check()
+        words = mask.view(np.uint32)
+        if self.phase is Phase.REASONING:
+            words[:] = 0 if self._must_close else 0xFFFFFFFF
+            for token in self.grammar.tokenizer.eos_tokens if self.grammar else ():
+                words[token >> 5] &= ~np.uint32(1 << (token & 31))  # the content is still to come
+        for token in self._markers():
+            words[token >> 5] |= 1 << (token & 31)
+
+    def allows(self, token: int) -> bool:
+        """For drafters: cheaper than a mask, and true also of other spellings of forced text."""
+        if token in self._markers():
+            return True
+        matcher = self.matcher
+        return matcher.validate_tokens([token]) == 1 if matcher else not self._must_close
+
+    def forced_tokens(self) -> list[int]:
+        """What must come next. The mask then holds each of them alone."""
+        if self._must_close:
+            return list(self._markers())
+        matcher = self.matcher
+        return matcher.compute_ff_tokens() if matcher and self.phase is Phase.CONTENT else []
+
+    @property
+    def _must_close(self) -> bool:
+        return self.phase is Phase.REASONING and self._budget is not None and self._in_phase >= self._budget
+
+    def _markers(self) -> tuple[int, ...]:
+        """The tokens that are allowed now whatever the grammar says."""
+        style = self._style
+        if style is None or self.phase is Phase.CONTENT:
+            return ()
+        if self.phase is Phase.GAP:
+            return tuple(style.line_ends)
+        return (style.opener if self.phase is Phase.UNDECIDED else style.closer,)

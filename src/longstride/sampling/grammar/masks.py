@@ -9,11 +9,11 @@ from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_pa
 from numpy.typing import NDArray
 
 from longstride.errors import GenerationError
-from longstride.sampling.grammar.guide import Guide
+from longstride.sampling.grammar.constraint import Constraint
 
 # Every stream waits for the slowest mask. An ordinary one takes well under a millisecond.
 _SLOW_SECONDS = 0.05
-_MOST_OVERRUN_SECONDS = 1.0
+_MAX_OVERRUN_SECONDS = 1.0
 
 
 class MaskFiller:
@@ -22,10 +22,12 @@ class MaskFiller:
         self._threads = threads
         self._executor: LLExecutor | None = None
 
-    def fill(self, guides: Sequence[Guide | None]) -> None:
-        """Starts a mask for each guide, which `take` then gives."""
+    def fill(self, constraints: Sequence[Constraint | None]) -> None:
+        """Starts a mask for each constraint, which `take` then gives."""
         matchers = [
-            (guide, row, matcher) for row, guide in enumerate(guides) if guide and (matcher := guide.matcher)
+            (constraint, row, matcher)
+            for row, constraint in enumerate(constraints)
+            if constraint and (matcher := constraint.matcher)
         ]
         if not matchers:
             return
@@ -36,20 +38,20 @@ class MaskFiller:
             start = time.perf_counter()
             fill_next_token_bitmask_par(self._executor, [(m, row) for _, row, m in together], self._masks)
             if time.perf_counter() - start > _SLOW_SECONDS * len(together):
-                for guide, _, _ in together:  # from now on they are timed one by one
-                    guide.slow_seconds = 0.0
-        for guide, row, matcher in matchers:
+                for constraint, _, _ in together:  # from now on they are timed one by one
+                    constraint.slow_seconds = 0.0
+        for constraint, row, matcher in matchers:
             start = time.thread_time()
             fill_next_token_bitmask(matcher, self._masks, row)
             if (overrun := time.thread_time() - start - _SLOW_SECONDS) > 0:
-                guide.slow_seconds = (guide.slow_seconds or 0.0) + overrun
+                constraint.slow_seconds = (constraint.slow_seconds or 0.0) + overrun
 
-    def take(self, guide: Guide | None, row: int) -> NDArray[np.int32] | None:
-        """The mask of the guide that was at `row`, valid until the next `fill`. None allows every token."""
-        if guide is None or not guide.needs_mask:
+    def take(self, constraint: Constraint | None, row: int) -> NDArray[np.int32] | None:
+        """The mask of the constraint at `row`, valid until the next `fill`. None allows every token."""
+        if constraint is None or not constraint.needs_mask:
             return None
-        if (guide.slow_seconds or 0.0) > _MOST_OVERRUN_SECONDS:
+        if (constraint.slow_seconds or 0.0) > _MAX_OVERRUN_SECONDS:
             raise GenerationError("The grammar is too slow to follow, and was holding up other requests.")
         mask: NDArray[np.int32] = self._masks[row]
-        guide.finish_mask(mask)
+        constraint.finish_mask(mask)
         return mask

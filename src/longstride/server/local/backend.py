@@ -4,13 +4,13 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 
-from longstride.loading.load import load_model, make_engine
-from longstride.loading.options import EngineOptions
 from longstride.engine.results import Piece
 from longstride.engine.sequence import Failure, Listener, Sequence
 from longstride.engine.thread import EngineThread
 from longstride.errors import LongstrideError
-from longstride.sampling.picker import NothingAllowedError, check_token_ids
+from longstride.loading.load import load_model, make_engine
+from longstride.loading.options import EngineOptions
+from longstride.sampling.sampler import NothingAllowedError, check_token_ids
 from longstride.server.backend import Event, Prompt, Query, Started, Stats
 from longstride.server.errors import ApiError
 from longstride.server.local.events import EventMaker

@@ -14,10 +14,10 @@ T = TypeVar("T")
 Letter: TypeAlias = tuple[Piece | Failure, float]  # with the time at which the engine made it
 
 # A wake-up takes about half a millisecond from the kernels, and no reader sees more than 50 updates a second.
-_LEAST_INTERVAL = 0.02
+_MIN_INTERVAL = 0.02
 _UNSTREAMED_INTERVAL = 1.0  # the most work that is lost with an engine, if another is to take over
-_MOST_UNSENT = 1024
-_MOST_UNREAD = 8192  # tokens, and logprobs with their alternatives: about 2 MB
+_MAX_UNSENT = 1024
+_MAX_UNREAD = 8192  # tokens, and logprobs with their alternatives: about 2 MB
 
 
 class Mailbox(Generic[T]):
@@ -38,7 +38,7 @@ class Mailbox(Generic[T]):
                 self._reader.set_result(None)
         else:
             self._weight += self._weigh(letter)
-            if self._weight > _MOST_UNREAD and not self.full:
+            if self._weight > _MAX_UNREAD and not self.full:
                 self.full = True
                 self._on_full()
 
@@ -73,7 +73,7 @@ class Courier:
         """Called on the event loop. A choice's first and last piece go at once; unstreamed ones can wait."""
         self._loop = asyncio.get_running_loop()
         begun: set[int] = set()
-        interval = _LEAST_INTERVAL if streamed else _UNSTREAMED_INTERVAL
+        interval = _MIN_INTERVAL if streamed else _UNSTREAMED_INTERVAL
 
         def listen(event: Piece | Failure) -> None:
             self._unsent.append((mailbox, (event, time.perf_counter())))
@@ -91,7 +91,7 @@ class Courier:
     def send(self) -> None:
         """Called after each step."""
         now = time.perf_counter()
-        if self._loop is not None and (now >= self._due or len(self._unsent) > _MOST_UNSENT):
+        if self._loop is not None and (now >= self._due or len(self._unsent) > _MAX_UNSENT):
             unsent, self._unsent, self._due, self._last_sent = self._unsent, [], math.inf, now
             with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
                 self._loop.call_soon_threadsafe(_deliver, unsent)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from longstride.loading.model import Model
 from longstride.engine.request import Request
 from longstride.errors import RequestError
+from longstride.loading.model import Model
 from longstride.server.backend import Chat, Prompt, Query, RawText
 from longstride.server.errors import ApiError
 from longstride.server.local.tools import tool_constraint

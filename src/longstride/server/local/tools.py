@@ -1,21 +1,21 @@
 """Holds a query's answers to its tools."""
 
-from longstride.loading.model import Model
 from longstride.errors import RequestError
+from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
-from longstride.sampling.grammar import Constraint, constraint_of
+from longstride.sampling.grammar import GrammarSource, grammar_source
 from longstride.server.backend import ToolUse
 from longstride.text.tools import Tool, ToolFormat
 
 
-def tool_constraint(model: Model, form: ToolFormat, use: ToolUse, params: SamplingParams) -> Constraint:
+def tool_constraint(model: Model, form: ToolFormat, use: ToolUse, params: SamplingParams) -> GrammarSource:
     """Compiles it too, so that a refusal can blame the response format or the one tool at fault."""
     schema = None if use.required else params.json_schema
     assert isinstance(schema, dict | None)
-    if schema is not None and (alone := constraint_of(params)):
+    if schema is not None and (alone := grammar_source(params)):
         model.grammars.compile(alone)
 
-    def written(tools: list[Tool]) -> Constraint:
+    def written(tools: list[Tool]) -> GrammarSource:
         text = form.grammar(
             tools,
             required=use.required,
@@ -23,7 +23,7 @@ def tool_constraint(model: Model, form: ToolFormat, use: ToolUse, params: Sampli
             spell=model.grammars.marker_token,
             content_schema=schema,
         )
-        return Constraint("lark", text, "tools")
+        return GrammarSource("lark", text, "tools")
 
     def refusal(tools: list[Tool]) -> RequestError | None:
         try:

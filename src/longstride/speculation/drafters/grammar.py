@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 from itertools import count
 
 from longstride.speculation.draft import Draft
-from longstride.speculation.drafters.protocol import Drafter, Market
+from longstride.speculation.drafters.protocol import Drafter, StepBudget
 from longstride.speculation.tree import ROOT, Odds
 
 # What usually closes a JSON value. The grammar says which are legal, and what they lead on to.
@@ -23,10 +23,10 @@ class GrammarDrafter(Drafter):
         self._odds = Odds([1.0, 0.8, *[0.1] * sum(map(len, _CLOSERS))])
         self._closers: list[list[tuple[int, int]]] | None = None  # token and feature, by kind
 
-    def propose(self, drafts: Sequence[Draft], market: Market) -> None:
+    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
         for draft in drafts:
-            if draft.subject.guide and draft.subject.guide.needs_mask:
-                self._grow(draft, market.floor)
+            if draft.subject.constraint and draft.subject.constraint.needs_mask:
+                self._grow(draft, budget.floor)
 
     def _grow(self, draft: Draft, floor: float) -> None:
         """Visits the likeliest nodes first, its own included."""
@@ -47,17 +47,17 @@ class GrammarDrafter(Drafter):
         """None where nothing can follow."""
         if forced := draft.forced_at(node):
             return [(forced[0], _FORCED)]
-        guide = draft.guide_at(node)
-        if guide is None or guide.must_end:
+        constraint = draft.constraint_at(node)
+        if constraint is None or constraint.must_end:
             return None
-        matcher, tree = guide.matcher, draft.tree
-        if matcher is None or guide.grammar is None:
+        matcher, tree = constraint.matcher, draft.tree
+        if matcher is None or constraint.grammar is None:
             return []
-        tokenizer = guide.grammar.tokenizer
+        tokenizer = constraint.grammar.tokenizer
         if tail := matcher.compute_ff_bytes():
             return [(token, _TAIL) for token in tokenizer.tokenize_bytes(tail)[:1]]
         if matcher.is_accepting() or any(
-            tree.likelihoods[child] > _SURE and draft.guide_at(child)
+            tree.likelihoods[child] > _SURE and draft.constraint_at(child)
             for child in tree.children.get(node, {}).values()
         ):
             return []

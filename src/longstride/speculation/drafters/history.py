@@ -4,14 +4,14 @@ from collections import OrderedDict
 
 from longstride import _native
 
-_MOST_TOKENS = 1 << 18  # about 25 MB of index
-_MOST_VOLUMES = 1024
+_MAX_TOKENS = 1 << 18  # about 25 MB of index
+_MAX_VOLUMES = 1024
 
 
 class History:
     """Texts go into volumes, each of one salt. When there is too much, the stalest volume goes."""
 
-    def __init__(self, most_tokens: int = _MOST_TOKENS) -> None:
+    def __init__(self, most_tokens: int = _MAX_TOKENS) -> None:
         self.tokens = 0
         self._most_tokens = most_tokens
         self._volume_tokens = most_tokens // 4
@@ -30,7 +30,7 @@ class History:
         volumes[0].extend(text)
         self._salts.move_to_end(volumes[0])
         self.tokens += len(text)
-        while self.tokens > self._most_tokens or len(self._salts) > _MOST_VOLUMES:
+        while self.tokens > self._most_tokens or len(self._salts) > _MAX_VOLUMES:
             _, oldest = self._salts.popitem(last=False)
             self.tokens -= len(self._volumes[oldest].pop())
             if not self._volumes[oldest]:

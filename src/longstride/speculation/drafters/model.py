@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from longstride.cache import PagePool
-from longstride.speculation.draft import Draft, DraftSubject
-from longstride.speculation.drafters.model_cache import Follower
-from longstride.speculation.drafters.outlook import Outlook
-from longstride.speculation.drafters.protocol import Market
-from longstride.speculation.drafters.scoring import ScoringDrafter
 from longstride.graph import Program, Span
+from longstride.speculation.draft import Draft, DraftSubject
+from longstride.speculation.drafters.expected_gain import ExpectedGain
+from longstride.speculation.drafters.model_cache import DraftState
+from longstride.speculation.drafters.protocol import StepBudget
+from longstride.speculation.drafters.scoring import ScoringDrafter
 
 _SHORT_GAP = 16  # tokens that ride along with a pass; more are read beforehand
-_MOST_READ = 1024  # in one step, so that other streams do not stall
+_MAX_READ = 1024  # in one step, so that other streams do not stall
 _RATE = 0.1  # of the running mean
 
 
@@ -22,22 +22,25 @@ class ModelDrafter(ScoringDrafter):
         super().__init__(program, level_by_level=False)
         self.pool = pool
         self._context = context
-        self._followers: dict[DraftSubject, Follower] = {}
-        self._outlook = Outlook()
+        self._followers: dict[DraftSubject, DraftState] = {}
+        self._expected_gain = ExpectedGain()
 
-    def prepare(self, drafts: Sequence[Draft], market: Market) -> None:
+    def prepare(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
         """Reads prompts. That delays nobody's first token, and is done only if the answer should repay it."""
         drafting = {draft.subject for draft in drafts}
         for idle in self._followers.values():
             if idle.subject not in drafting:  # preempted or paused, and others may need its pages
                 idle.close()
-        self._outlook.watch(drafts, market, self._seconds(len(drafts)))
-        rows = 0 if market.prefilling else _MOST_READ
+        self._expected_gain.watch(drafts, budget, self._seconds(len(drafts)))
+        rows = 0 if budget.prefilling else _MAX_READ
         for draft in drafts:
             follower = self._follower(draft.subject)
             if follower is None or follower.gap <= _SHORT_GAP:
                 continue
-            if self._outlook.saving(draft.subject, self._row_seconds) <= follower.gap * self._row_seconds:
+            if (
+                self._expected_gain.saving(draft.subject, self._row_seconds)
+                <= follower.gap * self._row_seconds
+            ):
                 continue
             while count := min(follower.gap - 1, self._program.max_rows, rows):
                 rows -= count
@@ -50,17 +53,17 @@ class ModelDrafter(ScoringDrafter):
     def release(self, subject: DraftSubject) -> None:
         if (follower := self._followers.pop(subject, None)) is not None:
             follower.close()
-            self._outlook.finish(subject)
+            self._expected_gain.finish(subject)
 
-    def _scratch(self, draft: Draft) -> Follower | None:
+    def _scratch(self, draft: Draft) -> DraftState | None:
         follower = self._follower(draft.subject)
         return follower if follower is not None and follower.gap <= _SHORT_GAP else None
 
-    def _follower(self, subject: DraftSubject) -> Follower | None:
+    def _follower(self, subject: DraftSubject) -> DraftState | None:
         """None while the draft model has no room for the sequence, which goes on without it."""
         follower = self._followers.get(subject)
         if follower is None:
-            follower = self._followers[subject] = Follower(subject, self._program, self.pool)
+            follower = self._followers[subject] = DraftState(subject, self._program, self.pool)
         if (
             len(subject.tokens) < self._context
             and max(subject.tokens[follower.cursor :], default=0) < self._program.vocabulary

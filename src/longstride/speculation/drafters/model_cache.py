@@ -1,13 +1,13 @@
 """A draft model's own cache. It shares prefixes as the target's does, and lags behind its sequences."""
 
 from longstride.cache import PagePool, PageTable, pages_for
+from longstride.graph import Program, Span
 from longstride.speculation.draft import DraftSubject
 from longstride.speculation.drafters.scoring import Scratch
 from longstride.speculation.tree import ROOT
-from longstride.graph import Program, Span
 
 
-class Follower(Scratch):
+class DraftState(Scratch):
     """The draft model's view of one sequence: `cursor` of its tokens in order, then scratch nodes.
 
     Recurrent layers keep nothing of a node, so with those each pass takes the whole tree again, and the nodes

@@ -6,10 +6,10 @@ them. So the head has no cursor, and nothing to roll back.
 
 from longstride._native import PANEL
 from longstride.cache import PageTable
+from longstride.graph import Program, Span
 from longstride.speculation.draft import Draft, DraftSubject
 from longstride.speculation.drafters.scoring import SCRATCH, ScoringDrafter, Scratch
 from longstride.speculation.drafters.shortlist import Shortlist
-from longstride.graph import Program, Span
 
 
 class _InModelCache(Scratch):

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from longstride.speculation.draft import Draft, DraftSubject
-from longstride.speculation.drafters.protocol import Drafter, Market
+from longstride.speculation.drafters.protocol import Drafter, StepBudget
 from longstride.speculation.tree import ROOT, Odds
 
 # A guess's feature is how many tokens before it have agreed with the prediction.
@@ -80,12 +80,12 @@ class PredictionDrafter(Drafter):
         self._odds = Odds(_PRIORS)
         self._alignments: dict[DraftSubject, Alignment] = {}
 
-    def prepare(self, drafts: Sequence[Draft], market: Market) -> None:
+    def prepare(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
         for draft in drafts:
             if draft.subject.prediction and draft.subject not in self._alignments:
                 self._alignments[draft.subject] = Alignment(draft.subject.prediction)
 
-    def propose(self, drafts: Sequence[Draft], market: Market) -> None:
+    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
         for draft in drafts:
             subject = draft.subject
             if (alignment := self._alignments.get(subject)) is None:

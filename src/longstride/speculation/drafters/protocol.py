@@ -9,7 +9,7 @@ from longstride.speculation.draft import Draft, DraftSubject
 
 
 @dataclass(frozen=True, slots=True)
-class Market:
+class StepBudget:
     """What guesses are worth in this step, so that a drafter can weigh its own time against them."""
 
     floor: float  # guesses less likely than this are seldom checked
@@ -40,14 +40,14 @@ class Drafter(Protocol):
 
     name: str
 
-    def prepare(self, drafts: Sequence[Draft], market: Market) -> None:
+    def prepare(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
         """Before `propose`: work that pays off over a whole answer, such as reading its prompt.
 
         Its time is not held against the drafter, which must itself judge whether it is worth it.
         """
         return
 
-    def propose(self, drafts: Sequence[Draft], market: Market) -> None:
+    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
         """Adds guesses, of tokens in the vocabulary, to each tree. Earlier drafters' are there already."""
 
     def observe(

@@ -15,13 +15,13 @@ from operator import itemgetter
 
 from longstride import _native
 from longstride.speculation.draft import Draft, DraftSubject
-from longstride.speculation.drafters.protocol import Drafter, Market
+from longstride.speculation.drafters.protocol import Drafter, StepBudget
 from longstride.speculation.tree import ROOT, Odds
 
-_MOST_ENTRIES = 1 << 15  # about 35 MB
-_MOST_NODES = 12  # grown from, or learned from, in a step
+_MAX_ENTRIES = 1 << 15  # about 35 MB
+_MAX_NODES = 12  # grown from, or learned from, in a step
 # It gains a few percent at best, so it runs only where a step dwarfs the cost of learning from its rows.
-_LEAST_STEP_ROWS = 200  # for each sequence, in units of the time to learn from one row
+_MIN_STEP_ROWS = 200  # for each sequence, in units of the time to learn from one row
 _READ = 8  # candidates from a row
 _OFFERED = 5  # from an entry
 # By the tokens in an entry's key: how many candidates it keeps, and about how many rows it averages.
@@ -47,18 +47,18 @@ class RecycleDrafter(Drafter):
         self._table: OrderedDict[_Key, tuple[int, dict[int, float]]] = OrderedDict()
         self._odds = Odds(trust * share for trust in _TRUST for share in _SHARES)
 
-    def propose(self, drafts: Sequence[Draft], market: Market) -> None:
-        self._worthwhile = market.seconds(0) >= _LEAST_STEP_ROWS * (self._row_seconds or 0) * market.sequences
+    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
+        self._worthwhile = budget.seconds(0) >= _MIN_STEP_ROWS * (self._row_seconds or 0) * budget.sequences
         for draft in drafts if self._worthwhile else ():
-            self._grow(draft, market.floor)
+            self._grow(draft, budget.floor)
 
     def observe(
         self, subject: DraftSubject, scored: list[tuple[int, int]], logits: _native.Output, row: int
     ) -> None:
-        if not self._worthwhile and self._rows_seen >= _MOST_NODES:
+        if not self._worthwhile and self._rows_seen >= _MAX_NODES:
             return
         salt = subject.cache_salt
-        for index, (before, token) in enumerate(scored[:_MOST_NODES]):
+        for index, (before, token) in enumerate(scored[:_MAX_NODES]):
             start = time.perf_counter()
             _, top = _native.logprobs(self._runtime, logits, row + index, 0, _READ)
             shares = [(candidate, math.exp(logprob)) for candidate, logprob in top]
@@ -79,14 +79,14 @@ class RecycleDrafter(Drafter):
             seen,
             dict(sorted(blended.items(), key=itemgetter(1), reverse=True)[: _KEPT[len(key) - 1]]),
         )
-        if len(self._table) > _MOST_ENTRIES:
+        if len(self._table) > _MAX_ENTRIES:
             self._table.popitem(last=False)
 
     def _grow(self, draft: Draft, floor: float) -> None:
         """Visits the likeliest nodes first, other drafters' included."""
         tree, text = draft.tree, draft.subject.tokens
         frontier = [(-1.0, ROOT, 0, text[-2], text[-1])]  # minus the chance, node, depth, its last two tokens
-        for _ in range(min(draft.max_nodes, _MOST_NODES)):
+        for _ in range(min(draft.max_nodes, _MAX_NODES)):
             if not frontier or -frontier[0][0] < 4 * floor:
                 return
             minus_chance, node, depth, before, last = heappop(frontier)

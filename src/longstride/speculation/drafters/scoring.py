@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, product
 
-from longstride.speculation.draft import Draft
-from longstride.speculation.drafters.protocol import Drafter, Market
-from longstride.speculation.tree import ROOT, Odds
 from longstride.graph import Program, Span
+from longstride.speculation.draft import Draft
+from longstride.speculation.drafters.protocol import Drafter, StepBudget
+from longstride.speculation.tree import ROOT, Odds
 
 SCRATCH = 32  # nodes that one sequence may have scored in a step
 
 _CONTENDERS = 10
-_MOST_SIBLINGS = 5
+_MAX_SIBLINGS = 5
 _PASS_NODES = 6  # a small model checks about this many rows for the price of one
 _WORTH_SCORING = 0.12  # the least chance of a node that is scored
 _TYPICAL_YIELD = 0.8  # the chance, in all, of the guesses under a newly scored node
@@ -70,11 +70,11 @@ class ScoringDrafter(Drafter, ABC):
         rows = min(32, program.max_rows)
         self._row_seconds = self._time_pass(rows) / rows  # in a pass of many
 
-    def propose(self, drafts: Sequence[Draft], market: Market) -> None:
+    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
         start = time.perf_counter()
         growths = [_Growth(draft, scratch) for draft in drafts if (scratch := self._scratch(draft))]
         while True:
-            chosen = self._choose(growths, drafts, market, time.perf_counter() - start)
+            chosen = self._choose(growths, drafts, budget, time.perf_counter() - start)
             began = time.perf_counter()
             if not chosen or not self._score(chosen):
                 return
@@ -93,14 +93,14 @@ class ScoringDrafter(Drafter, ABC):
         return max(self._pass_seconds, rows * self._row_seconds)
 
     def _choose(
-        self, growths: list[_Growth], drafts: Sequence[Draft], market: Market, spent: float
+        self, growths: list[_Growth], drafts: Sequence[Draft], budget: StepBudget, spent: float
     ) -> list[tuple[_Growth, list[int]]]:
         """The nodes for the next pass; none if it would not pay."""
         chances = {id(draft): draft.tree.chances() for draft in drafts}
         chosen, hoped, rows = [], [], 0
         for growth in growths:
             tree, reach = growth.draft.tree, [*chances[id(growth.draft)], 1.0]  # the root's is at -1
-            nodes = self._frontier(growth, reach, max(_WORTH_SCORING, market.floor))
+            nodes = self._frontier(growth, reach, max(_WORTH_SCORING, budget.floor))
             more = growth.scratch.rows(len(nodes))
             if not nodes or rows + more > self._program.max_rows:
                 continue
@@ -110,13 +110,13 @@ class ScoringDrafter(Drafter, ABC):
                 known = sum(tree.likelihoods[child] for child in tree.children.get(node, {}).values())
                 hoped.append(reach[node] * max(0.0, _TYPICAL_YIELD - known))
         held = [chance for values in chances.values() for chance in values]
-        rate = market.best_rate(held + hoped, spent + self._seconds(rows))
-        return chosen if rate > market.best_rate(held, spent) else []
+        rate = budget.best_rate(held + hoped, spent + self._seconds(rows))
+        return chosen if rate > budget.best_rate(held, spent) else []
 
     def _frontier(self, growth: _Growth, reach: list[float], least: float) -> list[int]:
         """The likeliest nodes that have not been scored, parents first."""
         draft, nodes = growth.draft, [] if growth.places else [ROOT]
-        guided = draft.subject.guide is not None and draft.subject.guide.needs_mask
+        constrained = draft.subject.constraint is not None and draft.subject.constraint.needs_mask
         likely = [
             node for node in range(len(reach) - 1) if reach[node] >= least and node not in growth.places
         ]
@@ -125,7 +125,7 @@ class ScoringDrafter(Drafter, ABC):
                 break
             parent = draft.tree.parents[node]
             ready = parent in growth.places or (parent in nodes and not self._level_by_level)
-            if ready and not (guided and draft.guide_at(node) is None):
+            if ready and not (constrained and draft.constraint_at(node) is None):
                 growth.depths[node] = growth.depths[parent] + 1
                 if (
                     growth.depths[node] < min(draft.max_depth, draft.max_nodes)
@@ -153,23 +153,25 @@ class ScoringDrafter(Drafter, ABC):
 
     def _add_guesses(self, draft: Draft, node: int, depth: int, row: int) -> None:
         subject, tree = draft.subject, draft.tree
-        guide = draft.guide_at(node) if subject.guide and subject.guide.needs_mask else None
-        if guide and (forced := draft.forced_at(node)):
+        constraint = (
+            draft.constraint_at(node) if subject.constraint and subject.constraint.needs_mask else None
+        )
+        if constraint and (forced := draft.forced_at(node)):
             tree.add(node, forced[0], self.name, self._certain, 0)
             return
-        scores = subject.picker.contenders(
+        scores = subject.sampler.contenders(
             self._program.logits, row, len(subject.tokens) + depth, _CONTENDERS
         )
         confidences = _softmax(
-            [(token, score) for token, score in scores if not guide or guide.allows(token)]
+            [(token, score) for token, score in scores if not constraint or constraint.allows(token)]
         )
         if not confidences:  # as when a shortlist has no legal token: others' guesses stand as they are
             return
         for token, child in tree.children.get(node, {}).items():
-            if not guide or draft.guide_at(child):
+            if not constraint or draft.constraint_at(child):
                 feature = _feature(confidences.get(token, 0.0), tree.likelihoods[child])
                 tree.revise(child, self.name, self._odds, feature)
-        for token, confidence in list(confidences.items())[:_MOST_SIBLINGS]:
+        for token, confidence in list(confidences.items())[:_MAX_SIBLINGS]:
             if confidence >= _CONFIDENCE_STEPS[1] and token not in tree.children.get(node, {}):
                 tree.add(node, token, self.name, self._odds, _feature(confidence, 0.0))
 

@@ -5,11 +5,11 @@ from collections.abc import Collection
 
 from longstride._native import PANEL
 
-_MOST_PANELS = 512
+_MAX_PANELS = 512
 # A language's commonest tokens lie together, so a region that the context keeps drawing on is scored whole.
 _REGION = 4096
-_MOST_REGIONS = 6
-_LEAST_SHARE = 0.01  # of the context, in distinct tokens: about where a region repays its reading
+_MAX_REGIONS = 6
+_MIN_SHARE = 0.01  # of the context, in distinct tokens: about where a region repays its reading
 
 
 class Shortlist:
@@ -34,11 +34,11 @@ class Shortlist:
                 self._regions[token // _REGION] += token not in self._seen
                 self._seen.add(token)
         self._read = len(tokens)
-        listed = list(self._panels)[-_MOST_PANELS:]
+        listed = list(self._panels)[-_MAX_PANELS:]
         if self._trained:
             return [*self._trained, *listed]
-        for region, count in self._regions.most_common(_MOST_REGIONS):
-            if count >= max(3, _LEAST_SHARE * min(len(tokens), 1000)):
+        for region, count in self._regions.most_common(_MAX_REGIONS):
+            if count >= max(3, _MIN_SHARE * min(len(tokens), 1000)):
                 end = min((region + 1) * _REGION, self._vocabulary)
                 listed += range(region * _REGION // PANEL, -(-end // PANEL))
         return listed

@@ -16,7 +16,7 @@ DEPTH = 3  # of the drafts that it is trained and tested on
 
 _STATE_WEIGHT = 3.0
 _COVERAGE = 0.9  # of the model's first choices. Most of the rest that can be guessed are in the context
-_MOST_LISTED = 32768
+_MAX_LISTED = 32768
 
 
 def loss(network: Network, vocabulary: Vocabulary, batch: Batch, depth: int) -> tuple[Tensor, float]:
@@ -45,7 +45,7 @@ def choose_shortlist(favourites: NDArray[np.int32], vocabulary: int) -> NDArray[
     ranked = np.argsort(-counts, kind="stable")
     needed = int(np.searchsorted(counts[ranked].cumsum(), _COVERAGE * len(favourites))) + 1
     tokens = (
-        np.sort(ranked[: min(needed, _MOST_LISTED // PANEL)])[:, None] * PANEL + np.arange(PANEL)
+        np.sort(ranked[: min(needed, _MAX_LISTED // PANEL)])[:, None] * PANEL + np.arange(PANEL)
     ).ravel()
     return tokens[tokens < vocabulary]
 

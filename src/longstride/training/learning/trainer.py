@@ -24,7 +24,7 @@ _BATCH_ROWS = 1024
 _FITTING_ROWS = 32768
 _RATE = 1e-3
 _WARM_STEPS = 10
-_MOST_PASSES = 16  # with a GPU or a small disk, more would only learn the samples by heart
+_MAX_PASSES = 16  # with a GPU or a small disk, more would only learn the samples by heart
 # Later draft steps cost as much as the first, and have little to learn from until that is good.
 _SHALLOW_SHARE = 0.6
 _DEPTHS = (1, 2, 2, objective.DEPTH)
@@ -65,7 +65,7 @@ class Trainer:
         if not self.steps:
             count = max(1, min(_FITTING_ROWS, self._store.rows) // _BATCH_ROWS)
             self._network.fit_linear_part(self._next_batch() for _ in range(count))
-        self.done = min(max(done, self.passes / _MOST_PASSES), 1.0)
+        self.done = min(max(done, self.passes / _MAX_PASSES), 1.0)
         depth = 1 if self.done < _SHALLOW_SHARE else _DEPTHS[self.steps % len(_DEPTHS)]
         with self._quick_products:
             total, first = objective.loss(self._network, self._vocabulary, self._next_batch(), depth)

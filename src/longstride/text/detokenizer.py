@@ -17,7 +17,7 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class Spelling:
+class Detokenizer:
     """Accepts only decoders under which a token's bytes do not depend on its neighbours."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:

@@ -74,7 +74,7 @@ class NothingAllowedError(GenerationError):
     """The mask and the ban on stop tokens leave nothing to pick."""
 
 
-class Picker:
+class Sampler:
     """One sample's picks. Each depends on the logits, the parameters and the tokens before it alone."""
 
     def __init__(

@@ -6,7 +6,7 @@ Requests tend to resemble recent ones, so both the saving and the answer's lengt
 from collections.abc import Sequence
 
 from longstride.speculation.draft import Draft, DraftSubject
-from longstride.speculation.drafters.protocol import Market
+from longstride.speculation.drafters.protocol import StepBudget
 from longstride.speculation.tree import ROOT
 
 # The chance, in all, of the guesses at each depth that a draft model brings, for a pass each.
@@ -15,13 +15,13 @@ _STEP_MEMORY = 0.97
 _LENGTH_RATE = 0.3
 
 
-class Outlook:
+class ExpectedGain:
     def __init__(self) -> None:
         self._answer_tokens = 64.0
         self._saved_seconds = 0.0  # over recent steps, which brought `_tokens` without the draft model
         self._tokens = 0.0
 
-    def watch(self, drafts: Sequence[Draft], market: Market, pass_seconds: float) -> None:
+    def watch(self, drafts: Sequence[Draft], budget: StepBudget, pass_seconds: float) -> None:
         """Compares the other drafters' trees with those that it would have made of them."""
         held: list[float] = []
         missing: list[list[float]] = [[] for _ in _TYPICAL_CHANCES]
@@ -29,17 +29,17 @@ class Outlook:
             depths, by_depth = {ROOT: -1}, list(_TYPICAL_CHANCES)
             for node, chance in enumerate(draft.tree.chances()):
                 depths[node] = depths[draft.tree.parents[node]] + 1
-                if chance >= market.floor:
+                if chance >= budget.floor:
                     held.append(chance)
                     if depths[node] < len(by_depth):
                         by_depth[depths[node]] -= chance
             for chances, chance in zip(missing, by_depth, strict=True):
                 chances.append(chance)
-        best = now = market.best_rate(held, 0)
-        tokens = market.sequences + sum(held)
+        best = now = budget.best_rate(held, 0)
+        tokens = budget.sequences + sum(held)
         for passes, chances in enumerate(missing, 1):
             held += chances
-            best = max(best, market.best_rate(held, passes * pass_seconds))
+            best = max(best, budget.best_rate(held, passes * pass_seconds))
         self._saved_seconds = self._saved_seconds * _STEP_MEMORY + tokens * (1 / now - 1 / best)
         self._tokens = self._tokens * _STEP_MEMORY + tokens
 
