@@ -1,6 +1,7 @@
 """The errors that users see. Each message is one sentence or two, and names the cause."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 
 class LongstrideError(Exception):
@@ -16,11 +17,33 @@ class OptionError(LongstrideError, ValueError):
 
 
 class RequestError(LongstrideError, ValueError):
-    """A prompt or a sampling parameter is invalid. `param` names the field, where one is at fault."""
+    """A prompt or a sampling parameter is invalid.
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    `param` names the field, where one is at fault. `code` names the kind of fault, where a caller may act on
+    it: no code reads or edits a message.
+    """
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+        self.code = code
+
+    def renamed(self, param: str) -> Self:
+        """A copy that blames the field under the name that the caller knows it by."""
+        other = copy.copy(self)
+        other.param = param
+        return other
+
+
+class FieldError(RequestError):
+    """A RequestError whose message names its field. It is worded last, so it follows a renaming."""
+
+    def __init__(self, before: str, param: str, after: str, code: str | None = None) -> None:
+        super().__init__("", param, code)
+        self.args = before, param, after
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}{self.param}{self.args[2]}"
 
 
 class GenerationError(LongstrideError):
