@@ -9,13 +9,14 @@ from longstride.text.tools.llama import Llama
 from longstride.text.tools.mistral import Mistral
 from longstride.text.tools.parser import CallArguments, CallEnd, CallStart, Content, ToolEvent, ToolParser
 from longstride.text.tools.qwen_xml import QwenXml
-from longstride.text.tools.tool import Tool, check_names
+from longstride.text.tools.tool import InputFormat, Tool, check_names
 
 __all__ = [
     "CallArguments",
     "CallEnd",
     "CallStart",
     "Content",
+    "InputFormat",
     "Tool",
     "ToolEvent",
     "ToolFormat",

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from longstride.errors import RequestError
 from longstride.text.messages import map_strings
@@ -13,12 +13,25 @@ _OTHER_SOURCES_OF_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"
 
 
 @dataclass(frozen=True)
+class InputFormat:
+    """What a custom tool takes in place of JSON: any text, or text that matches a grammar."""
+
+    syntax: Literal["text", "lark", "regex"]
+    definition: str = ""
+
+
+@dataclass(frozen=True)
 class Tool:
-    """`parameters` is the JSON Schema of an object. Without one, the tool takes no arguments."""
+    """A function that the model may call."""
 
     name: str
     description: str | None = None
     parameters: Mapping[str, Any] | None = None
+    """The JSON Schema of an object. Without one, the tool takes no arguments."""
+    strict: bool = False
+    """Whether a schema that cannot be enforced in full is refused, and not relaxed."""
+    input_format: InputFormat | None = None
+    """Makes it a custom tool, whose one argument is the string `input`."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name and self.name.isprintable()):
