@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from longstride import GenerationError, ModelError, _native
+from longstride import GenerationError, ModelError
 from longstride.loading.options import EngineOptions
 from longstride.loading.recording import record_model
 from tests.support.engine import all_logits, load, plain
@@ -101,7 +101,7 @@ def test_shared_layers_run_only_on_wanted_rows_and_take_no_cache(tmp_path):
     }
     keys = {f"layers.1.self_attn.{part}_proj" for part in "qkv"}
     assert on_every_row == {"embed_tokens", "per_layer_model_projection", *keys}
-    attention = [op.arguments[-1] for op in graph.ops if op.method is _native.Program.attend]
+    attention = [op.arguments[-1] for op in graph.ops if op.kind == "attend"]
     assert [out.buffer.narrowed for out in attention] == [False, True, True, True]
     assert len(graph.layout.layers) == 2
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from longstride import _native
 from longstride.checkpoints import Config
 from longstride.graph import Span
 from longstride.loading.options import EngineOptions
@@ -108,7 +107,7 @@ def test_logits_agree_in_every_weight_format(tmp_path, variant):
     model = load(tmp_path)  # as in prefill, where layers skip the rows whose logits nobody wants
     expected = all_logits(model, TOKENS)[-2:]
     for start, end, wanted in ((0, 37, 0), (37, 80, 2)):
-        model.program.run([Span(TOKENS[start:end], end, (), (5, 4, 3), wanted)])
+        model.program.run([Span(TOKENS[start:end], end, (), (5, 4, 3), wanted, window_pages=(5, 4, 3))])
     assert np.array_equal(model.program.logits.array()[:2], expected)
 
 
@@ -167,7 +166,7 @@ def test_embeddings_factors_are_rounded_to_the_checkpoints_type(tmp_path, dtype)
         assert table.weight.dtype == dtype
         table.embed_scale.copy_(table.embed_scale.to(table.weight.dtype))
     ops = record_model(tmp_path, EngineOptions(), False).target.graph.ops
-    factors = [op.arguments[1] for op in ops if op.method is _native.Program.scale]
+    factors = [op.arguments[1] for op in ops if op.kind == "scale"]
     assert factors[:2] == [table.embed_scale.item() for table in tables]
     assert error(oracle.float().requires_grad_(False), tmp_path) < TOLERANCES["bf16"]
 

@@ -34,7 +34,7 @@ def all_logits(model, tokens, chunk=64):
     pages, rows = range(pages_for(len(tokens))), []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
-        assert model.program.run([Span(part, start + len(part), (), pages, len(part))])
+        assert model.program.run([Span(part, start + len(part), (), pages, len(part), window_pages=pages)])
         rows.append(model.program.logits.array()[: len(part)].copy())
     return np.concatenate(rows)
 
@@ -179,7 +179,7 @@ def plain(model, prompt, params=None, **arguments):
 
 def scribble(program):
     """Or the pages that an earlier run left would hold the right values by luck."""
-    program.run([Span([0] * PAGE_SLOTS, PAGE_SLOTS, (), (0,), PAGE_SLOTS)])
+    program.run([Span([0] * PAGE_SLOTS, PAGE_SLOTS, (), (0,), PAGE_SLOTS, window_pages=(0,))])
     for page in range(1, min(program.store.pages, 32)):
         program.store.copy_page(0, page)
     for page in range(1, min(program.window_store.pages, 32) if program.window_store else 0):

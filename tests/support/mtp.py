@@ -52,7 +52,9 @@ def assert_as_if_fresh(model, rows):
     """Each row has the bits that the head gives after a plain prefill. This writes over the model's cache."""
     for row in rows:
         text, pages = row.subject.tokens[: row.length], range(pages_for(row.length + len(row.path)))
-        assert model.program.run([Span(text[:-1], row.length - 1, (), pages, 1)])
+        assert model.program.run([Span(text[:-1], row.length - 1, (), pages, 1, window_pages=pages)])
         for depth, token in enumerate((text[-1], *row.path)):
-            assert model.head.run([Span([token], row.length, range(-1, depth - 1), pages, 1)])
+            assert model.head.run(
+                [Span([token], row.length, range(-1, depth - 1), pages, 1, window_pages=pages)]
+            )
         assert model.head.logits.array()[0].tobytes() == row.logits.tobytes(), (row.length, row.path)

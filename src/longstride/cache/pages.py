@@ -122,11 +122,10 @@ class PagePool:
         if self.windows:
             end = chain + len(parents)
             self.windows.slide(table.window, table.pages, min(end - len(tokens), chain - 1), end)
+        span = Span(tokens, chain, parents, table.ids, wanted, window_pages=table.window.ids)
         if not (self.states and table.state):
-            return Span(tokens, chain, parents, table.ids, wanted, window_pages=table.window.ids)
-        return Span(
-            tokens, chain, parents, table.ids, wanted, table.state.id, self.states.plan(table.state, chain)
-        )
+            return span
+        return span._replace(state=table.state.id, saves=self.states.plan(table.state, chain))
 
     def grow(self, table: PageTable, slots: int) -> int:
         """Makes room for `slots`, or for as many as it can. Returns the room that the table then has."""

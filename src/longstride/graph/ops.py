@@ -1,14 +1,22 @@
-"""What a graph is made of."""
+"""The data that a graph is made of: ops, and the values that they read and write. A back end lowers them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from longstride.checkpoints.packing import StackedWeights
+
+# kernels/runtime/program.h says what each kind computes, and lists its arguments.
+Kind = Literal[
+    "embed", "linear", "mix_experts", "shortlisted", "clustered",
+    "rms_norm", "rotations", "rotate", "add", "scale", "soft_cap", "gated", "pick_columns", "narrow",
+    "store_kv", "attend", "store_vector", "previous_vector", "convolve", "delta_rule",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """What one op writes: float32, a row for each token of the batch or, if `narrowed`, each wanted one."""
+    """A float32 activation, with a row for each token of the batch or, if `narrowed`, each wanted one."""
 
     width: int
     narrowed: bool
@@ -16,7 +24,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Value:
-    """Some columns of a buffer."""
+    """A range of a buffer's columns, which is what ops read and write."""
 
     buffer: Buffer
     start: int
@@ -24,6 +32,12 @@ class Value:
 
     def columns(self, start: int, width: int) -> "Value":
         return Value(self.buffer, self.start + start, width)
+
+
+class Reach(NamedTuple):
+    window: int  # positions that a query sees, its own included
+    first: int  # earlier positions hold no keys
+    anchored: bool  # every query stands at the last position that the target model has computed
 
 
 @dataclass(frozen=True)
@@ -34,11 +48,11 @@ class Experts:
 
 @dataclass(frozen=True)
 class Op:
-    """A method of the native program, and its arguments: values, weights and constants."""
+    """One step of a forward pass: a kind, and its arguments (values, weights and constants)."""
 
-    method: Callable[..., None]
+    kind: Kind
     arguments: tuple[object, ...]
-    state_floats: int = 0  # what it carries for each sequence
+    state_floats: int = 0  # the size of its recurrent state, for each sequence
 
     def weights(self, *, for_one_row: bool = False) -> Iterator[StackedWeights]:
         for argument in self.arguments:

@@ -1,20 +1,22 @@
-"""Turns a recorded graph into a native program: packs its weights and lays out its buffers."""
+"""The CPU back end: packs a graph's weights, lays out its buffers and lowers its ops to native code."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from longstride import _native
 from longstride.checkpoints.packing import StackedWeights
 from longstride.graph.cache_layout import CacheLayer, make_store
-from longstride.graph.ops import Buffer, Experts, Value
+from longstride.graph.ops import Buffer, Experts, Reach, Value
 from longstride.graph.recorder import Graph, packed_bytes
 
 
 class Span(NamedTuple):
-    """One sequence's part of a pass.
+    """The part of a forward pass that belongs to one sequence.
 
     Its slots hold `chain` tokens in order, then a draft node for each of `parents`: an earlier node, or -1
     for the end of the chain. `tokens` are those of its last slots, and the last `wanted` of them get logits.
@@ -28,16 +30,15 @@ class Span(NamedTuple):
     state: int = 0  # for recurrent layers. It holds the slots before `tokens`, and is left at the chain's end
     saves: Sequence[tuple[int, int]] = ()  # a length of the chain, and a state to copy it to there
     shortlist: Sequence[int] = ()  # panels of the output head, for a program that scores only some
-    window_pages: Sequence[int] = ()  # for sliding-window layers, if not the same as `pages`
+    window_pages: Sequence[int] = ()  # the page table of the sliding-window layers, if there are any
 
 
 class Program:
-    """A model, ready to run. After `run`, `logits` holds the wanted rows of all spans, in order."""
+    """A graph that is ready to run. After `run`, each of `outputs` holds the rows of all spans, in order."""
 
     def __init__(
         self,
         graph: Graph,
-        logits: Value,
         runtime: _native.Runtime,
         *,
         pages: int,
@@ -47,18 +48,16 @@ class Program:
         beside: "Program | None" = None,
         advance: Callable[[float], None] = lambda _: None,
     ) -> None:
-        """A program `beside` another shares its cache, and the weights that both read."""
+        """Lowers `graph`. A program `beside` another shares its cache, and the weights that both read."""
         self.runtime = runtime
         whole, windowed = graph.layout.whole, graph.layout.windowed
         self.store: _native.KvStore = beside.store if beside else make_store(whole, pages)
         self.window_store: _native.KvStore | None = None
         if windowed:
             self.window_store = beside.window_store if beside else make_store(windowed, window_pages or pages)
-        self.window_reach, self.most_window_pages = (
-            graph.layout.reach,
-            graph.layout.most_window_pages(max_rows),
-        )
-        self.vocabulary = logits.width
+        self.window_reach = graph.layout.reach
+        self.most_window_pages = graph.layout.most_window_pages(max_rows)
+        self.vocabulary = graph.outputs["logits"].width if "logits" in graph.outputs else 0
         self.common_tokens, self.listed_tokens = graph.common_tokens, graph.listed_tokens
         self.max_rows = max_rows
         self.weight_bytes, self.page_bytes = packed_bytes([graph]), graph.page_bytes
@@ -71,7 +70,7 @@ class Program:
             for weights in op.weights():
                 if weights not in self._matrices:
                     self._matrices[weights] = weights.pack(runtime, advance)
-        buffers = self._share_buffers(graph, logits)
+        buffers = self._share_buffers(graph)
 
         def view(value: Value) -> _native.View:
             return _native.View(buffers[value.buffer], value.start, value.width)
@@ -81,59 +80,63 @@ class Program:
                 return view(argument)
             if isinstance(argument, CacheLayer):
                 return [*whole, *windowed].index(argument)
+            if isinstance(argument, Reach):
+                return _native.Reach(*argument)
             if isinstance(argument, Experts):
                 return [tuple(self._matrices[weights] for weights in pair) for pair in argument.pairs]
             return self._matrices[argument] if isinstance(argument, StackedWeights) else argument
 
         for op in graph.ops:
-            op.method(self._native, *map(bind, op.arguments))
-        self.logits = self._native.output(view(logits))
-        self._lookups = [(table, self._native.output(view(value)).array()) for table, value in graph.lookups]
+            getattr(self._native, op.kind)(*map(bind, op.arguments))
+        self.outputs = {name: self._native.output(view(x)) for name, x in graph.outputs.items()}
+        self._inputs = {name: self._native.output(view(x)).array() for name, x in graph.inputs.items()}
+        self._lookups = graph.lookups
 
         # What a pass of one row reads whole. An embedding that is not also the head is only looked up.
-        products = (_native.Program.linear, _native.Program.mix_experts)
-        streamed = [
-            weights for op in graph.ops if op.method in products for weights in op.weights(for_one_row=True)
-        ]
+        products = [op for op in graph.ops if op.kind in ("linear", "mix_experts")]
+        streamed = [weights for op in products for weights in op.weights(for_one_row=True)]
         self.streamed_matrices = [self._matrices[weights] for weights in streamed]
         self.streamed_bytes = sum(weights.packed_bytes for weights in streamed)
 
-    def run(self, spans: Sequence[Span]) -> bool:
-        """One pass, without the GIL. False if it was abandoned."""
-        for table, rows in self._lookups:
+    @cached_property
+    def logits(self) -> _native.Output:
+        return self.outputs["logits"]
+
+    def run(self, spans: Sequence[Span], inputs: Mapping[str, NDArray[np.float32]] = {}) -> bool:
+        """Runs one pass, without the GIL, on a row of each input for each token. False if abandoned."""
+        for name, rows in self._inputs.items():
             tokens = np.array([token for span in spans for token in span.tokens], np.intp)
-            rows[: len(tokens)] = table.rows(tokens).to_float32()
-        if self.window_store:
-            spans = [span if span.window_pages else span._replace(window_pages=span.pages) for span in spans]
+            given = self._lookups[name].rows(tokens).to_float32() if name in self._lookups else inputs[name]
+            rows[: len(tokens)] = given.reshape(len(tokens), rows.shape[1])  # or one row would be broadcast
         return self._native.run(spans)
 
     def keep_path(self, span: Span, path: Sequence[int]) -> None:
         """Makes a path of nodes, from a span of the last pass, the next tokens of its chain."""
         self.store.keep_path(span.pages, span.chain, path)
         if self.window_store:
-            self.window_store.keep_path(span.window_pages or span.pages, span.chain, path)
+            self.window_store.keep_path(span.window_pages, span.chain, path)
         self._native.keep_path(span.state, path)
 
     def copy_state(self, source: int, target: int) -> None:
         self._native.copy_state(source, target)
 
     def abandon(self) -> None:
-        """From any thread: cuts this pass and all later ones short."""
+        """Cuts this pass and all later ones short. Any thread may call it."""
         self._native.abandon()
 
     @property
     def seconds(self) -> list[float]:
-        """What the last pass spent on matrix products, on attention, and on everything else."""
+        """The time that the last pass spent on matrix products, on attention, and on everything else."""
         return self._native.seconds
 
-    def _share_buffers(self, graph: Graph, output: Value) -> dict[Buffer, int]:
+    def _share_buffers(self, graph: Graph) -> dict[Buffer, int]:
         """Gives each buffer the memory of one that is no longer read, so that activations stay in cache."""
-        used_by_op = [dict.fromkeys(value.buffer for _, value in graph.lookups)] + [
+        used_by_op = [dict.fromkeys(value.buffer for value in graph.inputs.values())] + [
             dict.fromkeys(argument.buffer for argument in op.arguments if isinstance(argument, Value))
             for op in graph.ops
         ]
         last_use = {buffer: index for index, used in enumerate(used_by_op) for buffer in used}
-        last_use[output.buffer] = len(used_by_op)
+        last_use |= {value.buffer: len(used_by_op) for value in graph.outputs.values()}
         spare: dict[tuple[int, bool], list[int]] = defaultdict(list)
         placed: dict[Buffer, int] = {}
         for index, used in enumerate(used_by_op):

@@ -1,6 +1,6 @@
 """Records a model's forward pass. Nothing is packed or computed here, so sizes are known before loading."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,11 +8,10 @@ from numpy.typing import NDArray
 
 from longstride import _native
 from longstride._native import Gate
-from longstride._native import Program as Native
 from longstride.checkpoints import Tensor
 from longstride.checkpoints.packing import whole_panels
 from longstride.graph.cache_layout import NO_WINDOW, CacheLayer, CacheLayout, page_bytes
-from longstride.graph.ops import Buffer, Experts, Op, Value
+from longstride.graph.ops import Buffer, Experts, Kind, Op, Reach, Value
 from longstride.graph.weights import Weights
 
 
@@ -23,7 +22,10 @@ class Graph:
         """A graph `beside` another reads and writes that one's cache."""
         self.weights = weights
         self.ops: list[Op] = []
-        self.lookups: list[tuple[Tensor, Value]] = []
+        self.inputs: dict[str, Value] = {}
+        self.outputs: dict[str, Value] = {}  # any value may be one: its buffer is then never reused
+        self.hidden_states: dict[str, Value] = {}  # after each layer and the final norm, by module name
+        self.lookups: dict[str, Tensor] = {}  # the tables of the inputs that the program fills itself
         # An output head may score only each span's shortlist, and the leading tokens or the listed ones.
         self.common_tokens: int | None = None
         self.listed_tokens: Sequence[int] = ()
@@ -50,17 +52,20 @@ class Graph:
     def state_bytes(self) -> int:
         return 4 * sum(op.state_floats for op in self.ops)
 
-    # The vocabulary
+    # Inputs and the vocabulary
+
+    def input(self, name: str, width: int) -> Value:
+        """Declares rows that the caller gives to `Program.run`, one for each token."""
+        return self.inputs.setdefault(name, Value(Buffer(width, narrowed=False), 0, width))
 
     def embed(self, name: str, vocabulary: int, width: int) -> Value:
         (table,) = self.weights.stacks({name: vocabulary}, width, vocabulary=True)
-        return self._record(Native.embed, Buffer(width, narrowed=False), table)
+        return self._record("embed", Buffer(width, narrowed=False), table)
 
     def look_up(self, name: str, vocabulary: int, width: int) -> Value:
         """As `embed`, from a table that stays in its file."""
-        out = Value(Buffer(width, narrowed=False), 0, width)
-        self.lookups.append((self.weights.tensor(f"{name}.weight", vocabulary, width), out))
-        return out
+        self.lookups[name] = self.weights.tensor(f"{name}.weight", vocabulary, width)
+        return self.input(name, width)
 
     def logits(
         self, x: Value, vocabulary: int, *, tied: bool, common: int | None = None, listed: Sequence[int] = ()
@@ -73,10 +78,10 @@ class Graph:
         (head,) = self.weights.stacks({name: vocabulary}, x.width, vocabulary=True)
         out = Buffer(whole_panels(vocabulary), x.buffer.narrowed)
         if not listed and (common is None or common >= vocabulary):
-            return self._record(Native.linear, out, x, head, np.zeros(0, np.float32)).columns(0, vocabulary)
+            return self._record("linear", out, x, head, np.zeros(0, np.float32)).columns(0, vocabulary)
         self.common_tokens, self.listed_tokens = common, listed
         panels = (common or 0) // _native.PANEL
-        return self._record(Native.shortlisted, out, x, head, panels).columns(0, vocabulary)
+        return self._record("shortlisted", out, x, head, panels).columns(0, vocabulary)
 
     def clustered_logits(
         self, x: Value, scores: Value, chosen: int, head: Tensor, order: NDArray[np.intp]
@@ -84,7 +89,7 @@ class Graph:
         """The output head, only for the `chosen` best of the equal runs of `order` that `scores` score."""
         (matrix,) = self.weights.stack([head.rows(order)], vocabulary=True)
         out = Buffer(len(order), x.buffer.narrowed)
-        return self._record(Native.clustered, out, x, scores, chosen, matrix, order.tolist())
+        return self._record("clustered", out, x, scores, chosen, matrix, order.tolist())
 
     # Products
 
@@ -101,7 +106,7 @@ class Graph:
                 parts.append(Value(out, start, rows[name]))
                 if bias:
                     biases[start : start + rows[name]] = self.weights.vector(f"{name}.bias", rows[name])
-            self._record(Native.linear, out, x, weights, biases)
+            self._record("linear", out, x, weights, biases)
         return parts
 
     def mlp(self, x: Value, name: str, inner: int, function: Gate, *, bias: bool = False) -> Value:
@@ -120,7 +125,7 @@ class Graph:
     ) -> Value:
         experts = Experts(self.weights.experts(name, scores.width, x.width, inner), chosen)
         gains = gains or [1.0] * scores.width
-        return self._record(Native.mix_experts, _like(x), x, scores, chosen, gains, experts, function)
+        return self._record("mix_experts", _like(x), x, scores, chosen, gains, experts, function)
 
     # A row at a time
 
@@ -136,39 +141,37 @@ class Graph:
         """Each run of columns as long as the weight, or `size`, is normalised by itself."""
         if isinstance(weight, str):
             weight = self.weights.vector(f"{weight}.weight", size or x.width)
-        return self._record(
-            Native.rms_norm, _like(x), x, weight + np.float32(plus) if plus else weight, epsilon
-        )
+        return self._record("rms_norm", _like(x), x, weight + np.float32(plus) if plus else weight, epsilon)
 
     def rotations(self, frequencies: Sequence[float], magnitude: float, *, anchored: bool = False) -> Value:
         """Each row's rotary position embedding, for `rotate`."""
         out = Buffer(2 * len(frequencies), narrowed=False)
-        return self._record(Native.rotations, out, frequencies, magnitude, anchored)
+        return self._record("rotations", out, frequencies, magnitude, anchored)
 
     def rotate(self, x: Value, rotations: Value, head_size: int) -> Value:
-        return self._record(Native.rotate, _like(x), x, self.rows_like(rotations, x), head_size)
+        return self._record("rotate", _like(x), x, self.rows_like(rotations, x), head_size)
 
     def add(self, a: Value, b: Value) -> Value:
-        return self._record(Native.add, _like(b), self.rows_like(a, b), b)
+        return self._record("add", _like(b), self.rows_like(a, b), b)
 
     def scale(self, x: Value, factor: float) -> Value:
-        return self._record(Native.scale, _like(x), x, factor)
+        return self._record("scale", _like(x), x, factor)
 
     def soft_cap(self, x: Value, cap: float) -> Value:
         """In place."""
-        self.ops.append(Op(Native.soft_cap, (x, cap, x)))
+        self.ops.append(Op("soft_cap", (x, cap, x)))
         return x
 
     def gated(self, gate: Value, up: Value, function: Gate) -> Value:
         return self._record(
-            Native.gated, Buffer(up.width, gate.buffer.narrowed), gate, self.rows_like(up, gate), function
+            "gated", Buffer(up.width, gate.buffer.narrowed), gate, self.rows_like(up, gate), function
         )
 
     def deinterleave(self, x: Value, size: int) -> tuple[Value, Value]:
         """The even runs of `size` columns, and the odd."""
         even, odd = (
             self._record(
-                Native.pick_columns,
+                "pick_columns",
                 Buffer(x.width // 2, x.buffer.narrowed),
                 x.columns(at, x.width - at),
                 size,
@@ -181,12 +184,12 @@ class Graph:
     def concatenate(self, a: Value, b: Value) -> Value:
         out = Value(Buffer(a.width + b.width, a.buffer.narrowed), 0, a.width + b.width)
         for x, at in ((a, 0), (b, a.width)):
-            self.ops.append(Op(Native.pick_columns, (x, x.width, x.width, out.columns(at, x.width))))
+            self.ops.append(Op("pick_columns", (x, x.width, x.width, out.columns(at, x.width))))
         return out
 
     def wanted_rows(self, x: Value) -> Value:
         """Drops the rows whose logits nobody asked for."""
-        return x if x.buffer.narrowed else self._record(Native.narrow, Buffer(x.width, narrowed=True), x)
+        return x if x.buffer.narrowed else self._record("narrow", Buffer(x.width, narrowed=True), x)
 
     def rows_like(self, x: Value, other: Value) -> Value:
         return self.wanted_rows(x) if other.buffer.narrowed else x
@@ -195,7 +198,7 @@ class Graph:
 
     def cache(self, layer: str, keys: Value, values: Value, head_size: int) -> None:
         cached = self.layout.layers.setdefault(layer, CacheLayer(keys.width // head_size, head_size))
-        self.ops.append(Op(Native.store_kv, (keys, values, cached)))
+        self.ops.append(Op("store_kv", (keys, values, cached)))
 
     def attend(
         self,
@@ -212,24 +215,24 @@ class Graph:
 
         With `keep_all` the window is only a mask, and what lies behind it is never freed.
         """
-        cached, reach = self.layout.layers[layer], _native.Reach(window or NO_WINDOW, first, anchored)
+        cached, reach = self.layout.layers[layer], Reach(window or NO_WINDOW, first, anchored)
         # One more than most need, for an anchored query.
         cached.reach = max(cached.reach, NO_WINDOW if keep_all else window or NO_WINDOW)
-        return self._record(Native.attend, _like(queries), queries, cached, reach, scale)
+        return self._record("attend", _like(queries), queries, cached, reach, scale)
 
     def remember(self, layer: str, x: Value) -> None:
         """Keeps each row in the cache, at 16 bits."""
         cached = self.layout.layers.setdefault(layer, CacheLayer(0, x.width))
-        self.ops.append(Op(Native.store_vector, (x, cached)))
+        self.ops.append(Op("store_vector", (x, cached)))
 
     def previous(self, layer: str) -> Value:
         """What was remembered for the token before each row's: zeros at the start of a sequence."""
         cached = self.layout.layers[layer]
-        return self._record(Native.previous_vector, Buffer(cached.head_size, narrowed=False), cached)
+        return self._record("previous_vector", Buffer(cached.head_size, narrowed=False), cached)
 
     def convolve(self, x: Value, name: str, taps: int) -> Value:
         weights = self.weights.vector(f"{name}.weight", x.width, 1, taps)[:, 0].T.flatten()
-        return self._record(Native.convolve, _like(x), x, weights, state_floats=(taps - 1) * x.width)
+        return self._record("convolve", _like(x), x, weights, state_floats=(taps - 1) * x.width)
 
     def delta_rule(self, q: Value, k: Value, v: Value, b: Value, a: Value, name: str, key_size: int) -> Value:
         heads = b.width
@@ -238,14 +241,12 @@ class Graph:
         )
         floats = heads * key_size * whole_panels(v.width // heads)
         return self._record(
-            Native.delta_rule, _like(v), q, k, v, b, a, rates, biases, key_size, state_floats=floats
+            "delta_rule", _like(v), q, k, v, b, a, rates, biases, key_size, state_floats=floats
         )
 
-    def _record(
-        self, method: Callable[..., None], out: Buffer, *arguments: object, state_floats: int = 0
-    ) -> Value:
+    def _record(self, kind: Kind, out: Buffer, *arguments: object, state_floats: int = 0) -> Value:
         value = Value(out, 0, out.width)
-        self.ops.append(Op(method, (*arguments, value), state_floats))
+        self.ops.append(Op(kind, (*arguments, value), state_floats))
         return value
 
 

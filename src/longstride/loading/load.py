@@ -74,11 +74,9 @@ def pack_model(
                 max_rows=max_rows,
                 advance=advance,
             )
-            program = build(target.graph, target.logits, runtime)
-            draft_model = (
-                DraftModel(build(draft.graph, draft.logits, runtime), draft.max_positions) if draft else None
-            )
-            head_program = build(head.graph, head.logits, runtime, beside=program) if head else None
+            program = build(target.graph, runtime)
+            draft_model = DraftModel(build(draft.graph, runtime), draft.max_positions) if draft else None
+            head_program = build(head.graph, runtime, beside=program) if head else None
     except MemoryError as error:
         raise OptionError(
             f"Not enough memory: the system refused room for {machine.format_size(weight_bytes)} of weights "
@@ -118,7 +116,7 @@ def _sampling_defaults(recording: Recording) -> SamplingDefaults:
     eos_tokens = next(filter(None, (source.integers("eos_token_id") for source in sources)), [])
     if recording.tokenizer.eos_token_id is not None:
         eos_tokens.append(recording.tokenizer.eos_token_id)
-    return SamplingDefaults.read(generation, eos_tokens, recording.target.logits.width)
+    return SamplingDefaults.read(generation, eos_tokens, recording.target.graph.outputs["logits"].width)
 
 
 def _make_drafters(model: Model, options: EngineOptions) -> list[Drafter]:

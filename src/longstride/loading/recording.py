@@ -6,7 +6,7 @@ from pathlib import Path
 
 from longstride.checkpoints import Checkpoint, Config, open_checkpoint
 from longstride.errors import ModelError, OptionError
-from longstride.graph import Graph, Value, Weights
+from longstride.graph import Graph, Weights
 from longstride.loading.options import EngineOptions
 from longstride.models import (
     Architecture,
@@ -25,7 +25,6 @@ from longstride.text import Tokenizer
 @dataclass(frozen=True)
 class Pass:
     graph: Graph
-    logits: Value
     max_positions: int
 
 
@@ -80,10 +79,12 @@ def record_passes(
     target: Target, head: Head | None, head_weights: Weights, draft: Pass | None = None
 ) -> Recording:
     graph, positions = Graph(target.weights), target.architecture.max_positions
-    own, beside = Pass(graph, record(target.architecture, graph, head), positions), None
+    record(target.architecture, graph, head)
+    own, beside = Pass(graph, positions), None
     if head is not None:
         graph = Graph(head_weights, beside=graph)
-        beside = Pass(graph, head.logits(graph), positions)
+        graph.outputs["logits"] = head.logits(graph)
+        beside = Pass(graph, positions)
         head_weights.require_all_read()
     return Recording(target.checkpoint, target.tokenizer, own, draft, beside)
 
@@ -112,7 +113,7 @@ def _open_draft(draft: str | os.PathLike[str], target: Target, progress: bool) -
 def _record_draft(checkpoint: Checkpoint, target: Target) -> Pass:
     """Padding and added tokens may differ from the target's, as they do within one family."""
     architecture, graph = read_architecture(checkpoint.config), Graph(Weights(checkpoint, None))
-    logits = record(architecture, graph)
+    record(architecture, graph)
     ours, theirs = target.tokenizer.base_vocabulary(), Tokenizer.from_checkpoint(checkpoint).base_vocabulary()
     if ours != theirs:
         differing = sum(theirs.get(text) != token for text, token in ours.items())
@@ -121,7 +122,7 @@ def _record_draft(checkpoint: Checkpoint, target: Target) -> Pass:
             f"{len(theirs)} tokens and the model's has {len(ours)}, of which {differing} differ. "
             "Use a smaller model of the same family."
         )
-    return Pass(graph, logits, architecture.max_positions)
+    return Pass(graph, architecture.max_positions)
 
 
 def _require_named_drafters(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
-from longstride.graph import Graph, Value, Weights
+from longstride.graph import Graph, Weights
 from longstride.models import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5, trained_head
 from longstride.models.protocols import Architecture, Head
 from longstride.models.qwen3_5_mtp import MtpHead
@@ -59,12 +59,11 @@ def built_in_head(architecture: Architecture, weights: Weights) -> Head | None:
     )
 
 
-def record(architecture: Architecture, graph: Graph, head: Head | None = None) -> Value:
+def record(architecture: Architecture, graph: Graph, head: Head | None = None) -> None:
     """The pass from tokens to the logits of the wanted rows, with what `head` needs of it."""
     graph.weights.ignore("mtp.")
     states = architecture.states(graph, every_row=head is not None and head.reads_every_row)
     if head is not None:
         head.follow(graph, states)
-    logits = architecture.logits(graph, graph.wanted_rows(states))
+    graph.outputs["logits"] = architecture.logits(graph, graph.wanted_rows(states))
     graph.weights.require_all_read()
-    return logits

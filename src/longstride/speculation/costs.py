@@ -49,7 +49,7 @@ class StepCosts:
         deadline = time.perf_counter() + _CALIBRATION_SECONDS
         for _ in range(3):
             for rows in best:
-                program.run([Span([0] * rows, rows, (), (0,), rows)])
+                program.run([Span([0] * rows, rows, (), (0,), rows, window_pages=(0,))])
                 best[rows] = min(best[rows], sum(program.seconds))
             if time.perf_counter() > deadline:
                 break

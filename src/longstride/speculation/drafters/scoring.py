@@ -176,7 +176,7 @@ class ScoringDrafter(Drafter, ABC):
                 tree.add(node, token, self.name, self._odds, _feature(confidence, 0.0))
 
     def _time_pass(self, rows: int) -> float:
-        self._program.run([Span([0] * rows, rows, (), (0,), 1)])
+        self._program.run([Span([0] * rows, rows, (), (0,), 1, window_pages=(0,))])
         return sum(self._program.seconds)
 
 
