@@ -14,7 +14,7 @@ _DIGITS = 16
 
 
 def identify(input_digest: str, checkpoint: Checkpoint, weights: str, flags: Mapping[str, Any]) -> Identity:
-    """Numbers are kept as they are, and all else as a digest."""
+    """Returns a job's identity: numbers are kept as they are, and all else as a digest."""
     values = {
         name: value if isinstance(value, int | float) else _digest(json.dumps(value).encode())
         for name, value in sorted(flags.items())

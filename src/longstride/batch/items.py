@@ -1,4 +1,4 @@
-"""What every kind of input is reduced to, and the lines that it is read from."""
+"""The item that every kind of input is reduced to, and the reader of its lines."""
 
 import codecs
 import re
@@ -21,7 +21,7 @@ _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # with the marks that open and, from DO
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """A JSON object or a table's row; or else what is wrong with it."""
+    """One entry of the input: a JSON object or a table's row, or else what is wrong with it."""
 
     line: int  # where it starts, from 1
     fields: dict[str, Any] = field(default_factory=dict)
@@ -30,7 +30,7 @@ class Item:
 
 
 def read_lines(text: TextIO) -> Iterator[str]:
-    """A line that is too long is cut just past the limit, so that it is never held whole."""
+    """Yields the lines. One that is too long is cut just past the limit, so it is never held whole."""
     while line := text.readline(MAX_CHARACTERS + 1):
         rest = line
         while rest and not rest.endswith("\n"):

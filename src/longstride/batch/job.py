@@ -1,4 +1,4 @@
-"""A job from start to end: check all that can be checked, load the model, keep the engine fed."""
+"""Runs a job from start to end: checks all that it can, loads the model, and keeps the engine fed."""
 
 import asyncio
 import gc
@@ -57,13 +57,13 @@ class Survey:
 
 class Observer(Protocol):
     def surveyed(self, survey: Survey, tally: Tally) -> None:
-        """The job is sound. `tally` is kept up to date from here on."""
+        """Reports that the job is sound. `tally` is kept up to date from here on."""
 
     def started(self) -> None:
-        """The model is loaded. A job with nothing left to do never starts."""
+        """Reports that the model is loaded. A job with nothing left to do never starts."""
 
     def advanced(self, tokens: int) -> None:
-        """Called often, with the number of tokens generated in this run."""
+        """Reports, often, the number of tokens generated in this run."""
 
     def failed(self, line: int, message: str) -> None: ...
 
@@ -95,7 +95,7 @@ def run(job: Job, observer: Observer) -> Tally:
 
 
 def _load(job: Job, context: int | None) -> LocalBackend:
-    """A job keeps its first context, which by default depends on free memory, and ends long answers."""
+    """Loads the model with the job's first context, since the default varies and it ends long answers."""
     try:
         return LocalBackend(job.model, replace(job.engine, context=context))
     except OptionError as error:
@@ -120,7 +120,7 @@ def _survey(source: Source, raw: bool) -> Survey:
 
 
 def _identify(job: Job, flags: dict[str, Any], source: Source, output: Output) -> Identity:
-    """Refuses to add to another job's records."""
+    """Returns the job's identity, and refuses to add to another job's records."""
     checkpoint = open_checkpoint(job.model, check_config=read_architecture)
     context = job.engine.context or (output.job or {}).get("context")
     others = {"template": job.template, "raw": job.raw, "context": context}
@@ -145,7 +145,7 @@ class _Feeder:
     raw: bool
 
     async def run(self, observer: Observer) -> None:
-        """Only this task writes, so nothing that an interruption causes is recorded as a line's failure."""
+        """Answers what is left. Only this task writes, so no interruption is recorded as a line's failure."""
         await self._check_constraint()
         observer.started()
         running: dict[asyncio.Future[Json], int] = {}  # with the places that each takes
@@ -179,7 +179,7 @@ class _Feeder:
                 synced = time.monotonic()
 
     async def _check_constraint(self) -> None:
-        """A flag that cannot be enforced is one error, not one for each line."""
+        """Refuses a constraint flag that cannot be enforced: once, and not for each line."""
         params = replace(SamplingParams(**self.flags), max_tokens=0)
         if params.constrained:
             try:

@@ -1,4 +1,4 @@
-"""JSON Lines, and what people save in its place: one array, or indented objects one after another."""
+"""Reads JSON Lines, and what people save in its place: one array, or indented objects in a row."""
 
 import json
 import re

@@ -32,7 +32,7 @@ class Tally:
 
 
 class Output:
-    """Holds the file's lock while it is open. Nothing in the file changes before `repair`."""
+    """The output file, locked while it is open. Nothing in it changes before `repair`."""
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
@@ -58,7 +58,7 @@ class Output:
             self._files.close()
 
     def scratch(self) -> IO[bytes]:
-        """A nameless file beside the output, since the usual folder for them is often in memory."""
+        """Opens a nameless file beside the output, since the usual folder for them is often in memory."""
         return self._files.enter_context(tempfile.TemporaryFile(dir=self._path.parent))
 
     @contextmanager
@@ -138,7 +138,7 @@ class Output:
                 ordered.unlink(missing_ok=True)
 
     def check_place(self) -> None:
-        """Records that go to a file that has been deleted or replaced are lost."""
+        """Raises if the file has been deleted or replaced, since records that go to it would be lost."""
         if not _is_at(self._file, self._path):
             raise LongstrideError(f"{self.name} was moved, deleted or replaced while the job was running.")
 
@@ -201,7 +201,7 @@ def _is_at(file: int, path: Path) -> bool:
 
 
 def _opens_like_a_record(data: bytes) -> bool:
-    """After a power cut, a file may end in zeros."""
+    """Whether `data` could be the start of a record. After a power cut, it may end in zeros."""
     start = data.removeprefix(codecs.BOM_UTF8).lstrip().rstrip(b"\0")
     return records.OPENING.startswith(start[: len(records.OPENING)])
 

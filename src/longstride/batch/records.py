@@ -16,7 +16,7 @@ OPENING = f'{{"{VERSION_KEY}":'.encode()  # by which even a torn record is known
 
 @dataclass(frozen=True)
 class Place:
-    """Where a request was in the input."""
+    """A request's position in the input."""
 
     index: int
     line: int
@@ -38,7 +38,7 @@ def unreadable(place: Place, job: Identity, message: str, param: str | None) -> 
 
 
 def encode(record: Json) -> bytes:
-    """ASCII only, so that nothing in it can act on a terminal, or look like the end of a line."""
+    """Encodes a record in ASCII, so that nothing in it can act on a terminal or look like a line's end."""
     return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 

@@ -1,4 +1,4 @@
-"""From an item to the request that it stands for, and on to the reply that the server would give."""
+"""Turns an item into the request that it stands for, and that into the reply the server would give."""
 
 import hashlib
 import json
@@ -72,7 +72,7 @@ def read_request(item: Item, template: Template | None, raw: bool) -> Request:
 
 
 def _from_prompt(prompt: object, fields: Json, raw: bool) -> Request:
-    """As `longstride run` takes a prompt."""
+    """Makes a request of a bare prompt, as `longstride run` does."""
     if not isinstance(prompt, str):
         raise RequestError(f"prompt must be a string, not {reprlib.repr(prompt)}.", "prompt")
     if not prompt:
@@ -83,7 +83,7 @@ def _from_prompt(prompt: object, fields: Json, raw: bool) -> Request:
 
 
 def default_seed(index: int) -> int:
-    """Depends on a request's place alone, so that any run of a job gives the same answers.
+    """Returns a seed that depends on a request's place alone, so any run of a job gives the same answers.
 
     It is part of the output's format. 53 bits survive a JSON reader that has only doubles.
     """
@@ -136,7 +136,7 @@ class Call:
 def _with_flags(
     request: Request, body: GenerationBody, query: Query, flags: dict[str, Any]
 ) -> SamplingParams:
-    """Flags fill in what the request leaves out. One with its own format or tools takes no constraint."""
+    """Fills in from the flags what a request leaves out. One with a format or tools takes no constraint."""
     params, given = query.params, body.model_fields_set
     values = {name: value for name, value in flags.items() if getattr(params, name) is None}
     if params.constrained or query.tool_use or _names_a_format(body):
@@ -147,7 +147,7 @@ def _with_flags(
 
 
 def _names_a_format(body: GenerationBody) -> bool:
-    """Even plain text."""
+    """Whether the body asks for a response format, even plain text."""
     if isinstance(body, ResponsesBody):
         return "format" in body.text.model_fields_set
     return "response_format" in body.model_fields_set

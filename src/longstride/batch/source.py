@@ -25,7 +25,7 @@ _PROMPT_COLUMN = Template("{prompt}")
 
 
 class Source:
-    """Reads from a copy in `scratch`, so that a pipe will do, and an edit cannot reach a running job."""
+    """The input, read from a copy in `scratch` so that a pipe will do and no edit reaches a running job."""
 
     def __init__(self, path: Path, scratch: IO[bytes], template: Template | None) -> None:
         self.name = "Standard input" if str(path) == "-" else str(path)
@@ -49,7 +49,7 @@ class Source:
         )
 
     def _looks_like_json(self) -> bool:
-        """Even if its first lines are bad ones."""
+        """Whether the input is JSON, even if its first lines are bad ones."""
         return self._head.lstrip().startswith(("{", "[")) or (
             _OBJECT_LINE.search(self._head) is not None
             and not has_header(self._head, self._template or _PROMPT_COLUMN)
@@ -72,11 +72,11 @@ class Source:
 
     @property
     def template(self) -> Template | None:
-        """A table's cells are never a request's fields, whatever its columns are called."""
+        """Returns the prompt's template. A table always has one: its cells are never a request's fields."""
         return self._template or (None if self._is_json else _PROMPT_COLUMN)
 
     def digest(self) -> str:
-        """Of the text, whatever its encoding and line ends."""
+        """Returns a digest of the text that does not depend on its encoding or line ends."""
         self._text.seek(0)
         digest = hashlib.sha256()
         while chunk := self._text.read(_HEAD):

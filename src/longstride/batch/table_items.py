@@ -1,4 +1,4 @@
-"""CSV as spreadsheets save it. The columns that the template asks for show the header and the separator."""
+"""Reads CSV as spreadsheets save it. The template's columns show the header and the separator."""
 
 import csv
 import re
@@ -50,7 +50,7 @@ def has_header(head: str, template: Template) -> bool:
 
 
 def _find_header(head: str, template: Template) -> _Header:
-    """The first row with the template's columns, if only narrower rows, such as a title, are above it."""
+    """Finds the first row with the template's columns, if only narrower rows, such as a title, are above."""
     csv.field_size_limit(MAX_CHARACTERS)
     lines = [f"{line}\n" for line in head.split("\n")]
     starts = [n for n, line in enumerate(lines) if not (is_blank(line) or _SEPARATOR_HINT.fullmatch(line))]
@@ -116,7 +116,7 @@ class _Lines:
 
 
 def _read_row(lines: _Lines, header: _Header) -> Item | None:
-    """None at the end, and an item with no fields for an empty row."""
+    """Reads the next row. Returns None at the end, and an item with no fields for an empty row."""
     lines.begin_row()
     line, width = lines.number + 1, len(header.names)
     try:

@@ -17,7 +17,7 @@ _MAX_LISTED = 12
 
 
 class Template:
-    """`{name}` stands for a field and `{{name}}` for the text `{name}`. All other braces are text."""
+    """A prompt in which `{name}` is a field and `{{name}}` the text `{name}`. Other braces are text."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -26,7 +26,7 @@ class Template:
             raise RequestError("--template names no column. Put one in braces, as in 'Summarise: {text}'.")
 
     def fields_used(self, fields: Collection[str], kind: str) -> dict[str, str]:
-        """The field for each name. A plain word that matches none is taken for a slip, not for text."""
+        """Returns the field for each name. A plain word that matches none is taken for a slip, not text."""
         used = {}
         for name in self._names:
             if (found := find_field(name, fields)) is not None:
@@ -43,7 +43,7 @@ class Template:
 
 
 def find_field(name: str, fields: Collection[str]) -> str | None:
-    """The one of exactly that name, or else the one that differs in letter case, spaces, `_` or `-`."""
+    """Finds the field of exactly that name, or else the one that differs in case, spaces, `_` or `-`."""
     found = [key for key in fields if key == name] or [key for key in fields if _fold(key) == _fold(name)]
     if len(found) > 1:
         raise RequestError(f"The name {name!r} fits both {found[0]!r} and {found[1]!r}. Rename one of them.")

@@ -1,4 +1,4 @@
-"""How fast this machine reads memory, and how fast the kernels stream weights from it. It needs no model."""
+"""Measures how fast this machine reads memory, and the kernels stream weights. It needs no model."""
 
 from dataclasses import dataclass
 from statistics import median
@@ -20,13 +20,13 @@ _OUTSIDE_PRODUCTS = 0.05  # of a plain step at a short context: attention, norms
 
 @dataclass(frozen=True)
 class Bandwidth:
-    """Bytes a second."""
+    """The measured rates, in bytes a second."""
 
     reading: float
     streaming: dict[str, float]  # by weight format, through a product of one row
 
     def decode_rate(self, parameters: int, weights: str) -> float:
-        """Tokens a second, with no speculation: each token streams every weight once."""
+        """Forecasts tokens a second with no speculation, when each token streams every weight once."""
         return self.streaming[weights] * (1 - _OUTSIDE_PRODUCTS) / weight_bytes(parameters, weights)
 
 
@@ -36,7 +36,7 @@ def weight_bytes(parameters: int, weights: str) -> int:
 
 
 def measure_bandwidth(runtime: _native.Runtime, memory: int) -> Bandwidth:
-    """Uses at most about `memory` bytes. The formats take turns, and so push each other out of cache."""
+    """Measures the rates in about `memory` bytes. The formats take turns, to push each other out of cache."""
     one_of_each = sum(weight_bytes(_MATRIX_ROWS * _COLUMNS, weights) for weights in FORMATS)
     count = max(1, min(memory, _MAX_BYTES) // one_of_each)
     products = {weights: _Products(runtime, weights, count) for weights in FORMATS}

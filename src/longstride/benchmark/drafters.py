@@ -1,4 +1,4 @@
-"""What each drafter adds: every prompt is answered plainly, then with one more drafter at a time."""
+"""Measures what each drafter adds: every prompt is answered plainly, then with one more drafter at a time."""
 
 import time
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from longstride.speculation.speculator import Speculator
 
 @dataclass(frozen=True)
 class DrafterGain:
-    """Decoding with this drafter and those before it, as geometric means over the prompts."""
+    """The speed of decoding with this drafter and those before it, as geometric means over the prompts."""
 
     drafter: str
     speed_up: float

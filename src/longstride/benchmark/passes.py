@@ -1,4 +1,4 @@
-"""The speed of prefill, of plain decoding and of a pass of several rows, beside the memory-read limit.
+"""Measures prefill, plain decoding and a pass of several rows, beside the memory-read limit.
 
 Every round takes each measurement once, and a ratio is the median of ratios taken moments apart, so that a
 machine whose speed drifts moves both sides alike.
@@ -49,7 +49,7 @@ class Speeds:
 
 @dataclass(frozen=True)
 class _Burst:
-    """Seconds: for a plain step, for its forward call, and to read the weights with each count of streams."""
+    """The seconds that a plain step took, its forward call, and a read of the weights by count of streams."""
 
     step: float
     forward: float
@@ -108,7 +108,7 @@ def _start_plain(engine: Engine, model: Model, prompt: list[int], salt: str) -> 
 
 
 def _time_pass(engine: Engine, prompt: list[int], table: PageTable, rows: int) -> tuple[float, ...]:
-    """The fields of a PassCost, for a chain of guesses that all get logits. Passes of one row flank it."""
+    """Times a pass over a chain of guesses, between passes of one row. Returns a PassCost's fields."""
 
     def run(count: int) -> list[float]:
         engine.program.run(
@@ -121,7 +121,7 @@ def _time_pass(engine: Engine, prompt: list[int], table: PageTable, rows: int) -
 
 
 def _time_head(engine: Engine, head: MtpDrafter, sequence: Sequence) -> float:
-    """Its Python included. The plain pass comes first, and leaves the processor's caches as a step would."""
+    """Times a head's step, with its Python, against a plain pass that runs first to set the CPU's caches."""
     engine.program.run([engine.pool.span(sequence.table, sequence.tokens[-1:], len(sequence.tokens), (), 1)])
     start = time.perf_counter()
     head.propose(
@@ -131,7 +131,7 @@ def _time_head(engine: Engine, head: MtpDrafter, sequence: Sequence) -> float:
 
 
 def _decode(engine: Engine, model: Model, salt: str) -> list[_Burst]:
-    """Whole plain steps from a short prompt, so that nearly all the bytes read are weights."""
+    """Times whole plain steps from a short prompt, so that nearly all the bytes read are weights."""
     program = model.program
     sequence = _start_plain(engine, model, [token % program.vocabulary for token in range(100, 108)], salt)
     bursts = []

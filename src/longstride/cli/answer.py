@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Answer:
-    """The text goes to standard output. All else goes to standard error, and reasoning only to a terminal."""
+    """Writes the text to standard output, and all else to standard error: reasoning only to a terminal."""
 
     def __init__(self, *, show_drafts: bool) -> None:
         self.text = self.reasoning = ""  # so far, even if it is interrupted
@@ -23,7 +23,7 @@ class Answer:
         self._thinking = False
 
     def stream(self, pieces: Iterable["Piece"], *, end_line: bool = False) -> "Completion":
-        """With `end_line`, a pipe gets a line end after the answer."""
+        """Writes the pieces as they come. With `end_line`, a pipe gets a line end after the answer."""
         self._times = [time.perf_counter()]
         try:
             for piece in pieces:
@@ -88,6 +88,6 @@ class Answer:
 
 
 def _write(stream: TextIO, text: str) -> None:
-    """A pipe gets UTF-8, whatever the locale."""
+    """Writes text to a stream. A pipe gets UTF-8, whatever the locale."""
     stream.buffer.write(text.encode(stream.encoding if stream.isatty() else "utf-8", "replace"))
     stream.buffer.flush()

@@ -56,7 +56,7 @@ def _options(
 
 
 def main() -> None:
-    """A shell sees 2 for bad usage, 130 after Ctrl-C, 141 after a closed pipe, and 1 for other failures."""
+    """Runs a command. Exits 2 for bad usage, 130 on Ctrl-C, 141 on a closed pipe, 1 on other failures."""
     _open_closed_streams()
     if logging.lastResort:
         logging.lastResort.setFormatter(_PrintableLog())
@@ -80,14 +80,14 @@ def main() -> None:
 
 
 def _open_closed_streams() -> None:
-    """Or a file opened later, such as a job's output, would take a closed one's number and its messages."""
+    """Fills any closed standard stream, or a file opened later would take its number and its messages."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open(mode, errors="backslashreplace"))  # noqa: SIM115
 
 
 class _PrintableLog(logging.Formatter):
-    """A logged failure may quote a prompt or a model's text."""
+    """Makes log lines printable, since a logged failure may quote a prompt or a model's text."""
 
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))

@@ -1,4 +1,4 @@
-"""Tells of a batch job on standard error."""
+"""Shows a batch job's progress on standard error."""
 
 import time
 from typing import Self

@@ -25,7 +25,7 @@ _MAKE_ROOM = "/trim forgets the older half of the conversation, and /clear all o
 
 class Conversation:
     def __init__(self, llm: LLM, params: SamplingParams, system: str | None, *, show_drafts: bool) -> None:
-        """Raises now, before anyone types, for a model, system prompt or constraint that cannot work."""
+        """Starts a chat. Raises before anyone types if the model, system prompt or constraint cannot work."""
         self._llm, self._params, self._show_drafts = llm, params, show_drafts
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._exchanges: list[tuple[dict[str, str], dict[str, str]]] = []
@@ -38,7 +38,7 @@ class Conversation:
         self._request("Hi").close()  # which is checked, and never started
 
     def converse(self, editor: "Editor") -> None:
-        """Until the person leaves. No failure of one turn ends it."""
+        """Answers typed messages until the person leaves. A failed turn does not end the chat."""
         note(f"{self._model.name}, with a context of {self._llm.context} tokens.", DIM)
         note("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the rest.", DIM)
         editor.introduce()
@@ -50,7 +50,7 @@ class Conversation:
                 pass
 
     def follow(self, lines: Iterable[str]) -> None:
-        """A failure ends it, since the later lines may count on that answer."""
+        """Answers piped lines. A failure ends the chat, since later lines may count on that answer."""
         for line in lines:
             if not self._take(line):
                 return

@@ -14,7 +14,7 @@ from longstride.cli.terminal import DIM, note
 
 
 def history_path() -> Path | None:
-    """None for a user with no home, as in some containers."""
+    """Returns the history file's path, or None for a user with no home, as in some containers."""
     state = Path(os.environ.get("XDG_STATE_HOME", ""))
     try:
         return (state if state.is_absolute() else Path.home() / ".local/state") / "longstride/chat-history-v1"
@@ -44,7 +44,7 @@ class Editor:
             note(f"Your messages are saved in {self._history}.", DIM)
 
     def read(self) -> str | None:
-        """None after Ctrl-D. Ctrl-C abandons the line."""
+        """Reads a message, or returns None after Ctrl-D. Ctrl-C abandons the line."""
         note("")
         try:
             return self._session.prompt()
@@ -68,7 +68,7 @@ class Editor:
 
 
 class _History(FileHistory):
-    """A history that cannot be read or saved must not end the chat."""
+    """A history file that does not end the chat when it cannot be read or saved."""
 
     def load_history_strings(self) -> Iterable[str]:
         with suppress(OSError):

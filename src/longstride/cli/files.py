@@ -16,12 +16,12 @@ def read_text(path: Path) -> str:
 
 
 def decode_text(data: bytes, source: str) -> str:
-    """UTF-8, or whatever a byte-order mark says, with Windows and classic Mac line ends made plain."""
+    """Decodes UTF-8, or whatever a byte-order mark says, and makes Windows and old Mac line ends plain."""
     return _decode(data, find_encoding(data, source), source)
 
 
 def decode_lines(stream: BinaryIO, source: str) -> Iterator[str]:
-    """Each as soon as it comes, for a program that waits for one answer before it sends the next line."""
+    """Yields each line as soon as it comes, for a program that awaits one answer before it sends more."""
     data = stream.readline()
     if (encoding := find_encoding(data, source)) != "utf-8":  # the others' line ends are not single bytes
         data += stream.read()

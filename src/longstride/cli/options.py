@@ -57,7 +57,7 @@ def _engine_options(
         int | None, Option(metavar="N", help="A ceiling on one answer's guesses in a step. [default: 32]")
     ] = None,
 ) -> None:
-    """Only its signature is used."""
+    """Declares the engine's flags. Only its signature is used."""
 
 
 def _sampling_options(
@@ -90,7 +90,7 @@ def _sampling_options(
         Path | None, Option(metavar="FILE", help="Answer in this Lark or GBNF grammar.")
     ] = None,
 ) -> None:
-    """Only its signature is used."""
+    """Declares the sampling and constraint flags. Only its signature is used."""
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:

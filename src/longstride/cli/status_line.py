@@ -18,7 +18,7 @@ _LINE_SECONDS = 15
 
 class StatusLine:
     def __init__(self, read: Callable[[], tuple[float, float, str]]) -> None:
-        """`read` gives how much is done, out of how much, and words to go with that."""
+        """Takes `read`, which gives how much is done, out of how much, and words to go with that."""
         self._read = read
         self._shown = 0.0
         self._live: Live | None = None
@@ -39,7 +39,7 @@ class StatusLine:
             self._live = None
 
     def refresh(self) -> None:
-        """Does nothing if it is too soon."""
+        """Shows the status again, unless it is too soon."""
         now = time.monotonic()
         if now >= self._shown + (_BAR_SECONDS if self._live else _LINE_SECONDS):
             self._shown = now

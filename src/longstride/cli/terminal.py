@@ -15,7 +15,7 @@ DIM, UNDERLINE = "2", "4"
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelled out."""
+    """Returns `text` with its control characters spelled out."""
     return text.translate(_SHOWN_AS)
 
 
@@ -24,20 +24,20 @@ def takes_styles(stream: TextIO) -> bool:
 
 
 def drafter_style(drafter: str) -> str:
-    """Under NO_COLOR, guesses are only told from other tokens."""
+    """Returns the style of a drafter's tokens. Under NO_COLOR, all drafters share one."""
     if os.environ.get("NO_COLOR") or drafter not in DRAFTER_COLOURS:
         return UNDERLINE
     return f"38;5;{DRAFTER_COLOURS[drafter]}"
 
 
 def styled(stream: TextIO, text: str, *styles: str) -> str:
-    """`text` made printable, and in these styles if `stream` takes any. None of them outlasts it."""
+    """Makes `text` printable, and styles it if `stream` takes styles. None of them outlasts it."""
     text, codes = printable(text), ";".join(filter(None, styles))
     return f"\x1b[{codes}m{text}\x1b[0m" if text and codes and takes_styles(stream) else text
 
 
 def note(text: str, *styles: str) -> None:
-    """A line for the person, apart from the output."""
+    """Prints a line for the person, apart from the output."""
     print(styled(sys.stderr, text, *styles), file=sys.stderr, flush=True)
 
 

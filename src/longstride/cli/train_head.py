@@ -54,7 +54,7 @@ def train_head(
 
 
 class _Signals:
-    """The first signal asks for the work to be saved. A second acts as usual, as do those before any poll."""
+    """Turns the first signal into a request to save. A second acts as usual, as do those before any poll."""
 
     def __init__(self) -> None:
         self.caught = 0

@@ -1,4 +1,4 @@
-"""Tells of a training run on standard error."""
+"""Shows a training run's progress on standard error."""
 
 import shlex
 from collections.abc import Sequence

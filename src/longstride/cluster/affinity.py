@@ -23,7 +23,7 @@ _PIECE = re.compile(r".{32,255}?\n|.{256}", re.DOTALL)
 
 
 def marks_of(query: Query) -> list[int]:
-    """Of the first prompt, since a query stays on one replica."""
+    """Returns chained hashes of the query's first prompt, which is enough: a query stays on one replica."""
     pieces = _pieces(query.prompts[0])
     root = hash((query.cache_salt, next(pieces)))
     chain = accumulate(pieces, lambda mark, piece: hash((mark, piece)), initial=root)
@@ -31,7 +31,7 @@ def marks_of(query: Query) -> list[int]:
 
 
 def _pieces(prompt: Prompt) -> Iterator[Hashable]:
-    """The first is what many conversations share. It has no mark, so that it draws them to no one replica."""
+    """Splits a prompt for hashing. Many chats share the first piece, so it gets no mark to draw them by."""
     if isinstance(prompt, Chat):
         system = list(takewhile(lambda message: message["role"] == "system", prompt.messages))
         yield repr((system, prompt.tools, prompt.template_kwargs))
@@ -52,7 +52,7 @@ class _Memory:
     last_chosen: int = -1
 
     def match(self, marks: list[int]) -> tuple[int, int]:
-        """The length of the longest earlier prompt that this one adds to, and of all that is held of it."""
+        """Returns the length of the longest earlier prompt that this one adds to, and of all that is held."""
         held = list(takewhile(self.marks.__contains__, marks))
         ends = (length for length, mark in enumerate(held, 1) if self.marks[mark] and length < len(marks))
         return max(ends, default=0), len(held)
@@ -64,7 +64,7 @@ class Affinity:
         self._clock = count()
 
     def choose(self, marks: list[int], loads: Mapping[str, int], holder: str | None = None) -> str:
-        """`loads` has each usable replica's unfinished answers. `holder` has begun this very query."""
+        """Picks a replica. `loads` has each usable one's open answers; `holder` has begun this query."""
         least = min(loads.values())
 
         def rank(name: str) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Replicas, behind the server's interface."""
+"""The backend that puts replicas behind the server's interface."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -20,7 +20,7 @@ from longstride.server.workers import Workers, size_of
 
 class ClusterBackend:
     def __init__(self, model: str, roster: Roster) -> None:
-        """The roster must have met a replica."""
+        """Serves `model` from the roster's replicas. The roster must have met one."""
         assert roster.description is not None
         self.name = model
         self.context = roster.description.context
@@ -57,7 +57,7 @@ class ClusterBackend:
         return replace(await self._roster.stats(), failovers=self._dispatcher.failovers)
 
     def close(self) -> None:
-        """From any thread. Queries in progress fail with a 503."""
+        """Closes the backend, from any thread. Queries in progress fail with a 503."""
         self._closed = True
         if self._loop is not None:
             with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
@@ -68,7 +68,7 @@ class ClusterBackend:
         return result
 
     async def _batches(self, job: Job) -> AsyncGenerator[list[Any], None]:
-        """All the results that have come since it was last asked.
+        """Yields the job's results in batches: all that have come since it was last asked.
 
         Ray would buffer a stream without limit. So a relay reads it as it comes, and cancels the call once
         the mailbox is full. When the reader is back, the job goes on as it would after a replica's loss.

@@ -16,7 +16,7 @@ SILENCE_SECONDS = 15.0
 
 @dataclass(frozen=True)
 class Description:
-    """Replicas with equal descriptions give the same answers."""
+    """What a replica serves. Replicas with equal descriptions give the same answers."""
 
     order: str  # what it was told to load
     digest: str  # of the files that it found
@@ -26,13 +26,13 @@ class Description:
 
 
 def order_of(model: str, options: EngineOptions) -> str:
-    """Leaves out the options that only change speed."""
+    """Names the model and the options that decide its answers, leaving out those that only change speed."""
     return f"{model}, weights {options.weights}, context {options.context}"
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """A replica's every message, bar heartbeats. Each has its counts, so that few are lost with it."""
+    """Any message from a replica but a heartbeat. Each carries its counts, so few are lost if it dies."""
 
     result: Any  # or the error that ends the call
     stats: Stats
@@ -49,10 +49,10 @@ class ReplicaUnreachedError(ReplicaLostError):
 
 class Fleet(Protocol):
     def replicas(self) -> dict[str, Description]:
-        """Those that take new calls, by name. One that has died may still be listed for a while."""
+        """Returns the replicas that take new calls, by name. A dead one may still be listed for a while."""
 
     def call(self, name: str, request: bytes) -> AsyncGenerator[bytes, None]:
-        """The messages of `Replica.serve`, or ReplicaLostError. Closing the generator cancels the call.
+        """Yields the messages of `Replica.serve`, or raises ReplicaLostError. Closing it cancels the call.
 
         If the named replica is away, the call may reach another, or wait until there is one.
         """

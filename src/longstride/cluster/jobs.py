@@ -17,11 +17,11 @@ class Job:
         self._call = method, subject
 
     def call(self) -> tuple[Any, ...]:
-        """The method and the arguments that do what is left."""
+        """Returns the method and the arguments that do what is left."""
         return self._call
 
     def record(self, result: Any) -> bool:
-        """Returns whether the result is news."""
+        """Records a result, and returns whether it is new."""
         self.unfinished = 0
         return True
 

@@ -49,13 +49,13 @@ def replicas_loader(
 
 
 def _from_anywhere(model: str) -> str:
-    """A replica has another working directory. A path may end in `:QUANT`."""
+    """Makes a path absolute, since a replica has another working directory. It may end in `:QUANT`."""
     is_path = Path(model).exists() or (":" in model and Path(model.rpartition(":")[0]).exists())
     return str(Path(model).absolute()) if model and is_path else model
 
 
 def _set_environment(*, is_private: bool) -> None:
-    """Ray reads these as it is imported, and the processes that it starts inherit them."""
+    """Sets the variables that Ray reads as it is imported, and that its processes inherit."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # On Linux too, this makes loopback our address. Ray would otherwise ask for the route to a public one.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"

@@ -1,10 +1,10 @@
-"""Whether the replicas fit. Ray would wait for more CPUs for ever."""
+"""Checks that the replicas fit, since Ray would wait for more CPUs for ever."""
 
 from longstride.errors import OptionError
 
 
 def threads_for(replicas: int, threads: int | None, free_cpus: list[int]) -> int:
-    """Each replica's threads: those asked for, or the most that fit. `free_cpus` is by node."""
+    """Returns each replica's threads: those asked for, or the most that fit. `free_cpus` is by node."""
     for each in [threads] if threads else range(max(free_cpus, default=0), 0, -1):
         if sum(cpus // each for cpus in free_cpus) >= replicas:
             return each

@@ -40,7 +40,7 @@ class Replica:
         self._serials = count()
 
     async def serve(self, addressee: str, request: bytes) -> AsyncGenerator[bytes, None]:
-        """Reports and heartbeats. Errors are sent as reports too, which keeps their type and their fields."""
+        """Runs a call, yielding reports and heartbeats. Errors go as reports, to keep type and fields."""
         outbox: asyncio.Queue[bytes | None] = asyncio.Queue(1)
         work = asyncio.create_task(self._work(addressee, request, outbox))
         try:

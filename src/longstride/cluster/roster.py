@@ -38,7 +38,7 @@ class Roster:
         return [name for name in self.listed() if name not in self._doubted]
 
     def listed(self) -> list[str]:
-        """Those that serve this model. While an application is updated, others belong to another front."""
+        """Lists the replicas that serve this model. During an update, others belong to another front."""
         ours = {name: one for name, one in self._fleet.replicas().items() if one.order == self._order}
         self.description = self.description or next(iter(ours.values()), None)
         for name, one in ours.items():
@@ -50,13 +50,13 @@ class Roster:
         return [name for name in ours if name not in self._strangers]
 
     async def wait(self) -> None:
-        """A short while, for a replica to become usable."""
+        """Waits a short while for a replica to become usable."""
         if not self._fleet.replicas():
             await self._ping("")  # a call that waits in the fleet is what makes it scale up from none
         await asyncio.sleep(_PAUSE_SECONDS)
 
     async def call(self, name: str, method: str, *arguments: object) -> AsyncGenerator[Any, None]:
-        """The replica's results. One that is lost gets no more work until it has answered a ping."""
+        """Yields a replica's results. One that is lost gets no more work until it has answered a ping."""
         try:
             async with aclosing(self._call(name, method, *arguments)) as results:
                 async for result in results:
@@ -67,7 +67,7 @@ class Roster:
             raise
 
     async def stats(self) -> Stats:
-        """Levels are of the usable replicas. Counts include those that are gone, so they never fall."""
+        """Sums the replicas' stats. Levels are of the usable ones; counts include the gone, so never fall."""
         usable = self.usable()
         await asyncio.gather(*map(self._ping, usable))
         ever = [stats for _, stats in self._reports.values()]

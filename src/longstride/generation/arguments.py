@@ -1,4 +1,4 @@
-"""From transformers' keywords and generation configs to SamplingParams."""
+"""Turns transformers' keywords and generation configs into SamplingParams."""
 
 import reprlib
 import warnings
@@ -42,7 +42,7 @@ class Settings:
     pad_marks_padding: bool  # it cannot be part of a prompt, so it stands in for a missing attention mask
 
     def for_each(self, prompts: int) -> list[SamplingParams]:
-        """Unseeded sampling draws on torch's generator, so that torch.manual_seed repeats it."""
+        """Returns each prompt's params. Missing seeds come from torch, so torch.manual_seed repeats them."""
         torch = loaded_torch()
         if torch is None or self.params.seed is not None or self.params.temperature == 0:
             return [self.params] * prompts
@@ -57,7 +57,7 @@ def read_settings(
     standing_config: object,
     sampling_params: object,
 ) -> Settings:
-    """Keywords win over the call's generation config, and that over the one that stands on the LLM."""
+    """Merges the settings: keywords win over the call's generation config, and that over the LLM's."""
     layers = {
         " in llm.generation_config": _entries(standing_config),
         " in generation_config": _entries(config),
@@ -113,7 +113,7 @@ def _entries(config: Any) -> Mapping[str, Any]:
 
 
 def _supported(layer: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """The settings that a layer gives. None is unset."""
+    """Returns the settings that a layer gives. A value of None counts as unset."""
     for name, value in layer.items():
         waits = where and name in ("max_length", "min_length")  # for _check_config_lengths
         if value is not None and name not in _SETTINGS and not waits:
@@ -122,7 +122,7 @@ def _supported(layer: Mapping[str, Any], where: str) -> dict[str, Any]:
 
 
 def _check_config_lengths(layers: Mapping[str, Mapping[str, Any]], values: Mapping[str, Any]) -> None:
-    """Published configs hold total lengths. As in transformers, they yield to a count of new tokens."""
+    """Refuses a config's total lengths, unless a count of new tokens overrides them as in transformers."""
     for name, setting, default in (
         ("max_length", "max_tokens", _DEFAULT_NEW_TOKENS),
         ("min_length", "min_tokens", 0),

@@ -21,7 +21,7 @@ class Batch:
     tensor: Any  # one of the caller's tensors, if there was one
 
     def followed_by(self, answers: Sequence[list[int]]) -> Any:
-        """Each row with its answer, padded on the right."""
+        """Returns each row with its answer, padded on the right."""
         rows = [row + answer for row, answer in zip(self.rows, answers, strict=True)]
         width = max(map(len, rows))
         return self.array([row + [self.pad] * (width - len(row)) for row in rows])
@@ -32,7 +32,7 @@ class Batch:
 
 
 def read_batch(sources: Mapping[str, Any], mask: object, settings: Settings, tokenizer: Tokenizer) -> Batch:
-    """`sources` are the arguments, by name, of which one must hold the prompts."""
+    """Reads the prompts from `sources`, the arguments by name, of which one must hold them."""
     given = [name for name, value in sources.items() if value is not None]
     if len(given) != 1:
         found = f", not {' and '.join(given)}" if given else ""
@@ -63,7 +63,7 @@ def read_batch(sources: Mapping[str, Any], mask: object, settings: Settings, tok
 
 
 def _rows(value: object, name: str) -> list[Any]:
-    """Strings and lists. A string or a flat list is a batch of one."""
+    """Splits a value into rows, each a string or a list. A string or a flat list is a batch of one."""
     items = plain(value)
     if isinstance(items, str):
         return [items]

@@ -35,7 +35,7 @@ def ending(streamer: object) -> Iterator[None]:
 
 
 def feed(streamer: Streamer, batch: Batch, pieces: Iterable[Piece]) -> list[list[int]]:
-    """Returns the answers. Rows advance at their own pace, so a column waits for the slowest of them."""
+    """Feeds the streamer and returns the answers. Each column waits for the slowest row."""
     answers: list[list[int]] = [[] for _ in batch.rows]
     running = set(range(len(answers)))
     streamer.put(batch.followed_by(answers))

@@ -1,4 +1,4 @@
-"""Arguments of transformers and vLLM that Longstride lacks. None of them may be ignored if it matters."""
+"""Refuses the arguments of transformers and vLLM that Longstride lacks, wherever they would matter."""
 
 import reprlib
 from collections.abc import Iterable

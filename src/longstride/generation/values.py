@@ -1,4 +1,4 @@
-"""Lists, NumPy arrays and torch tensors, read alike and without importing torch."""
+"""Reads lists, NumPy arrays and torch tensors alike, without importing torch."""
 
 import reprlib
 import sys
@@ -9,23 +9,23 @@ from longstride.errors import RequestError
 
 
 class ArgumentTypeError(RequestError, TypeError):
-    """Callers who come from transformers catch a wrong type as a TypeError."""
+    """An argument of the wrong type. Callers who come from transformers catch it as a TypeError."""
 
 
 def loaded_torch() -> Any:
-    """The torch module if the caller has imported it, or None."""
+    """Returns the torch module if the caller has imported it, or None."""
     return sys.modules.get("torch")
 
 
 def plain(value: Any) -> Any:
-    """Arrays, tensors, tuples and ranges as lists, and their scalars as Python's."""
+    """Converts arrays, tensors, tuples and ranges to lists, and their scalars to Python's."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, tuple | range) else value
 
 
 def token_id(value: object, name: str) -> int:
-    """Only the engine knows the vocabulary, and padding may lie outside it."""
+    """Reads a token id. It is not checked against the vocabulary, since padding may lie outside it."""
     token = plain(value)
     if not isinstance(token, Integral) or isinstance(token, bool):
         raise ArgumentTypeError(f"{name} holds {reprlib.repr(token)}, which is not a token id.", name)
@@ -35,6 +35,6 @@ def token_id(value: object, name: str) -> int:
 
 
 def token_ids(value: object, name: str) -> list[int]:
-    """One id, or a list of them."""
+    """Reads one token id, or a list of them."""
     items = plain(value)
     return [token_id(item, name) for item in (items if isinstance(items, list) else [items])]

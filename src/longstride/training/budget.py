@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 class Budget:
     def __init__(self, seconds: float, clock: Callable[[], float], spent_before: float) -> None:
-        """`clock` gives the seconds since this sitting began."""
+        """Starts the count. `clock` gives the seconds since this sitting began."""
         self.seconds = seconds
         self._clock = clock
         self._spent_before = spent_before

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Writes files that appear whole or not at all."""
 
 import os
 from contextlib import suppress
@@ -10,7 +10,7 @@ _PARTIAL = ".partial"
 
 
 def write_atomically(path: Path, data: bytes | memoryview, *, staging: Path | None = None) -> None:
-    """It is written in the `staging` folder, by default its own. A kill leaves one stray file there."""
+    """Writes a file by way of the `staging` folder, by default its own. A kill leaves a stray file there."""
     partial = (staging or path.parent) / _PARTIAL
     try:
         partial.parent.mkdir(exist_ok=True)

@@ -43,7 +43,7 @@ class HeadFolder:
             os.close(handle)
 
     def finished_head(self) -> Config | None:
-        """Refuses a folder that holds anything but a head or a run."""
+        """Returns the config of a finished head, if any. Refuses a folder that holds neither head nor run."""
         if (self.path / layout.CONFIG).exists():
             config = Config.read(self.path / layout.CONFIG)
             if config.get("model_type") == trained_head.MODEL_TYPE:
@@ -57,7 +57,7 @@ class HeadFolder:
         return None
 
     def resume(self, identity: Mapping[str, str]) -> float:
-        """The seconds spent so far. `identity` has a digest of each thing that decides the samples."""
+        """Resumes the run and returns its seconds so far. `identity` digests all that decides the samples."""
         self._run = {"format": _RUN_FORMAT, **identity}
         if not (self.work / _RUN).exists():
             return 0.0
@@ -79,7 +79,7 @@ class HeadFolder:
         self._clear()
 
     def _clear(self) -> None:
-        """The run's record goes last: it is what tells a later call that the rest is not the user's."""
+        """Deletes the run's work. Its record goes last: it tells a later call the rest is not the user's."""
         for path in self.work.iterdir():
             if path.name != _RUN and not path.is_dir():
                 path.unlink()

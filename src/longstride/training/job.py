@@ -51,13 +51,13 @@ class Progress(Protocol):
     def wrote(self, rows: int) -> None: ...
 
     def learned(self, passes: float, loss: float, acceptance: Sequence[float]) -> None:
-        """`passes` is over the samples. `acceptance` is for each step of a draft, as last tested."""
+        """Reports the passes over the samples, the loss, and each draft step's acceptance as last tested."""
 
     def finished(self, rows: int, acceptance: Sequence[float]) -> None: ...
 
 
 def run(job: Job, progress: Progress, clock: Callable[[], float], stopped: Callable[[], bool]) -> bool:
-    """Returns whether the head is finished. Once `stopped` says so, the work is saved for another call."""
+    """Trains, and returns whether the head is finished. Once `stopped` says so, it saves for another call."""
     if find_spec("torch") is None:
         raise LongstrideError("train-head needs torch. Install the train extra: pip install '.[train]'")
     before = clock()

@@ -1,4 +1,4 @@
-"""What each sample answers: one of the user's prompts while they last, and then one that the model writes."""
+"""Chooses each sample's prompt: one of the user's while they last, and then one that the model writes."""
 
 import random
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _FIRST_WORDS = (
 
 
 class Prompts:
-    """A sample's number decides its prompt and its seed, so a resumed run repeats none."""
+    """The samples' prompts. A sample's number decides its prompt and seed, so a resumed run repeats none."""
 
     def __init__(self, model: Model, cases: Sequence[Case]) -> None:
         self._model = model
@@ -48,7 +48,7 @@ class Prompts:
         return list(self._given[number]) if number < len(self._given) else None
 
     def asking(self, number: int) -> Request:
-        """Leaves the model at the start of a user's turn, which it goes on to write."""
+        """Returns a request that has the model write a user's turn."""
         chooser, tokenizer = random.Random(number), self._model.tokenizer
         words = chooser.choice(_FIRST_WORDS) if chooser.random() < 0.6 or not self.opening else ""
         start = self.opening + tokenizer.encode(words, add_special_tokens=False)
@@ -57,7 +57,7 @@ class Prompts:
         return self._model.request(start, replace(params, min_tokens=min(4, params.max_tokens or 0)))
 
     def asked(self, tokens: list[int]) -> list[int] | None:
-        """The prompt that the model wrote, after the opening. None if its template will not have it."""
+        """Returns the prompt that the model wrote, after the opening, or None if its template refuses it."""
         tokenizer, ends = self._model.tokenizer, self._model.defaults.eos_tokens
         tokens = tokens[:-1] if tokens[-1] in ends else tokens
         if not tokenizer.has_chat_template:
@@ -69,13 +69,13 @@ class Prompts:
         return prompt if len(prompt) < self._model.context else None
 
     def answering(self, number: int, prompt: list[int]) -> Request:
-        """Held-out answers are greedy, so that acceptance on them is what the engine would see."""
+        """Returns the request for an answer. Held-out ones are greedy, to show the engine's acceptance."""
         temperature = 0 if self.is_held_out(number) else 0.6
         params = _plain(temperature=temperature, seed=2 * number + 1, max_tokens=_ANSWER_TOKENS)
         return self._model.request(prompt, replace(params, logprobs=CANDIDATES))
 
     def _opening(self) -> list[int]:
-        """What comes before a user's first word."""
+        """Returns the tokens that come before a user's first word."""
         tokenizer = self._model.tokenizer
         if not tokenizer.has_chat_template:
             return [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
@@ -90,7 +90,7 @@ def shared_start(one: list[int], other: list[int]) -> list[int]:
 
 
 def _unanswered(case: Case) -> Case:
-    """A log or a fine-tuning set ends each chat with the answer, which the model is to write again."""
+    """Drops the answer with which a log or a fine-tuning set ends a chat, for the model to write again."""
     messages = list(case.messages)
     while len(messages) > 1 and messages[-1].get("role") == "assistant":
         messages.pop()
@@ -102,7 +102,7 @@ def _is_held_out(number: int) -> bool:
 
 
 def _plain(*, temperature: float, seed: int, max_tokens: int) -> SamplingParams:
-    """Whatever the model's own defaults are. Min-p keeps a small model from rambling."""
+    """Returns params that ignore the model's own defaults. Min-p keeps a small model from rambling."""
     return SamplingParams(
         temperature=temperature,
         seed=seed,

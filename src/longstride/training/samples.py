@@ -22,7 +22,7 @@ _ROW_TENSORS = ("tokens", "states", "candidates")
 
 @dataclass(frozen=True)
 class Sample:
-    """A row for each token that the model has read."""
+    """A prompt and its answer, with a row for each token that the model has read."""
 
     number: int
     held_out: bool
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 def row_bytes(hidden: int) -> int:
-    """With a share of the files' headers."""
+    """Returns the bytes that a row takes on disk, with its share of the files' headers."""
     return 2 * hidden + 4 * CANDIDATES + 16
 
 
@@ -85,7 +85,7 @@ class SampleStore:
             return Sample(entry.number, entry.held_out, *rows)
 
     def favourites(self) -> NDArray[np.int32]:
-        """The model's first choice at every position of the answers that are trained on."""
+        """Returns the model's first choice at every position of the answers that are trained on."""
         parts = []
         for entry in self.entries:
             if not entry.held_out:

@@ -1,4 +1,4 @@
-"""How large a head is, and how much of the disk its training may take."""
+"""Decides how large a head is, and how much of the disk its training may take."""
 
 import shutil
 from pathlib import Path
@@ -16,13 +16,13 @@ _BYTES_FOR_A_WEIGHT = 2 * 6 * 4
 
 
 def shape_for(hidden: int) -> HeadShape:
-    """Narrower than a usual layer: an hour's samples cannot fill more, and draft steps would cost more."""
+    """Returns a head's shape. It is narrow: an hour's samples fill no more, and drafts would cost more."""
     heads = max(2, hidden // (2 * _HEAD_SIZE))
     return HeadShape(hidden, 2 * hidden, heads, heads, _HEAD_SIZE, 10_000, _WINDOW)
 
 
 def fit_disk(shape: HeadShape, limit: int, folder: Path, rows: int) -> tuple[int, int]:
-    """The bytes that a run in `folder` may take, and the rows of samples that fit. It already has `rows`."""
+    """Returns the bytes that a run in `folder` may take, and the sample rows that fit. It has `rows` now."""
     hidden, attention = shape.hidden_size, shape.num_attention_heads * shape.head_dim
     weights = hidden * (2 * hidden + 4 * attention + 3 * shape.intermediate_size)
     taken = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -35,7 +35,7 @@ class SampleWriter:
         self._last_try = self._next + _MAX_TRIES
 
     def step(self) -> bool:
-        """False once the store is full, or it is plain that the model will not fill it."""
+        """Runs a step. Returns False once the store is full, or the model plainly will not fill it."""
         for number, prompt in self._written:
             if prompt is not None:
                 self._start(number, self._prompts.answering(number, prompt))
@@ -61,7 +61,7 @@ class SampleWriter:
         return self._store.usable(*to_come)
 
     def finish(self) -> None:
-        """Keeps the unfinished answers too, as far as they go."""
+        """Ends the writing, and keeps the unfinished answers as far as they go."""
         for number, running in self._running.items():
             if running.candidates:
                 self._keep(number, running.sequence, running.candidates)
@@ -84,7 +84,7 @@ class SampleWriter:
         self._teacher.engine.add(sequence)
 
     def _hear(self, event: Piece | Failure) -> None:
-        """Inside the step, while a sequence that has ended still has its pages."""
+        """Takes an engine event. It runs inside the step, while a finished sequence still has its pages."""
         if isinstance(event, Failure):
             raise event.error
         running = self._running[event.index]

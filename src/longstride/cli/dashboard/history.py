@@ -1,4 +1,4 @@
-"""What changed between readings. Counters are compared only within one life of the server."""
+"""Tracks what changed between readings. Counters are compared only within one life of the server."""
 
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _RECENT_SECONDS = 60
 
 @dataclass(frozen=True)
 class Point:
-    """One interval. None is a gap: the server was away, or nothing happened that has a latency."""
+    """One interval's rates. None is a gap: the server was away, or nothing happened that has a latency."""
 
     tokens_per_second: float | None = None
     first_token: float | None = None  # seconds: the mean of those that came in the interval
@@ -52,11 +52,11 @@ class History:
             self._recent.popleft()
 
     def recent_ratio(self, above: str, below: str) -> float | None:
-        """Of two counters' growth in the last minute."""
+        """Returns the ratio of two counters' growth in the last minute."""
         return _ratio(self._recent[0], self._recent[-1], above, below) if self._recent else None
 
     def drafters(self) -> dict[str, DrafterShare]:
-        """What each added to a step in the last minute."""
+        """Returns what each drafter added to a step in the last minute."""
         if not self._recent:
             return {}
         first, last = self._recent[0], self._recent[-1]
@@ -75,7 +75,7 @@ class History:
 
 
 def _restarted(last: Reading, now: Reading) -> bool:
-    """A busy new server may already have passed the old one's counts."""
+    """Whether the server restarted. A busy new one may already have passed the old one's counts."""
     return (
         now["start_time_seconds"] != last["start_time_seconds"]
         or now["generated_tokens_total"] < last["generated_tokens_total"]

@@ -23,7 +23,7 @@ def duration(seconds: float) -> str:
 
 
 def columns(values: Sequence[float | None], height: int) -> list[str]:
-    """Lines of a bar chart from zero. Textual's sparkline starts at the least value, and has no gaps."""
+    """Draws a bar chart from zero. Textual's sparkline starts at the least value, and has no gaps."""
     peak = max(filter(None, values), default=1)
     levels = [0 if value is None else max(1, round(value / peak * 8 * height)) for value in values]
     return [
@@ -46,7 +46,7 @@ class Panel(Widget):
 
 
 class Chart(Panel):
-    """A column for each reading, the newest on the right."""
+    """A bar chart with a column for each reading, the newest on the right."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ def _percent(share: float) -> str:
 
 
 def _bar(width: int, *parts: tuple[float, str]) -> Text:
-    """Shares of a whole, each in its style. One that is not zero is always seen."""
+    """Draws shares of a whole, each in its style. One that is not zero is always seen."""
     bar = Text()
     for share, style in parts:
         bar.append("■" * min(max(round(share * width), share > 0), width - len(bar)), style)

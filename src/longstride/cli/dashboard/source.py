@@ -40,7 +40,7 @@ class Reading:
         return reading
 
     def __getitem__(self, name: str) -> float:
-        """The sum over all labels, or 0."""
+        """Returns a metric's sum over all labels, or 0."""
         return sum(value for _, value in self.samples.get(name, ()))
 
     def by(self, name: str, label: str) -> dict[str, float]:
@@ -61,7 +61,7 @@ class Reading:
 
 class Source:
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 3) -> None:
-        """`url` may lack its scheme, or be the one that a client is given."""
+        """Takes the server's `url`, which may lack its scheme, or be the one that a client is given."""
         try:
             given = httpx2.URL(url.strip() if "://" in url else f"http://{url.strip()}")
             is_host = re.fullmatch(r"[\w.-]+|.*:.*", given.host)
@@ -79,7 +79,7 @@ class Source:
         self._timeout = timeout
 
     def connect(self) -> httpx2.AsyncClient:
-        """The key goes to this address alone: through no proxy, and after no redirect."""
+        """Makes a client that sends the key to this address alone: through no proxy, after no redirect."""
         headers = {"Accept-Encoding": "identity"} | ({"x-api-key": self._api_key} if self._api_key else {})
         return httpx2.AsyncClient(headers=headers, timeout=None, trust_env=False)
 
@@ -114,7 +114,7 @@ class Source:
 
 
 def _cause(error: BaseException) -> str:
-    """The system's own words, from under the client's layers."""
+    """Returns the system's own words for a failure, from under the client's layers."""
     while inner := (
         error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__ or error.__context__
     ):

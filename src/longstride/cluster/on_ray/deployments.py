@@ -49,7 +49,7 @@ def bind_engines(model: str, options: EngineOptions, replicas: int = 1) -> serve
 def bind_front(
     model: str, options: EngineOptions, settings: Settings, engines: serve.Application
 ) -> serve.Application:
-    """On the head node, since streams end with their front."""
+    """Binds the front to its engines. It runs on the head node, since streams end with their front."""
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
     front = serve.deployment(serve.ingress()(Front), name="Front", ray_actor_options=on_head, **_OF_BOTH)
     application: serve.Application = front.bind(model, order_of(model, options), settings, engines)

@@ -17,7 +17,7 @@ _routers: dict[str, RequestRouter] = {}  # by application
 
 
 def register(router: RequestRouter) -> None:
-    """Serve makes a handle's router itself, and tells only that which replicas there are."""
+    """Remembers a router. Serve makes it itself, and tells only the router which replicas there are."""
     _routers[router.app_name] = router
 
 

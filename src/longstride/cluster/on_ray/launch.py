@@ -32,7 +32,7 @@ _OUR_ERROR = re.compile(r"longstride\.errors\.(\w+): (.*)")
 def launch(
     name: str, model: str, options: EngineOptions, replicas: int, ray_address: str | None, http_address: str
 ) -> Iterator[ClusterBackend]:
-    """`name` is the model as the user wrote it, and `model` as the replicas find it."""
+    """Starts the replicas. `name` is the model as the user wrote it, and `model` as they find it."""
     # The same for a server that is started again, so that it replaces what a killed one left behind.
     application = re.sub(r"[^\w.]+", "-", f"longstride-{socket.gethostname()}-{http_address}")
     logging.getLogger("ray.serve").disabled = True
@@ -62,7 +62,7 @@ def launch(
 
 
 def _check_start(application: str) -> None:
-    """Serve would try each replica again, and a model that cannot be loaded fails as often."""
+    """Raises at a replica's first failure to start. Serve would retry a model that can never load."""
     status = serve.status().applications.get(application)
     if status is None:
         raise LongstrideError(f"The Serve application {application} was deleted as it started.")
@@ -77,7 +77,7 @@ def _check_start(application: str) -> None:
 
 
 def _remove(application: str) -> None:
-    """A Serve with no proxy and no application is ours. Left running, it would give later ones no HTTP."""
+    """Deletes the application, and a Serve left with no proxy: it is ours, and would give others no HTTP."""
     if application in serve.status().applications:
         serve.delete(application)
     status = serve.status()

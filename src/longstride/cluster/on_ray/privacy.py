@@ -10,13 +10,13 @@ from ray._common.tls_utils import add_port_to_grpc_server
 
 
 def without_usage_reporter() -> AbstractContextManager[Any]:
-    """With its dashboard and its usage reports both off, Ray still starts the process that would send them,
-    and that asks the clouds' metadata services where it is."""
+    """Keeps Ray from starting its usage reporter. It starts even with the dashboard and the reports off,
+    and asks the clouds' metadata services where it is."""
     return patch("ray._private.node.Node.start_api_server")
 
 
 def keep_replica_on_loopback() -> None:
-    """Once a replica is made, Serve opens a gRPC port on every interface, even if its node is on loopback."""
+    """Binds to loopback the gRPC port that Serve would open on every interface for each replica."""
     if is_localhost(host := ray.util.get_node_ip_address()):
         patch(
             "ray.serve._private.replica.add_port_to_grpc_server",

@@ -17,7 +17,7 @@ class AddressRouter(RequestRouter):  # type: ignore[misc]
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        """A router cannot fail a call. So one whose addressee is away goes to another, which refuses it."""
+        """Picks the addressee. A router cannot fail a call, so if it is away another gets it and refuses."""
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
