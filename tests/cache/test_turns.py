@@ -1,14 +1,12 @@
 """A template that drops old reasoning rewrites the last answer, so a later turn needs an earlier state."""
 
-import os
-from pathlib import Path
-
 import pytest
 
 from longstride import LLM, SamplingParams
 from tests.support.engine import load, plain
 from tests.support.hybrids import QWEN35
 from tests.support.models import random_model
+from tests.support.shared import shared_file
 from tests.support.tokens import EOS, write_tokenizer
 
 FORGETFUL = (
@@ -23,9 +21,7 @@ FORGETFUL = (
 def folder(request, tmp_path):
     template = FORGETFUL
     if request.param != "own":
-        if "LONGSTRIDE_SHARED" not in os.environ:
-            pytest.skip("LONGSTRIDE_SHARED does not name a folder with real templates")
-        template = Path(os.environ["LONGSTRIDE_SHARED"], "templates", "Qwen3.5-4B.jinja").read_text()
+        template = shared_file("templates/Qwen3.5-4B.jinja").read_text()
     random_model(tmp_path, **QWEN35)
     write_tokenizer(tmp_path, words=["<think>", "</think>", "assistant"], template=template)
     return tmp_path

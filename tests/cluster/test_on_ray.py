@@ -31,7 +31,7 @@ def isolated():
         subprocess.run([*ISOLATED, "true"], check=True, capture_output=True, timeout=TIMEOUT)
     except (OSError, subprocess.CalledProcessError) as error:
         reason = f"No network namespace can be made with unshare and ip: {getattr(error, 'stderr', error)}"
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     return ISOLATED
 
 

@@ -1,9 +1,7 @@
 """An answer is the same when its replica dies after every step."""
 
-import os
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 
@@ -18,6 +16,7 @@ from tests.server import test_tool_formats, test_tools
 from tests.server.calls import thinking, tool
 from tests.server.harness import CHAT, body_for, user
 from tests.support.models import chain, random_model, scripted_model
+from tests.support.shared import shared_file
 from tests.support.tokens import CHATML
 
 LONG = {"max_tokens": 24, "ignore_eos": True, "seed": 5}
@@ -105,9 +104,7 @@ def test_held_back_text_and_accepted_guesses(tmp_path):
 
 @pytest.mark.parametrize("template", CALLERS)
 def test_reasoning_and_calls(tmp_path, template):
-    if "LONGSTRIDE_SHARED" not in os.environ:
-        pytest.skip("LONGSTRIDE_SHARED does not name a folder with real templates")
-    text = Path(os.environ["LONGSTRIDE_SHARED"], "templates", f"{template}.jinja").read_text()
+    text = shared_file(f"templates/{template}.jinja").read_text()
     folder = scripted_model(
         tmp_path,
         CALLERS[template],

@@ -1,9 +1,7 @@
 """Schemas that look troublesome and are not, and real ones."""
 
-import os
 import random
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +10,7 @@ from longstride import LLM, RequestError, SamplingParams
 from longstride.text.schemas import for_llguidance
 from tests.support.engine import plain
 from tests.support.grammars import record, valid_under
+from tests.support.shared import shared_file
 
 SELF, NULL = {"$ref": "#"}, {"type": "null"}
 BUNDLED = {"$id": "urn:inner", "$ref": "#/$defs/value", "$defs": {"value": NULL}}
@@ -91,9 +90,7 @@ def test_random_definitions_are_called_endless_exactly_when_they_are():
 
 
 def test_a_sample_of_real_schemas_on_a_real_model(smol_model):
-    if "LONGSTRIDE_SHARED" not in os.environ:
-        pytest.skip("LONGSTRIDE_SHARED does not name a folder with JSONSchemaBench's schemas")
-    schemas = benchmark.read(Path(os.environ["LONGSTRIDE_SHARED"], "schemas", "jsonschemabench.jsonl"))
+    schemas = benchmark.read(shared_file("schemas/jsonschemabench.jsonl"))
     with LLM(smol_model) as llm:
         outcomes = benchmark.run(
             llm, dict(list(schemas.items())[::19]), replace(benchmark.PARAMS, max_tokens=64)

@@ -1,12 +1,11 @@
 import json
-import os
 import warnings
-from pathlib import Path
 
 import pytest
 
 from tests.server.harness import Server
 from tests.support.models import chain, random_model, scripted_model
+from tests.support.shared import shared_file
 from tests.support.tokens import CHATML
 
 # Refuses one role order, and reads a variable and past reasoning, as real templates do.
@@ -71,11 +70,9 @@ def scripted(tmp_path_factory):
 @pytest.fixture(scope="package")
 def validate():
     """Checks data against a named schema of OpenAI's specification."""
-    if "LONGSTRIDE_SHARED" not in os.environ:
-        pytest.skip("LONGSTRIDE_SHARED does not name a folder with OpenAI's specification")
     from jsonschema import Draft202012Validator
 
-    text = Path(os.environ["LONGSTRIDE_SHARED"], "openai", "openapi.json").read_text(encoding="utf-8")
+    text = shared_file("openai/openapi.json").read_text(encoding="utf-8")
     components = json.loads(text, object_hook=_apply_nullable)["components"]
     return lambda data, name: Draft202012Validator(
         {"$ref": f"#/components/schemas/{name}", "components": components}

@@ -1,9 +1,7 @@
 """The XML, Llama 3 and Mistral formats over HTTP, from scripted models with the real templates."""
 
 import json
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import pytest
 
@@ -11,6 +9,7 @@ from tests.server.calls import CALLED, CHAT_ROUTES, CUT, ENDED, Answer, ask, cho
 from tests.server.harness import CHAT, Server, body_for, user
 from tests.support.grammars import record
 from tests.support.models import chain, scripted_model
+from tests.support.shared import shared_file
 
 ODD = "    007 R\u00f6me\n"  # a parser must not trim it
 ESCAPED = ODD.replace("\n", "\\n")
@@ -66,12 +65,10 @@ def family(request):
 
 @pytest.fixture(scope="module")
 def served(family, tmp_path_factory):
-    if "LONGSTRIDE_SHARED" not in os.environ:
-        pytest.skip("LONGSTRIDE_SHARED does not name a folder with real templates")
     folder = scripted_model(
         tmp_path_factory.mktemp("family"),
         family.script,
-        template=Path(os.environ["LONGSTRIDE_SHARED"], "templates", f"{family.template}.jinja").read_text(),
+        template=shared_file(f"templates/{family.template}.jinja").read_text(),
         generation={"do_sample": False},
         max_position_embeddings=4096,
     )

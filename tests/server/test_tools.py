@@ -1,8 +1,6 @@
 """Reasoning and calls in every protocol, from scripted models with the real templates."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 
@@ -23,6 +21,7 @@ from tests.server.calls import (
 from tests.server.harness import CHAT, MESSAGES, RESPONSES, Server, body_for, user
 from tests.server.test_errors import paths, replaced
 from tests.support.models import chain, scripted_model
+from tests.support.shared import shared_file
 
 END, QUOTE = "<|im_end|>", '<|"|>'
 ODD = "    007 R\u00f6me\n"  # a parser must not trim it
@@ -61,12 +60,10 @@ FAMILIES = {
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, tmp_path_factory):
-    if "LONGSTRIDE_SHARED" not in os.environ:
-        pytest.skip("LONGSTRIDE_SHARED does not name a folder with real templates")
     folder = scripted_model(
         tmp_path_factory.mktemp("family"),
         FAMILIES[request.param],
-        template=Path(os.environ["LONGSTRIDE_SHARED"], "templates", f"{request.param}.jinja").read_text(),
+        template=shared_file(f"templates/{request.param}.jinja").read_text(),
         generation={"do_sample": False},
         max_position_embeddings=4096,
     )

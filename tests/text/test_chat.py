@@ -1,7 +1,5 @@
 import json
-import os
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -11,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from longstride.errors import RequestError
 from longstride.text import Tokenizer
+from tests.support.shared import shared_file
 
 
 def user(content):
@@ -56,9 +55,7 @@ def test_prompts_equal_transformers(smol, smol_oracle, content, add_generation_p
     ],
 )
 def test_real_templates(sentencepiece, write_folder, name):
-    if "LONGSTRIDE_SHARED" not in os.environ:
-        pytest.skip("LONGSTRIDE_SHARED does not name a folder with real templates")
-    template = Path(os.environ["LONGSTRIDE_SHARED"], "templates", f"{name}.jinja").read_text()
+    template = shared_file(f"templates/{name}.jinja").read_text()
     specials = ["<s>", "</s>", "[INST]", "<|im_start|>", "<|im_end|>", "<|eot_id|>", "<turn|>", '<|"|>']
     folder = write_folder(sentencepiece(specials=specials), chat_template=template)
     tokenizer, oracle = Tokenizer.from_folder(folder), PreTrainedTokenizerFast.from_pretrained(folder)

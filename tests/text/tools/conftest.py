@@ -1,8 +1,6 @@
 import json
-import os
 import random
 from functools import cache, cached_property
-from pathlib import Path
 
 import llguidance
 import numpy as np
@@ -13,6 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from longstride.text import Tokenizer
 from longstride.text.tools import CallArguments, CallEnd, CallStart, Content, find_tool_format
 from longstride.text.tools.parser import join_events
+from tests.support.shared import shared_file
 from tests.support.tokens import CHATML
 
 TEMPLATES = {
@@ -133,9 +132,7 @@ class Model:
 def load(name, special=True):
     if name == "generic":
         return Model(name, CHATML, special)
-    if "LONGSTRIDE_SHARED" not in os.environ:
-        pytest.skip("LONGSTRIDE_SHARED does not name a folder with real templates")
-    path = Path(os.environ["LONGSTRIDE_SHARED"], "templates", f"{TEMPLATES[name]}.jinja")
+    path = shared_file(f"templates/{TEMPLATES[name]}.jinja")
     return Model(name, path.read_text(), special)
 
 
