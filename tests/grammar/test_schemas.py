@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import schemas as benchmark
-from longstride import LLM, RequestError, SamplingParams
-from longstride.text.schemas import for_llguidance
+from longstride import LLM, SamplingParams
+from longstride.text.workarounds.endless import is_endless_schema
 from tests.support.engine import plain
 from tests.support.grammars import record, valid_under
 from tests.support.shared import shared_file
@@ -81,10 +81,7 @@ def test_random_definitions_are_called_endless_exactly_when_they_are():
         finite = set()
         for _ in names:
             finite |= {name for name in names if any(finite.issuperset(option) for option in needs[name])}
-        try:
-            verdicts.append(bool(for_llguidance({"$defs": definitions, "$ref": "#/$defs/a"})))
-        except RequestError:
-            verdicts.append(False)
+        verdicts.append(not is_endless_schema({"$defs": definitions, "$ref": "#/$defs/a"}))
         assert verdicts[-1] == ("a" in finite), needs
     assert set(verdicts) == {True, False}
 

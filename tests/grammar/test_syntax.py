@@ -5,7 +5,7 @@ import random
 import pytest
 
 from longstride import SamplingParams
-from longstride.sampling.grammar.endless import is_endless
+from longstride.text.workarounds.endless import is_endless
 
 CALCULATOR = """\
 // Sums and products

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from longstride.errors import RequestError
+from longstride.errors import FieldError
 
 _LARGEST_COUNT = 2**31 - 1
 MAX_SAMPLES = 4096
@@ -94,7 +94,7 @@ class SamplingParams:
         if self.logit_bias is not None:
             values["logit_bias"] = _bias(self.logit_bias)
         if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
-            raise RequestError(f"Give one constraint, not {' and '.join(given)}.", given[1])
+            raise FieldError(f"Give one constraint, not {' and '.join(given[:-1])} and ", given[-1], ".")
         if self.json_schema is not None:
             values["json_schema"] = _schema(self.json_schema)
         if self.choice is not None:
@@ -115,8 +115,8 @@ class SamplingParams:
         return any(getattr(self, name) is not None for name in CONSTRAINTS)
 
 
-def _invalid(name: str, expected: str, value: object) -> RequestError:
-    return RequestError(f"{name} must be {expected}, not {reprlib.repr(value)}.", name)
+def _invalid(name: str, expected: str, value: object) -> FieldError:
+    return FieldError("", name, f" must be {expected}, not {reprlib.repr(value)}.")
 
 
 def _integer(name: str, value: object, low: int, high: int) -> int:
@@ -134,7 +134,7 @@ def _number(name: str, value: Any, low: float, high: float) -> float:
 def _token_id(name: str, value: object) -> int:
     if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0:
         return int(value)
-    raise RequestError(f"{name} holds {reprlib.repr(value)}, which is not a token id.", name)
+    raise FieldError("", name, f" holds {reprlib.repr(value)}, which is not a token id.")
 
 
 def _items(name: str, values: object) -> list[object]:
@@ -156,7 +156,7 @@ def _schema(given: Any) -> dict[str, Any]:
         text = source if isinstance(source, str) else json.dumps(source, allow_nan=False, default=dict)
         schema = json.loads(text)
     except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"json_schema is not JSON or a pydantic class: {error}.", "json_schema") from error
+        raise FieldError("", "json_schema", f" is not JSON or a pydantic class: {error}.") from error
     if not isinstance(schema, dict):
         raise _invalid("json_schema", "a JSON object or a pydantic class", given)
     return schema

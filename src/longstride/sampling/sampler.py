@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from longstride import _native
 from longstride.checkpoints import Config
-from longstride.errors import GenerationError, ModelError, RequestError
+from longstride.errors import FieldError, GenerationError, ModelError
 from longstride.sampling.logprobs import not_finite
 from longstride.sampling.params import SamplingParams
 
@@ -38,10 +38,8 @@ class SamplingDefaults:
             values["temperature"] = 0.0
         try:
             params = SamplingParams(**values)
-        except RequestError as error:
-            name = error.param or ""
-            message = str(error).replace(name, _CONFIG_KEYS.get(name, name), 1)
-            raise ModelError(f"{config.source}: {message}") from error
+        except FieldError as error:
+            raise ModelError(f"{config.source}: {error.renamed(_CONFIG_KEYS[error.param or ''])}") from error
         return cls(params, frozenset(token for token in eos_tokens if token < vocabulary), vocabulary)
 
     def fill(self, params: SamplingParams) -> SamplingParams:
@@ -65,8 +63,8 @@ class SamplingDefaults:
 def check_token_ids(tokens: Iterable[int], vocabulary: int, name: str) -> None:
     for token in tokens:
         if not 0 <= token < vocabulary:
-            raise RequestError(
-                f"Token id {token} in {name} is outside the vocabulary, 0 to {vocabulary - 1}.", name
+            raise FieldError(
+                f"Token id {token} in ", name, f" is outside the vocabulary, 0 to {vocabulary - 1}."
             )
 
 
@@ -75,7 +73,7 @@ class NothingAllowedError(GenerationError):
 
 
 class Sampler:
-    """One sample's picks. Each depends on the logits, the parameters and the tokens before it alone."""
+    """Picks one sample's tokens, each from the logits, the parameters and the tokens before it alone."""
 
     def __init__(
         self,

@@ -1,21 +1,20 @@
 """Compiles and caches grammars, on the caller's thread and never the engine's."""
 
-import re
 import subprocess
 import sys
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from longstride.errors import GenerationError, RequestError
-from longstride.sampling.grammar.endless import is_endless
 from longstride.sampling.grammar.source import GrammarSource
-from longstride.sampling.grammar.vocabulary import grammar_tokenizer
 from longstride.text import Tokenizer
+from longstride.text.workarounds import trial
+from longstride.text.workarounds.endless import is_endless
+from longstride.text.workarounds.vocabulary import grammar_tokenizer
 
 _TRIAL_SECONDS = 2  # of processor time
 _TRIAL_BYTES = 1 << 30
@@ -30,7 +29,7 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Thread-safe. Callers that ask for the same grammar at once wait for one compilation."""
+    """Compiles one model's grammars. Threads that ask for the same one at once share a compilation."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_tokens: frozenset[int]) -> None:
         self._model_tokenizer = tokenizer
@@ -67,17 +66,17 @@ class GrammarCompiler:
     def _compile(self, source: GrammarSource) -> Grammar:
         text = _survives_trial(source)
         if source.param == "grammar" and is_endless(text):
-            raise _refusal(source, "it recurses without end, so no text matches it")
+            raise source.refusal("it recurses without end, so no text matches it")
         tokenizer = self._grammar_tokenizer()
         matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
         first = matcher.deep_copy()
         first.compute_bitmask()
         if first.is_error():
-            raise _refusal(source, first.get_error())
+            raise source.refusal(trial.brief(first.get_error()))
         return Grammar(matcher, tokenizer)
 
     def _grammar_tokenizer(self) -> LLTokenizer:
-        """Built on first use, since it takes up to a second."""
+        """The tokenizer for llguidance. It is built on first use, since that takes up to a second."""
         with self._building:
             if self._tokenizer is None:
                 if not self._eos_tokens:
@@ -96,26 +95,14 @@ class GrammarCompiler:
 
 
 def _survives_trial(source: GrammarSource) -> str:
-    script = Path(__file__).with_name("trial.py")
-    command = [sys.executable, "-P", str(script), source.format, str(_TRIAL_SECONDS), str(_TRIAL_BYTES)]
+    command = [sys.executable, "-P", trial.__file__, source.format, str(_TRIAL_SECONDS), str(_TRIAL_BYTES)]
     try:
-        trial = subprocess.run(command, input=source.text.encode(), capture_output=True, check=False)
+        run = subprocess.run(command, input=source.text.encode(), capture_output=True, check=False)
     except OSError as error:
         raise GenerationError(f"Cannot start the process that checks grammars: {error}.") from error
-    if trial.returncode < 0:
-        raise _refusal(source, f"it is too deep or too complex to compile in {_TRIAL_SECONDS} seconds")
-    if trial.returncode:
-        raise _refusal(source, (trial.stdout or trial.stderr[-300:]).decode(errors="replace"))
-    return trial.stdout.decode()
-
-
-def _refusal(source: GrammarSource, reason: str) -> RequestError:
-    return RequestError(f"Cannot enforce {source.param}: {brief(reason)}.", source.param)
-
-
-def brief(reason: str) -> str:
-    """One line from one of llguidance's errors, without the source that it quotes."""
-    if reason.startswith("NoExtensionBias"):
-        return "no text can match it from here"
-    reason = re.split(r"\n\s*\d+ \| |\n<non-verbose/>", reason)[0]
-    return " ".join(reason.split())[:400].rstrip(".")
+    if run.returncode < 0:
+        reason = f"it is too deep or too complex to compile in {_TRIAL_SECONDS} seconds"
+        raise source.refusal(reason, "grammar_too_complex")
+    if run.returncode:
+        raise source.refusal(trial.brief((run.stdout or run.stderr[-300:]).decode(errors="replace")))
+    return run.stdout.decode()

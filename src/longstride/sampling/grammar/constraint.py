@@ -9,13 +9,19 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from longstride.errors import GenerationError
-from longstride.sampling.grammar.compiler import Grammar, brief
+from longstride.sampling.grammar.compiler import Grammar
 from longstride.text.reasoning import Phase, ReasoningStyle
+from longstride.text.workarounds.trial import brief
 
 _GAP_TOKENS = 2
 
 
 class Constraint:
+    """One answer's place in its reasoning and its grammar.
+
+    `budget` is the most tokens of reasoning: after them, only the closing marker is allowed.
+    """
+
     def __init__(
         self,
         grammar: Grammar | None,
@@ -23,7 +29,6 @@ class Constraint:
         phase: Phase = Phase.CONTENT,
         budget: int | None = None,
     ) -> None:
-        """`budget` is the most tokens of reasoning: after them, only the closing marker is allowed."""
         self.grammar = grammar
         self.phase = phase
         self.slow_seconds: float | None = None  # kept by the mask filler
@@ -82,7 +87,7 @@ class Constraint:
         return Phase.CONTENT
 
     def _check(self) -> None:
-        """A failed matcher allows only the end of text, which would pass for a normal finish."""
+        """Raises if the matcher has failed. It would allow only the end of text, like a normal finish."""
         if self._matcher is not None and self._matcher.is_error():
             raise GenerationError(f"The grammar failed: {brief(self._matcher.get_error())}.")
 
@@ -98,14 +103,14 @@ class Constraint:
             words[token >> 5] |= 1 << (token & 31)
 
     def allows(self, token: int) -> bool:
-        """For drafters: cheaper than a mask, and true also of other spellings of forced text."""
+        """Whether a drafter may guess `token`. Unlike a mask, it allows other spellings of forced text."""
         if token in self._markers():
             return True
         matcher = self.matcher
         return matcher.validate_tokens([token]) == 1 if matcher else not self._must_close
 
     def forced_tokens(self) -> list[int]:
-        """What must come next. The mask then holds each of them alone."""
+        """The tokens that must come next. The mask then holds each of them alone."""
         if self._must_close:
             return list(self._markers())
         matcher = self.matcher

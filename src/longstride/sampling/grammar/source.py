@@ -1,14 +1,16 @@
-"""A request's constraint, in one form whichever way it was given."""
+"""The source of a request's grammar, in one form whichever way it was given."""
 
 import json
 from dataclasses import dataclass
 
-from longstride.errors import RequestError
-from longstride.sampling.grammar import gbnf
+from longstride.errors import FieldError
 from longstride.sampling.params import SamplingParams
-from longstride.text.schemas import for_llguidance
+from longstride.text.schemas import enforcing, refusal
+from longstride.text.workarounds import gbnf
+from longstride.text.workarounds.json_schema import for_llguidance
+from longstride.text.workarounds.lark import literal
 
-MAX_CONSTRAINT_BYTES = 1 << 20
+MAX_GRAMMAR_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -16,31 +18,32 @@ class GrammarSource:
     format: str  # as llguidance's `grammar_from` names it
     text: str
     param: str  # the field to blame
+    tool: str | None = None  # the tool to blame, if the grammar is for one alone
 
     def __post_init__(self) -> None:
         try:
             size = len(self.text.encode())
         except UnicodeEncodeError as error:
-            raise RequestError(
-                f"{self.param} holds a lone surrogate, which is not text.", self.param
-            ) from error
-        if size > MAX_CONSTRAINT_BYTES:
-            raise RequestError(
-                f"{self.param} is {size} bytes long; the limit is {MAX_CONSTRAINT_BYTES}.", self.param
-            )
+            raise FieldError("", self.param, " holds a lone surrogate, which is not text.") from error
+        if size > MAX_GRAMMAR_BYTES:
+            reason = f"its grammar is {size} bytes long; the limit is {MAX_GRAMMAR_BYTES}"
+            raise self.refusal(reason, "grammar_too_complex")
+
+    def refusal(self, reason: str, code: str | None = None) -> FieldError:
+        return refusal(self.param, reason, self.tool, code)
 
 
 def grammar_source(params: SamplingParams) -> GrammarSource | None:
     if params.json_schema is not None:
         assert isinstance(params.json_schema, dict)
-        schema = for_llguidance(params.json_schema, "json_schema")
+        with enforcing("json_schema"):
+            schema = for_llguidance(params.json_schema)
         return GrammarSource("json_schema", json.dumps(schema, ensure_ascii=False), "json_schema")
     if params.regex is not None:
         return GrammarSource("regex", params.regex, "regex")
     if params.choice is not None:
         # One lexeme, since the parser limits the alternatives of a rule.
-        options = " | ".join(json.dumps(option, ensure_ascii=False) for option in params.choice)
-        options = options.replace("\x7f", "\\u007f")  # JSON leaves it bare, and Lark does not allow that
+        options = " | ".join(map(literal, params.choice))
         return GrammarSource("lark", f"start: CHOICE\nCHOICE: {options}", "choice")
     if params.grammar is not None:
         lark = GrammarSource("lark", params.grammar, "grammar")  # its size is checked before it is read

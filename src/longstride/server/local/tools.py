@@ -23,7 +23,7 @@ def tool_constraint(model: Model, form: ToolFormat, use: ToolUse, params: Sampli
             spell=model.grammars.marker_token,
             content_schema=schema,
         )
-        return GrammarSource("lark", text, "tools")
+        return GrammarSource("lark", text, "tools", tools[0].name if len(tools) == 1 else None)
 
     def refusal(tools: list[Tool]) -> RequestError | None:
         try:
@@ -36,12 +36,12 @@ def tool_constraint(model: Model, form: ToolFormat, use: ToolUse, params: Sampli
     try:
         model.grammars.compile(whole)
     except RequestError as error:
-        if "too complex" in str(error):  # each further try could run out of time as well
+        if error.code == "grammar_too_complex":  # each further try could run out of time as well
             raise
         suspects = use.tools
         while half := len(suspects) // 2:
             suspects = suspects[:half] if refusal(suspects[:half]) else suspects[half:]
         if (own := refusal(suspects)) is None:
             raise
-        raise RequestError(f"{own} That is in tool {suspects[0].name!r}.", "tools") from None
+        raise own from None
     return whole

@@ -1,4 +1,4 @@
-"""What every tool format shares."""
+"""The base class of tool formats, which builds a grammar and a parser from a format's parts."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -6,19 +6,22 @@ from functools import partial
 from typing import Any, ClassVar
 
 from longstride.errors import RequestError
+from longstride.text.schemas import enforcing
 from longstride.text.tokenizer import Tokenizer
 from longstride.text.tools.history import Message, Turn, read_turns
-from longstride.text.tools.lark import ANY, Lark, Spell, either, without
+from longstride.text.tools.lark import Lark, Spell
 from longstride.text.tools.parser import CallEnd, CallStart, Reader, Reading, ToolParser
-from longstride.text.tools.schema import blaming
 from longstride.text.tools.tool import Tool, check_names
+from longstride.text.workarounds.lark import ANY, either, without
 
 ReadArguments = Callable[[Reader], Reading[bool]]
 Encode = Callable[..., list[int]]  # the tokenizer's encode_chat, with a request's options
 
 
 class ToolFormat:
-    """Holds no state, so one serves all of a model's requests. A reply with two calls is laid out as
+    """How a model family writes tool calls. It holds no state, so one serves all of a model's requests.
+
+    A reply with two calls is laid out as
 
         content opener lead  head arguments tail  separator  head arguments tail  end
 
@@ -66,7 +69,7 @@ class ToolFormat:
         spell: Spell,
         content_schema: Mapping[str, Any] | None = None,
     ) -> str:
-        """llguidance Lark for the reply after any reasoning. `spell` gives a marker's special token, if any.
+        """Writes the Lark for the reply after any reasoning. `spell` gives a marker's special token, if any.
 
         A `required` reply is calls alone. Otherwise it is text and then any calls or, with
         `content_schema`, either that JSON or calls.
@@ -77,7 +80,7 @@ class ToolFormat:
         lark = Lark(self.markers, spell)
         options = []
         for tool in tools:
-            with blaming(tool.name):
+            with enforcing("tools", tool.name):
                 options.append(f"{self._head_rule(lark, tool)} {self._arguments_rule(lark, tool)}")
         call = lark.rule(f"{either(options)} {self._tail_rule(lark)}")
         more = f"({lark.text(self.separator)} {call})*" if parallel and self.separator is not None else ""
@@ -85,7 +88,8 @@ class ToolFormat:
         if required:
             return lark.source(f"{self._opener_rule(lark)} {calls}")
         if content_schema is not None:
-            content = self._json_content_rule(lark, content_schema)
+            with enforcing("json_schema"):
+                content = self._json_content_rule(lark, content_schema)
             return lark.source(f"{content} | {self._opener_rule(lark)} {calls}")
         return lark.source(self._free_rule(lark, calls))
 
@@ -93,7 +97,7 @@ class ToolFormat:
         """A parser for one reply. Whitespace just before a call is layout, and is dropped."""
         calls = {}
         for tool in tools:
-            with blaming(tool.name):
+            with enforcing("tools", tool.name):
                 calls[self._head(tool.name)] = tool.name, self._arguments_reader(tool)
         return ToolParser(partial(self._read, calls))
 
@@ -107,7 +111,7 @@ class ToolFormat:
         return tool.declaration()
 
     def _head(self, name: str) -> str:
-        """No tool's head may be a prefix of another's."""
+        """The text that names a call's tool. No tool's head may be a prefix of another's."""
         return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
 
     def _opener_rule(self, lark: Lark) -> str:
@@ -127,7 +131,7 @@ class ToolFormat:
         return f"{lark.terminal(without(ANY, self.opener))} | {lark.until(ANY, self.opener)} {calls}"
 
     def _json_content_rule(self, lark: Lark, schema: Mapping[str, Any]) -> str:
-        """JSON may hold the opener in a string. It must never be able to hold a head after it too."""
+        """The rule for a JSON answer. A string in it may hold the opener, but never a head after that."""
         return lark.json(schema)
 
     def _read(self, calls: dict[str, tuple[str, ReadArguments]], reader: Reader) -> Reading[None]:
@@ -167,7 +171,7 @@ class ToolFormat:
         return None
 
     def _arguments_reader(self, tool: Tool) -> ReadArguments:
-        """What it gives must say whether the arguments were complete."""
+        """A function that reads a call's arguments, and says whether they were complete."""
         return Reader.json
 
     def _read_tail(self, reader: Reader) -> Reading[None]:

@@ -1,4 +1,4 @@
-"""Gemma 4. Like JSON, but keys are bare and sorted, and a string is raw text between two marker tokens.
+"""Gemma 4's calls are like JSON, but keys are bare and sorted, and a string is raw text between two markers.
 
 <|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:[1,2]}<tool_call|>
 """
@@ -8,13 +8,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from longstride.errors import RequestError
+from longstride.text.schemas import Schema, SchemaError, enforcing, map_schemas
 from longstride.text.tools.format import ReadArguments, ToolFormat
 from longstride.text.tools.history import Message, Turn
-from longstride.text.tools.lark import ANY, Lark, either, literal, other_than, raw_string, scalar, without
+from longstride.text.tools.lark import Lark, other_than, raw_string, scalar
 from longstride.text.tools.parser import WORDS, Reader, Reading
-from longstride.text.tools.schema import Cases, Schema, blaming, item_at, listed_keys, map_schemas
+from longstride.text.tools.schema import Cases, item_at, listed_keys
 from longstride.text.tools.tool import Tool
+from longstride.text.workarounds.lark import ANY, either, literal, without
 
 _QUOTE = '<|"|>'
 _BARE_KEY = r"[^:<{}\[\],\n]+"
@@ -40,7 +41,7 @@ class Gemma(ToolFormat):
 
     def _declaration(self, tool: Tool) -> dict[str, Any]:
         declaration = tool.declaration()
-        with blaming(tool.name):
+        with enforcing("tools", tool.name):
             parameters = {"type": "object"} | _spelled_out(declaration["function"]["parameters"])
             if _HIDING_TEST in self._tokenizer.tool_template_source:
                 parameters = map_schemas(parameters, _with_names_shown)
@@ -49,7 +50,7 @@ class Gemma(ToolFormat):
 
     def _head(self, name: str) -> str:
         if "{" in name:
-            raise RequestError("this model cannot call a tool with '{' in its name")
+            raise SchemaError("this model cannot call a tool with '{' in its name")
         return f"call:{name}{{"
 
     def _arguments_rule(self, lark: Lark, tool: Tool) -> str:
@@ -79,7 +80,7 @@ class _Values:
 
     def arguments(self) -> str:
         if not (cases := self._cases.of(self._root)):
-            raise RequestError("no arguments fit it")
+            raise SchemaError("no arguments fit it")
         return either(f'{self._members(case)} "}}"' for case in cases)
 
     def _value(self, schema: object) -> str:
@@ -127,7 +128,7 @@ class _Values:
                 break
             items.append(self._value(item_at(case, place)))
         if most is not None and most < least:
-            raise RequestError("no array fits its 'minItems'")
+            raise SchemaError("no array fits its 'minItems'")
         rule = ""
         if items and most != len(items):
             counts = f"{max(least - len(items), 0)},{'' if most is None else most - len(items)}"
@@ -167,7 +168,7 @@ def _read_arguments(reader: Reader) -> Reading[bool]:
 
 
 def _with_names_shown(schema: Schema) -> Schema:
-    """A space gets a name past the template. Given no properties, it would list an object's keywords."""
+    """Adds a space to names that the template hides. Given no properties, it would list keywords."""
     properties = schema.get("properties", {} if schema.get("type") == "object" else None)
     if not isinstance(properties, Mapping):
         return schema
@@ -176,7 +177,7 @@ def _with_names_shown(schema: Schema) -> Schema:
 
 
 def _spelled_out(root: Schema) -> Schema:
-    """The template shows no references or unions, so put in what they stand for, where that is simple."""
+    """Puts in what simple references and unions stand for, since the template shows neither."""
     definitions = {
         f"#/{section}/{name}": schema
         for section in ("$defs", "definitions")

@@ -1,26 +1,16 @@
-"""Writes grammars in llguidance's Lark.
-
-Its lexer is greedy and never backs up. So text and the plain-text delimiter that ends it must be one
-terminal, and of two terminals that can start together, the shorter must not be a prefix of the longer.
-"""
+"""Writes grammars in llguidance's Lark."""
 
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from llguidance import regex_to_lark
-
-from longstride.errors import RequestError
-from longstride.text.schemas import for_llguidance
+from longstride.text.schemas import Schema, SchemaError
 from longstride.text.tools.parser import WORDS
-from longstride.text.tools.schema import Schema, refuse
+from longstride.text.workarounds.json_schema import for_llguidance
+from longstride.text.workarounds.lark import either, literal, searching, without
 
 Spell = Callable[[str], int | None]
-
-ANY = "/(?s:.*)/"
-_PATTERN_PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
-_NOT_REGULAR = re.compile(r"[$^]|\\[bBAZzk1-9]|\(\?<?[=!]")
 
 
 class Lark:
@@ -81,27 +71,6 @@ class Lark:
         return self._names[prefix, body]
 
 
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def either(options: Iterable[str]) -> str:
-    return f"({' | '.join(dict.fromkeys(options))})"
-
-
-def without(allowed: str, delimiter: str) -> str:
-    """The texts of `allowed` that lack `delimiter`, whose first character must not recur in it.
-
-    Written as a plain regex: with Lark's `~`, a length limit beside it runs the lexer out of fuel.
-    """
-    first, *rest = (f"\\x{{{ord(character):x}}}" for character in delimiter)
-    astray = ""  # what may follow the first character: the delimiter stops short, or goes wrong
-    for expected in reversed(rest):
-        further = f"|{expected}{astray}" if astray else ""
-        astray = f"(?:[^{first}{expected}][^{first}]*{further})?"
-    return f"({allowed}) & /[^{first}]*(?:{first}{astray})*/"
-
-
 def other_than(allowed: str, texts: Iterable[str]) -> str:
     excluded = [literal(text) for text in texts]
     return f"({allowed} & ~{either(excluded)})" if excluded else allowed
@@ -120,30 +89,9 @@ def raw_string(case: Schema, delimiter: str) -> str:
     if "const" not in case:
         parts = [f"/(?s:.{{{case.get('minLength', 0)},{case.get('maxLength', '')}}})/"]
     elif delimiter in case["const"]:
-        raise RequestError(f"a value of its 'enum' or 'const' holds {delimiter!r}, which ends a string")
+        raise SchemaError(f"a value of its 'enum' or 'const' holds {delimiter!r}, which ends a string")
     else:
         parts = [literal(case["const"])]
     if "pattern" in case:
-        parts.append(_search(case["pattern"]))
+        parts.append(searching(case["pattern"]))
     return " & ".join(parts)
-
-
-def _search(pattern: str) -> str:
-    """A schema's pattern may match anywhere, while a terminal matches the whole text and has no anchors."""
-    branches: list[list[str]] = [[]]
-    depth = 0
-    for piece in _PATTERN_PIECE.findall(pattern):
-        depth += piece.startswith("(") - (piece == ")")
-        if piece == "|" and depth == 0:
-            branches.append([])
-        else:
-            branches[-1].append(piece)
-    options = []
-    for pieces in branches:
-        at_start, at_end = pieces[:1] == ["^"], pieces[-1:] == ["$"]
-        inner = pieces[at_start : len(pieces) - at_end]
-        if any(map(_NOT_REGULAR.fullmatch, inner)):
-            refuse("pattern", "with look-around, a back-reference or an inner anchor")
-        regex = regex_to_lark("".join(inner), "dw")
-        options.append(f"{'' if at_start else ANY} /(?:{regex})/ {'' if at_end else ANY}")
-    return either(options)

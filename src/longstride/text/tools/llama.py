@@ -10,9 +10,10 @@ from typing import Any
 from longstride.errors import RequestError
 from longstride.text.tools.format import ToolFormat
 from longstride.text.tools.history import Message, Turn
-from longstride.text.tools.lark import ANY, Lark, literal
+from longstride.text.tools.lark import Lark
 from longstride.text.tools.parser import Reader, Reading
 from longstride.text.tools.tool import Tool
+from longstride.text.workarounds.lark import ANY, literal
 
 _TAG = "<|python_tag|>"
 
@@ -49,7 +50,7 @@ class Llama(ToolFormat):
         return f"{text} | {self._opener_rule(lark)} {calls}"
 
     def _json_content_rule(self, lark: Lark, schema: Mapping[str, Any]) -> str:
-        """An answer with both of a call's keys could not be told from a call, so one is ruled out."""
+        """Rules out one of a call's keys, since an answer with both could not be told from a call."""
         listed = schema.get("properties", {})
         if not isinstance(listed, Mapping):
             return lark.json(schema)  # for llguidance to refuse

@@ -7,8 +7,9 @@ from hashlib import sha256
 
 from longstride.text.tools.format import ToolFormat
 from longstride.text.tools.history import Message, Turn
-from longstride.text.tools.lark import Lark, literal
+from longstride.text.tools.lark import Lark
 from longstride.text.tools.parser import Reader, Reading
+from longstride.text.workarounds.lark import literal
 
 _ID = ', "id": "'
 

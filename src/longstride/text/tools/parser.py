@@ -46,7 +46,7 @@ _OUTSIDE_STRING = re.compile(r'[^"{}\[\]]*')
 
 
 class Reader:
-    """Keeps only text that may yet be a delimiter, so a piece's cost does not grow with the reply."""
+    """A cursor in a reply. It keeps only what may yet be a delimiter, so its cost does not grow."""
 
     def __init__(self) -> None:
         self.events: list[ToolEvent] = []
@@ -173,7 +173,7 @@ class ToolParser:
         return join_events(events)
 
     def flush(self) -> list[ToolEvent]:
-        """What was held back, once no text will follow. A call cut off in its name comes out as content."""
+        """Gives what was held back, once no text will follow. A call cut off in its name is content."""
         self._reader.ended = True
         return self.push("")
 

@@ -12,13 +12,14 @@ Oslo
 import re
 from collections.abc import Set
 
-from longstride.errors import RequestError
+from longstride.text.schemas import SchemaError
 from longstride.text.tools.format import ReadArguments
 from longstride.text.tools.hermes import Hermes
-from longstride.text.tools.lark import ANY, Lark, either, literal, other_than, raw_string, scalar
+from longstride.text.tools.lark import Lark, other_than, raw_string, scalar
 from longstride.text.tools.parser import WORDS, Reader, Reading
 from longstride.text.tools.schema import Cases, listed_keys
 from longstride.text.tools.tool import Tool
+from longstride.text.workarounds.lark import ANY, either, literal
 
 _OPEN, _OPENED, _CLOSE, _END = "<parameter=", ">\n", "\n</parameter>", "</function>"
 
@@ -60,12 +61,12 @@ class _Parameters:
             self._other_types |= {case["type"] for case in self._cases.of(others)}
             for key, member, _ in members:
                 if "\n" in key:
-                    raise RequestError(f"the name of its property {key!r} has a line break")
+                    raise SchemaError(f"the name of its property {key!r} has a line break")
                 self._types.setdefault(key, set()).update(case["type"] for case in self._cases.of(member))
 
     def rule(self, lark: Lark) -> str:
         if not self._shapes:
-            raise RequestError("no arguments fit it")
+            raise SchemaError("no arguments fit it")
         shapes = []
         for members, others in self._shapes:
             listed = [

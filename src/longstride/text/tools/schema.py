@@ -1,15 +1,10 @@
 """Takes a JSON Schema apart, for the formats whose arguments llguidance cannot treat as JSON."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from itertools import combinations, product
 from typing import Any, NamedTuple, NoReturn
-from urllib.parse import unquote
 
-from longstride.errors import RequestError
-
-Schema = dict[str, Any]
+from longstride.text.schemas import Schema, SchemaError, follow, map_schemas
 
 _NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _KEYWORDS = {
@@ -28,8 +23,6 @@ _UNSUPPORTED = (
     "unevaluatedProperties",
 )  # fmt: skip
 _SIZES = (("minLength", "maxLength"), ("minItems", "maxItems"))
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _MAX_STEPS = 50_000  # unions multiply, so a short schema can ask for any amount of work
 
 
@@ -47,7 +40,7 @@ class Cases:
         self._steps = 0
 
     def of(self, schema: Any) -> list[Schema]:
-        """A value is valid if it fits one of these. Only a scalar case can have a `const`."""
+        """The cases of `schema`, one of which a valid value fits. Only a scalar case can have a `const`."""
         self._step()
         if isinstance(schema, bool):
             return self.of({}) if schema else []
@@ -60,7 +53,7 @@ class Cases:
         if "enum" in schema:
             cases = self._both(cases, [_exactly(value) for value in schema["enum"]])
         if "$ref" in schema:
-            cases = self._both(cases, self.of(self._resolve(schema["$ref"])))
+            cases = self._both(cases, self.of(follow(self._root, schema["$ref"])[-1]))
         for part in schema.get("allOf", ()):
             cases = self._both(cases, self.of(part))
         if "anyOf" in schema:
@@ -83,7 +76,7 @@ class Cases:
             if self.of(schema := _member(case, key)):
                 members.append(Member(key, schema, key in required))
             elif key in required:
-                raise RequestError(f"no value fits the required property {key!r}")
+                raise SchemaError(f"no value fits the required property {key!r}")
         others = case.get("additionalProperties", not case.get("properties"))
         return members, others if self.of(others) else False
 
@@ -94,31 +87,18 @@ class Cases:
 
         def move(schema: Schema) -> Schema:
             if "$ref" in schema:
-                self._resolve(schema["$ref"])
+                follow(self._root, schema["$ref"])
                 schema["$ref"] = "#/$defs/root" + schema["$ref"][1:]
             return {key: value for key, value in schema.items() if key not in ("$id", "$schema")}
 
         return {**map_schemas(case, move), "$defs": {"root": map_schemas(self._root, move)}}
-
-    def _resolve(self, reference: str) -> Any:
-        start, *path = unquote(reference).split("/")
-        if start != "#":
-            refuse("$ref", f"to {reference!r}, which is not a path within the schema")
-        target: Any = self._root
-        try:
-            for step in path:
-                key = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(key) if isinstance(target, list) else key]
-        except (LookupError, ValueError):
-            refuse("$ref", f"to {reference!r}, which does not exist")
-        return target
 
     def _both(self, first: list[Schema], second: list[Schema]) -> list[Schema]:
         self._step(len(first) * len(second))
         return [case for pair in product(first, second) if (case := _meet(*pair)) and _is_possible(case)]
 
     def _may_overlap(self, first: list[Schema], second: list[Schema]) -> bool:
-        """Objects are told apart by a required property that cannot fit both."""
+        """Whether a value may fit both. Objects are told apart by a required property that cannot."""
         return any(
             all(self.of(_member(case, key)) for key in case.get("required", ()))
             for case in self._both(first, second)
@@ -127,42 +107,11 @@ class Cases:
     def _step(self, count: int = 1) -> None:
         self._steps += 1 + count // 8
         if self._steps > _MAX_STEPS:
-            raise RequestError("it is too large")
-
-
-def map_schemas(schema: Any, change: Callable[[Schema], Schema]) -> Any:
-    """A copy with every subschema changed. Data, such as a default or a property's name, is left alone."""
-    if isinstance(schema, list):
-        return [map_schemas(part, change) for part in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    copy = dict(schema)
-    for key, value in schema.items():
-        if key in _HOLD_SCHEMAS:
-            copy[key] = map_schemas(value, change)
-        elif key in _NAME_SCHEMAS and isinstance(value, Mapping):
-            copy[key] = {name: map_schemas(part, change) for name, part in value.items()}
-    return change(copy)
+            raise SchemaError("it is too large")
 
 
 def refuse(keyword: str, detail: str = "") -> NoReturn:
-    raise RequestError(f"this model's tool format cannot enforce {keyword!r} {detail}".strip())
-
-
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    """Reports whatever is wrong with a schema as a RequestError that names its tool."""
-    try:
-        yield
-    except RequestError as error:
-        cause = str(error)
-    except RecursionError:
-        cause = "it nests too deeply, or its '$ref' leads back to itself"
-    except (TypeError, AttributeError) as error:
-        cause = f"it is not valid JSON Schema ({error})"
-    else:
-        return
-    raise RequestError(f"The schema of tool {name!r} cannot be used: {cause}.", "tools")
+    raise SchemaError(f"this model's tool format cannot enforce {keyword!r} {detail}".strip())
 
 
 def _by_type(schema: Schema) -> list[Schema]:
@@ -170,11 +119,11 @@ def _by_type(schema: Schema) -> list[Schema]:
     cases = []
     for kind in [kinds] if isinstance(kinds, str) else kinds:
         if kind not in _KEYWORDS:
-            raise RequestError(f"{kind!r} is not a JSON Schema 'type'")
+            raise SchemaError(f"{kind!r} is not a JSON Schema 'type'")
         cases.append({"type": kind} | {key: schema[key] for key in _KEYWORDS[kind] if key in schema})
     for key in (key for pair in _SIZES for key in pair if key in schema):
         if type(schema[key]) is not int or schema[key] < 0:
-            raise RequestError(f"{key!r} must be a whole number")
+            raise SchemaError(f"{key!r} must be a whole number")
     if isinstance(schema.get("items"), list):
         refuse("items", "as a list")
     return [case for case in cases if _is_possible(case)]

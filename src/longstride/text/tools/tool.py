@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from longstride.errors import RequestError
 from longstride.text.messages import map_strings
-from longstride.text.tools.schema import Schema, map_schemas
+from longstride.text.schemas import Schema, map_schemas
+from longstride.text.workarounds.json_schema import without_idle_keywords
 
-_KNOWN_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _OTHER_SOURCES_OF_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 
 
@@ -56,8 +56,8 @@ class Tool:
         return {"type": "function", "function": function}
 
     def schema(self) -> Schema:
-        """What to generate. Arguments that the tool does not list are left out, unless it invites them."""
-        schema: Schema = map_schemas(self.parameters or {"properties": {}}, _without_idle_keywords)
+        """The schema to generate. Arguments that the tool does not list are left out, unless invited."""
+        schema: Schema = map_schemas(self.parameters or {"properties": {}}, without_idle_keywords)
         match schema.get("properties"), schema.get("required", []):
             case dict(listed), list(required) if _OTHER_SOURCES_OF_KEYS.isdisjoint(schema):
                 if all(isinstance(key, str) and key in listed for key in required):
@@ -71,13 +71,3 @@ def check_names(tools: Sequence[Tool]) -> None:
         if tool.name in seen:
             raise RequestError(f"Two tools are named {tool.name!r}.", "tools")
         seen.add(tool.name)
-
-
-def _without_idle_keywords(schema: Schema) -> Schema:
-    """llguidance refuses these, though they rule nothing out and schema generators often write them."""
-    idle = {
-        "format": schema.get("format") not in _KNOWN_FORMATS,
-        "propertyNames": schema.get("propertyNames") in (True, {}, {"type": "string"}),
-        "uniqueItems": schema.get("uniqueItems") is False,
-    }
-    return {key: value for key, value in schema.items() if not idle.get(key)}

@@ -4,6 +4,7 @@ llguidance overflows its stack on some grammars and runs for minutes on others, 
 from inside the process. This prints the grammar in llguidance's own form, or exits with 1 and a reason.
 """
 
+import re
 import resource
 import sys
 import threading
@@ -13,6 +14,14 @@ from typing import Any
 from llguidance import LLMatcher, grammar_from
 
 _STACK_BYTES = 1 << 20  # half of the smallest that the grammar will later run on
+
+
+def brief(reason: str) -> str:
+    """One line from one of llguidance's errors, without the source that it quotes."""
+    if reason.startswith("NoExtensionBias"):
+        return "no text can match it from here"
+    reason = re.split(r"\n\s*\d+ \| |\n<non-verbose/>", reason)[0]
+    return " ".join(reason.split())[:400].rstrip(".")
 
 
 def _try(grammar_format: Any, text: str, outcome: list[str]) -> None:
