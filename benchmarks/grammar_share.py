@@ -14,7 +14,8 @@ from pathlib import Path
 from longstride import LLM, SamplingParams
 from longstride.engine.step import Engine
 from longstride.sampling.grammar import Constraint, MaskFiller
-from longstride.speculation.drafters import Draft, GrammarDrafter
+from longstride.speculation.draft import Draft
+from longstride.speculation.drafters import GrammarDrafter
 
 PARTS = {
     "masks": [(MaskFiller, "fill"), (MaskFiller, "take")],

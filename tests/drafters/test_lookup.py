@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from longstride.speculation.drafters import ROOT, Draft, LookupDrafter, StepBudget
+from longstride.speculation.draft import Draft
+from longstride.speculation.drafters import LookupDrafter, StepBudget
+from longstride.speculation.tree import ROOT
 
 
 @dataclass(eq=False)

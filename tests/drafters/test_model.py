@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from longstride import SamplingParams
-from longstride.speculation.drafters import ROOT, CallableDrafter, Odds, PredictionDrafter, StepBudget
+from longstride.speculation.drafters import CallableDrafter, PredictionDrafter, StepBudget
+from longstride.speculation.tree import ROOT, Odds
 from tests.support.drafters import RandomTrees
 from tests.support.drafting import PASS_SECONDS, Watcher, model_drafter
 from tests.support.engine import Rig, load, plain

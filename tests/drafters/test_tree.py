@@ -2,7 +2,7 @@
 
 import pytest
 
-from longstride.speculation.drafters import ROOT, DraftTree, Odds
+from longstride.speculation.tree import ROOT, DraftTree, Odds
 
 
 def test_equal_guesses_merge_and_the_more_confident_drafter_gets_the_credit():

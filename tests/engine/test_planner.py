@@ -6,8 +6,9 @@ from itertools import pairwise
 import pytest
 
 from longstride.speculation.costs import StepCosts
-from longstride.speculation.drafters import ROOT, Draft, Odds
+from longstride.speculation.draft import Draft
 from longstride.speculation.planner import Load, Planner
+from longstride.speculation.tree import ROOT, Odds
 
 
 class Subject:

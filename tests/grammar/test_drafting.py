@@ -5,8 +5,10 @@ import random
 import pytest
 
 from longstride.speculation.costs import StepCosts
-from longstride.speculation.drafters import ROOT, Draft, GrammarDrafter, LookupDrafter, Odds
+from longstride.speculation.draft import Draft
+from longstride.speculation.drafters import GrammarDrafter, LookupDrafter
 from longstride.speculation.planner import Planner
+from longstride.speculation.tree import ROOT, Odds
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.engine import Rig, load, plain
 from tests.support.grammars import CONSTRAINTS, ORDER, GuessOnce, record, valid_under

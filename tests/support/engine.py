@@ -15,9 +15,9 @@ from longstride.graph import Span
 from longstride.loading.load import load_model
 from longstride.loading.options import EngineOptions
 from longstride.speculation.costs import StepCosts
-from longstride.speculation.drafters import ROOT
 from longstride.speculation.planner import Plan, Planner
 from longstride.speculation.speculator import Speculator
+from longstride.speculation.tree import ROOT
 
 _MAX_STEPS = 20_000  # an engine that stops advancing fails the test instead of hanging it
 
@@ -40,7 +40,7 @@ def all_logits(model, tokens, chunk=64):
 
 
 class CheckEverything(Planner):
-    """Gives every guess a row, and makes steps look so slow that no drafter ever rests."""
+    """Gives every guess a row, and makes steps look so slow that no drafter is ever skipped."""
 
     def plain_seconds(self, load):
         return 1e6
@@ -151,9 +151,9 @@ class Rig:
         assert not self.engine.busy
         assert_idle(self.pool)
         assert not self.speculator._open_guesses
-        for account in self.speculator._accounts:
-            assert not account.dropped_for
-            for held in vars(account.drafter).values():  # what it has learned may stay, but no sequence
+        for timed in self.speculator._drafters:
+            assert not timed.dropped_for
+            for held in vars(timed.drafter).values():  # what it has learned may stay, but no sequence
                 if isinstance(held, PagePool):
                     assert_idle(held)
                 elif isinstance(held, dict | set):

@@ -6,7 +6,8 @@ import re
 import jsonschema
 
 from longstride import SamplingParams
-from longstride.speculation.drafters import ROOT, Drafter, Odds
+from longstride.speculation.drafters import Drafter
+from longstride.speculation.tree import ROOT, Odds
 from tests.support.engine import Recorded
 
 

@@ -17,7 +17,8 @@ from longstride.engine.step import Engine
 from longstride.errors import OptionError
 from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
-from longstride.speculation.drafters import Draft, MtpDrafter, StepBudget
+from longstride.speculation.draft import Draft
+from longstride.speculation.drafters import MtpDrafter, StepBudget
 
 _PASS_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _PROMPT_TOKENS = 512

@@ -40,7 +40,7 @@ class Scheduler:
         self._limits = limits
 
     def schedule(self) -> list[tuple[Sequence, int]]:
-        """Each sequence in the step, and how many of its tokens to feed. All have pages for those."""
+        """Chooses the step's sequences, and how many tokens each feeds. All have pages for those."""
         for sequence in self.running:  # preemption shortens the list from its end
             while self._pool.grow(sequence.table, len(sequence.tokens)) < len(sequence.tokens):
                 if self._preempt_youngest() is sequence:
@@ -95,7 +95,7 @@ class Scheduler:
                 prefilling.append(sequence)
 
     def _share_prefill(self, rows: int) -> list[tuple[Sequence, int]]:
-        """Half goes to the oldest prompt, and the rest to the shortest: neither kind starves the other."""
+        """Gives half the rows to the oldest prompt and the rest to the shortest, so neither starves."""
         prefilling = self._prefilling()
         shares = dict.fromkeys(prefilling, 0)
         shares[prefilling[0]] = min(_gap(prefilling[0]), (rows + 1) // 2)

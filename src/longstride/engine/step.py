@@ -15,7 +15,7 @@ from longstride.speculation.speculator import Speculator
 
 
 class Engine:
-    """Not thread-safe: one thread calls it."""
+    """Advances sequences a step at a time. It is not thread-safe: one thread calls it."""
 
     def __init__(
         self, program: Program, pool: PagePool, speculator: Speculator | None, limits: Limits
@@ -102,7 +102,7 @@ class Engine:
 
 
 def _guarded(work: Work, action: Callable[..., bool], *arguments: object) -> bool:
-    """Whatever goes wrong in one sequence's walk fails that sequence alone."""
+    """Runs part of a sequence's walk. Whatever goes wrong there fails that sequence alone."""
     try:
         return action(*arguments)
     except Exception as error:

@@ -6,36 +6,23 @@ from numpy.typing import NDArray
 from longstride.cache import PagePool
 from longstride.engine.sequence import Sequence
 from longstride.graph import Span
-from longstride.speculation.drafters import ROOT, DraftTree
+from longstride.speculation.tree import ROOT, DraftTree
 
 
 class Work:
-    __slots__ = (
-        "_children",
-        "count",
-        "decoding",
-        "end",
-        "nodes",
-        "path",
-        "root_row",
-        "sequence",
-        "tree",
-        "walks",
-        "wanted",
-    )
-
     def __init__(self, sequence: Sequence, count: int) -> None:
         self.sequence = sequence
         self.count = count  # of the sequence's own tokens
         self.end = sequence.cursor + count
         self.walks = self.end == len(sequence.tokens)  # the rows reach its last token, so it emits
         self.decoding = self.walks and sequence.walked
+        self.speculates = sequence.request.params.speculate and sequence.tokens_left > 1
         self.wanted = max(0, self.end - sequence.first_wanted_row)  # of those, the last that need logits
         self.tree: DraftTree | None = None
         self.nodes: list[int] = []  # the tree's nodes that get a row; a node's index here is its place
         self.path: list[int] = []  # the places of the accepted nodes
         self._children: dict[tuple[int, int], int] = {}  # (parent's place, token) -> place
-        self.root_row = 0
+        self.root_row = 0  # of the pass's logits: those of the sequence's last token
 
     def span(self, pool: PagePool) -> Span:
         sequence = self.sequence
@@ -67,7 +54,6 @@ class Work:
         self.path.append(child)
         assert self.tree is not None
         sequence = self.sequence
-        sequence.guessed_by[len(sequence.tokens) - sequence.prompt_length - 1] = self.tree.drafters[
-            self.nodes[child]
-        ]
+        answered = len(sequence.tokens) - sequence.prompt_length
+        sequence.guessed_by[answered - 1] = self.tree.drafters[self.nodes[child]]
         return True

@@ -25,7 +25,9 @@ FETCH_ROWS = 3
 
 
 class StepCosts:
-    """seconds = level * shape(rows) + per_key * the sum over sequences of context * (FETCH_ROWS + rows).
+    """Estimates the time of a step.
+
+    seconds = level * shape(rows) + per_key * the sum over sequences of context * (FETCH_ROWS + rows).
 
     A machine's speed drifts, which moves the level. The shape learns only from the ratio between
     consecutive steps, in which the drift cancels.
@@ -44,7 +46,7 @@ class StepCosts:
 
     @classmethod
     def measure(cls, program: Program) -> "StepCosts":
-        """Writes over page 0 and state 0, so it must come before the cache holds anything."""
+        """Times a few passes. They write over page 0 and state 0, so the cache must still be empty."""
         best = dict.fromkeys((min(rows, program.max_rows) for rows in _CALIBRATION_ROWS), math.inf)
         deadline = time.perf_counter() + _CALIBRATION_SECONDS
         for _ in range(3):

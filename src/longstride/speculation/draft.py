@@ -34,7 +34,7 @@ class DraftSubject(Protocol):
 
     @property
     def table(self) -> PageTable:
-        """Holds all its tokens but the last. A drafter may grow it for a step, and write past those."""
+        """The pages of all its tokens but the last. A drafter may grow it for a step, and write there."""
 
     @property
     def prediction(self) -> Sequence[int]:
@@ -42,11 +42,11 @@ class DraftSubject(Protocol):
 
     @property
     def sampler(self) -> Sampler:
-        """For its noise."""
+        """The sampler, whose noise a drafter can share."""
 
     @property
     def constraint(self) -> Constraint | None:
-        """The live one: use `Draft.constraint_at`, which works on copies."""
+        """The live constraint. Use `Draft.constraint_at`, which works on copies."""
 
 
 @dataclass(slots=True)
@@ -61,6 +61,10 @@ class Draft:
     _constraints: dict[int, Constraint | None] = field(default_factory=dict)
     _forced: dict[int, list[int]] = field(default_factory=dict)
 
+    @property
+    def constrained(self) -> bool:
+        return self.subject.constraint is not None and self.subject.constraint.needs_mask
+
     def constraint_at(self, node: int) -> Constraint | None:
         """The subject's constraint as it would be after `node`. None if it rules the node out."""
         if node not in self._constraints:
@@ -71,9 +75,7 @@ class Draft:
         """The tokens that must follow `node`."""
         if node not in self._forced:
             forced = [] if node == ROOT else self.forced_at(self.tree.parents[node])
-            if (
-                len(forced) > 1 and forced[0] == self.tree.tokens[node]
-            ):  # inside a run, which needs no constraint
+            if len(forced) > 1 and forced[0] == self.tree.tokens[node]:  # inside a forced run
                 self._forced[node] = forced[1:]
             else:
                 constraint = self.constraint_at(node)

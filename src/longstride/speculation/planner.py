@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from longstride.speculation.costs import FETCH_ROWS, StepCosts
-from longstride.speculation.drafters import Draft, StepBudget
+from longstride.speculation.draft import Draft
+from longstride.speculation.drafters import StepBudget
 
-_LOWEST_FLOOR = 0.02
+_MIN_FLOOR = 0.02
 # Now and then a step takes a few more or fewer rows than seem best, or a cost once misjudged would stay so.
 _PROBE_EVERY = 12
 _PROBE_ROWS = 3
@@ -36,15 +37,14 @@ class Planner:
         self._probe_rows = _PROBE_ROWS
 
     def plain_seconds(self, load: Load) -> float:
-        """The decoding sequences' step, with no guesses and no prefill."""
-        return self.costs.of_rows(load.decoding) + self.costs.per_key * load.decoding_context * (
-            FETCH_ROWS + 1
-        )
+        """The time of the decoding sequences' step, with no guesses and no prefill."""
+        attention = self.costs.per_key * load.decoding_context * (FETCH_ROWS + 1)
+        return self.costs.of_rows(load.decoding) + attention
 
     def floor(self, load: Load) -> float:
         """A chance below which no guess is likely to repay its row."""
         row_seconds = (self.costs.of_rows(load.rows + 2) - self.costs.of_rows(load.rows)) / 2
-        return max(_LOWEST_FLOOR, 0.5 * row_seconds * load.decoding / self.plain_seconds(load))
+        return max(_MIN_FLOOR, 0.5 * row_seconds * load.decoding / self.plain_seconds(load))
 
     def budget(self, load: Load) -> StepBudget:
         costs = self.costs
@@ -54,9 +54,8 @@ class Planner:
         def seconds(guesses: int) -> float:
             return fixed + costs.of_rows(load.rows + guesses) + attention * guesses
 
-        return StepBudget(
-            self.floor(load), load.decoding, load.spare_rows, seconds, load.rows > load.decoding
-        )
+        prefilling = load.rows > load.decoding
+        return StepBudget(self.floor(load), load.decoding, load.spare_rows, seconds, prefilling)
 
     def plan(self, drafts: Sequence[Draft], load: Load, max_nodes: int) -> Plan:
         """Ranks all sequences' nodes, and takes the count with the most expected tokens a second.
@@ -76,7 +75,7 @@ class Planner:
         best_rate, best_count, best_seconds, worthwhile = tokens / plain, 0, plain, 0
         outcomes = [(tokens, plain)]  # by count
         for count, (minus_chance, _, index) in enumerate(ranked, 1):
-            if -minus_chance < _LOWEST_FLOOR:
+            if -minus_chance < _MIN_FLOOR:
                 break
             tokens -= minus_chance
             fixed += costs.per_key * len(drafts[index].subject.tokens)

@@ -1,24 +1,24 @@
-"""Runs the drafters that earn their time, and teaches them from what was emitted."""
+"""Runs each drafter within its time budget, and teaches it from what was emitted."""
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
-from collections.abc import Sequence as Several
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from longstride import _native
 from longstride.cache import PagePool
-from longstride.engine.sequence import Sequence
-from longstride.engine.work import Work
-from longstride.speculation.drafters import ROOT, Draft, Drafter, DraftSubject, DraftTree, StepBudget
+from longstride.speculation.draft import Draft, DraftSubject
+from longstride.speculation.drafters import Drafter, StepBudget
 from longstride.speculation.planner import Load, Planner
+from longstride.speculation.tree import ROOT, DraftTree
 
 _log = logging.getLogger("longstride")
 
-_ALLOWANCE = 0.02  # of a plain step: the most that a useless drafter can cost in the long run
-_FIRST_CREDIT_STEPS = 3
-_MAX_CREDIT_STEPS = 10
+_ALLOWANCE = 0.02  # of a plain step: what a useless drafter's `propose` and `observe` cost in the long run
+_FIRST_BUDGET_STEPS = 3
+_MAX_BUDGET_STEPS = 10
 # A huge grammar is slow to copy. Pruning stops after this share of a plain step, or this long if more.
 _PRUNING_SHARE = 0.05
 _PRUNING_SECONDS = 0.002
@@ -26,12 +26,29 @@ _PRUNING_SECONDS = 0.002
 _FAULTS = (Exception, SystemExit)
 
 
+class Work(Protocol):
+    """One sequence's part of a step, as speculation sees it. `engine/work.py` describes the fields."""
+
+    count: int
+    end: int
+    decoding: bool
+    speculates: bool
+    tree: DraftTree | None
+    nodes: list[int]
+    path: list[int]
+    root_row: int
+
+    @property
+    def sequence(self) -> DraftSubject: ...
+
+
 @dataclass
-class _Account:
-    """A drafter pays for its calls from the time it saves and a small allowance, and rests while in debt."""
+class _TimedDrafter:
+    """A drafter and its time budget: what its guesses save, plus an allowance. It is skipped while that is
+    spent. `prepare` is not charged, so the budget does not bound it."""
 
     drafter: Drafter
-    credit: float  # seconds
+    seconds_left: float
     working: bool = False  # in this step
     dropped_for: set[DraftSubject] = field(default_factory=set)
 
@@ -41,21 +58,21 @@ class _Account:
 
 
 class Speculator:
-    def __init__(self, drafters: Several[Drafter], planner: Planner, max_nodes: int) -> None:
+    def __init__(self, drafters: Sequence[Drafter], planner: Planner, max_nodes: int) -> None:
         self.planner = planner
         self.drafted: Counter[str] = Counter({drafter.name: 0 for drafter in drafters})
         self.accepted: Counter[str] = self.drafted.copy()
-        self._accounts = [
-            _Account(drafter, _FIRST_CREDIT_STEPS * planner.costs.of_rows(1)) for drafter in drafters
+        self._drafters = [
+            _TimedDrafter(drafter, _FIRST_BUDGET_STEPS * planner.costs.of_rows(1)) for drafter in drafters
         ]
         self._max_nodes = max_nodes
         # Guesses that the output has not yet contradicted: each a tree, and the node reached in it.
-        self._open_guesses: dict[Sequence, list[tuple[DraftTree, int]]] = {}
+        self._open_guesses: dict[DraftSubject, list[tuple[DraftTree, int]]] = {}
 
-    def draft(self, batch: list[Work], max_rows: int, pool: PagePool) -> None:
+    def draft(self, batch: Sequence[Work], max_rows: int, pool: PagePool) -> None:
         """Hangs the guesses that are worth checking off each decoding sequence."""
         decoding = [work for work in batch if work.decoding]
-        willing = [w for w in decoding if w.sequence.request.params.speculate and w.sequence.tokens_left > 1]
+        willing = [work for work in decoding if work.speculates]
         if not willing:
             return
         rows = sum(work.count for work in batch)
@@ -65,23 +82,23 @@ class Speculator:
             for work in willing
         ]
         plain, budget = self.planner.plain_seconds(load), self.planner.budget(load)
-        for account in self._accounts:
-            account.credit = min(account.credit + _ALLOWANCE * plain, _MAX_CREDIT_STEPS * plain)
-            account.working = account.credit > 0
-            if account.working:
-                _call(account, account.drafter.prepare, drafts, budget)
+        for timed in self._drafters:
+            timed.seconds_left = min(timed.seconds_left + _ALLOWANCE * plain, _MAX_BUDGET_STEPS * plain)
+            timed.working = timed.seconds_left > 0
+            if timed.working:
+                _call(timed, timed.drafter.prepare, drafts, budget)
                 start = time.perf_counter()
-                _call(account, account.drafter.propose, drafts, budget)
-                account.credit -= time.perf_counter() - start
+                _call(timed, timed.drafter.propose, drafts, budget)
+                timed.seconds_left -= time.perf_counter() - start
 
         deadline = time.perf_counter() + max(_PRUNING_SHARE * plain, _PRUNING_SECONDS)
         for draft in drafts:
-            if draft.subject.constraint and draft.subject.constraint.needs_mask:
+            if draft.constrained:
                 draft.prune(budget.floor, deadline)
 
         plan = self.planner.plan(drafts, load, self._max_nodes)
-        for account in self._accounts:
-            account.credit += plan.savings.get(account.drafter.name, 0.0)
+        for timed in self._drafters:
+            timed.seconds_left += plan.savings.get(timed.drafter.name, 0.0)
         for work, draft, nodes in zip(willing, drafts, plan.nodes, strict=True):
             work.tree, work.nodes = draft.tree, nodes
 
@@ -100,17 +117,17 @@ class Speculator:
         if still_open:
             self._open_guesses[sequence] = still_open
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: DraftSubject) -> None:
         self._open_guesses.pop(sequence, None)
-        for account in self._accounts:
+        for timed in self._drafters:
             try:
-                account.drafter.release(sequence)
+                timed.drafter.release(sequence)
             except _FAULTS as error:
-                account.drop(sequence, error)
-            account.dropped_for.discard(sequence)
+                timed.drop(sequence, error)
+            timed.dropped_for.discard(sequence)
 
     def show(self, work: Work, logits: _native.Output) -> None:
-        """Lets the drafters see the logits of the rows that were checked."""
+        """Shows the drafters the logits of the rows that were checked."""
         if (tree := work.tree) is None:
             return
         text, tokens = work.sequence.tokens, tree.tokens
@@ -118,34 +135,34 @@ class Speculator:
         for node in work.nodes:
             parent = tree.parents[node]
             scored.append((text[work.end - 1] if parent == ROOT else tokens[parent], tokens[node]))
-        for account in self._accounts:
-            if account.working and work.sequence not in account.dropped_for:
+        for timed in self._drafters:
+            if timed.working and work.sequence not in timed.dropped_for:
                 start = time.perf_counter()
                 try:
-                    account.drafter.observe(work.sequence, scored, logits, work.root_row)
+                    timed.drafter.observe(work.sequence, scored, logits, work.root_row)
                 except _FAULTS as error:
-                    account.drop(work.sequence, error)
-                account.credit -= time.perf_counter() - start
+                    timed.drop(work.sequence, error)
+                timed.seconds_left -= time.perf_counter() - start
 
 
 def _call(
-    account: _Account,
+    timed: _TimedDrafter,
     method: Callable[[list[Draft], StepBudget], None],
     drafts: list[Draft],
     budget: StepBudget,
 ) -> None:
-    if account.dropped_for:
-        drafts = [draft for draft in drafts if draft.subject not in account.dropped_for]
+    if timed.dropped_for:
+        drafts = [draft for draft in drafts if draft.subject not in timed.dropped_for]
     try:
         if drafts:
             method(drafts, budget)
     except _FAULTS as error:
         if len(drafts) == 1:
-            account.drop(drafts[0].subject, error)
+            timed.drop(drafts[0].subject, error)
             return
         for draft in drafts:  # find whose fault it was
-            _call(account, method, [draft], budget)
-        if not any(draft.subject in account.dropped_for for draft in drafts):
+            _call(timed, method, [draft], budget)
+        if not any(draft.subject in timed.dropped_for for draft in drafts):
             _log.warning(
-                "Drafter '%s' failed on a batch, but on no one request: %r", account.drafter.name, error
+                "Drafter '%s' failed on a batch, but on no one request: %r", timed.drafter.name, error
             )

@@ -7,7 +7,7 @@ ROOT = -1  # the sequence's last token
 
 
 class Odds:
-    """For each kind of guess that a drafter makes: how often it is right when its parent is."""
+    """How often each kind of guess that a drafter makes is right when its parent is."""
 
     _PRIOR_TRIALS = 8  # what the starting estimate counts for
     _MEMORY = 128  # older trials fade, so the odds follow the workload
@@ -22,7 +22,7 @@ class Odds:
 
 
 class DraftTree:
-    """Nodes are numbered as they are added, so a parent comes before its children."""
+    """A tree of guessed tokens. Nodes are numbered as they are added, so parents precede children."""
 
     __slots__ = ("children", "drafters", "evidence", "likelihoods", "parents", "tokens")
 
@@ -35,7 +35,7 @@ class DraftTree:
         self.children: dict[int, dict[int, int]] = {}  # by parent, then token
 
     def add(self, parent: int, token: int, drafter: str, odds: Odds, feature: int) -> int:
-        """Returns the node, which another drafter may have guessed already."""
+        """Adds a guess and returns its node, which another drafter may have guessed already."""
         likelihood = odds.values[feature]
         node = self.children.setdefault(parent, {}).setdefault(token, len(self.tokens))
         if node == len(self.tokens):

@@ -44,7 +44,7 @@ class ExpectedGain:
         self._tokens = self._tokens * _STEP_MEMORY + tokens
 
     def saving(self, subject: DraftSubject, row_seconds: float) -> float:
-        """In seconds, less the reading of each token to come, whoever guessed it.
+        """The seconds that it should save on this answer, less those of reading each token to come.
 
         An answer that has outrun the usual length is likely to go on as long again.
         """

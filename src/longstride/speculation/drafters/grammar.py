@@ -25,11 +25,11 @@ class GrammarDrafter(Drafter):
 
     def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
         for draft in drafts:
-            if draft.subject.constraint and draft.subject.constraint.needs_mask:
+            if draft.constrained:
                 self._grow(draft, budget.floor)
 
     def _grow(self, draft: Draft, floor: float) -> None:
-        """Visits the likeliest nodes first, its own included."""
+        """Adds guesses under the tree's likeliest nodes, its own included."""
         tree = draft.tree
         frontier = [(-1.0, ROOT, 0)]  # minus the chance, the node, its depth
         for _ in range(draft.max_nodes):
@@ -44,7 +44,7 @@ class GrammarDrafter(Drafter):
                 heappush(frontier, (minus_chance * tree.likelihoods[child], child, depth + 1))
 
     def _guesses(self, draft: Draft, node: int) -> list[tuple[int, int]] | None:
-        """None where nothing can follow."""
+        """The tokens to guess after a node, with their features. None where nothing can follow."""
         if forced := draft.forced_at(node):
             return [(forced[0], _FORCED)]
         constraint = draft.constraint_at(node)

@@ -9,12 +9,12 @@ _MAX_VOLUMES = 1024
 
 
 class History:
-    """Texts go into volumes, each of one salt. When there is too much, the stalest volume goes."""
+    """Keeps texts in volumes, each of one salt, and drops the stalest volume when there is too much."""
 
-    def __init__(self, most_tokens: int = _MAX_TOKENS) -> None:
+    def __init__(self, max_tokens: int = _MAX_TOKENS) -> None:
         self.tokens = 0
-        self._most_tokens = most_tokens
-        self._volume_tokens = most_tokens // 4
+        self._max_tokens = max_tokens
+        self._volume_tokens = max_tokens // 4
         self._volumes: dict[str | None, list[_native.SuffixIndex]] = {}  # newest first
         self._salts: OrderedDict[_native.SuffixIndex, str | None] = OrderedDict()  # last written last
 
@@ -30,7 +30,7 @@ class History:
         volumes[0].extend(text)
         self._salts.move_to_end(volumes[0])
         self.tokens += len(text)
-        while self.tokens > self._most_tokens or len(self._salts) > _MAX_VOLUMES:
+        while self.tokens > self._max_tokens or len(self._salts) > _MAX_VOLUMES:
             _, oldest = self._salts.popitem(last=False)
             self.tokens -= len(self._volumes[oldest].pop())
             if not self._volumes[oldest]:

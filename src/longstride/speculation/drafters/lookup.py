@@ -23,8 +23,7 @@ class LookupDrafter(Drafter):
     def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
         for draft in drafts:
             subject = draft.subject
-            index = self._indexes.get(subject)
-            if index is None:
+            if (index := self._indexes.get(subject)) is None:
                 index = self._indexes[subject] = _native.SuffixIndex()
             index.extend(subject.tokens[len(index) :])
             guesses = index.guess(
@@ -37,11 +36,8 @@ class LookupDrafter(Drafter):
             )
             nodes: list[int] = []
             for token, parent, feature in guesses:
-                nodes.append(
-                    draft.tree.add(
-                        parent if parent < 0 else nodes[parent], token, self.name, self._odds, feature
-                    )
-                )
+                above = parent if parent < 0 else nodes[parent]
+                nodes.append(draft.tree.add(above, token, self.name, self._odds, feature))
 
     def release(self, subject: DraftSubject) -> None:
         if self._indexes.pop(subject, None) is not None:
@@ -51,7 +47,7 @@ class LookupDrafter(Drafter):
 
 
 def _priors() -> list[float]:
-    """Starting odds, in the native index's order of features: longer and less contested matches do better."""
+    """The starting odds, in the native index's order of features. Long, uncontested matches do best."""
     lengths = [1, *_native.LENGTH_STEPS]
     edges = [0, *_native.SHARE_STEPS, 1]
     shares = [(low + high) / 2 for low, high in pairwise(edges)]

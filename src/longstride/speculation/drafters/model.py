@@ -22,63 +22,59 @@ class ModelDrafter(ScoringDrafter):
         super().__init__(program, level_by_level=False)
         self.pool = pool
         self._context = context
-        self._followers: dict[DraftSubject, DraftState] = {}
+        self._states: dict[DraftSubject, DraftState] = {}
         self._expected_gain = ExpectedGain()
 
     def prepare(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
         """Reads prompts. That delays nobody's first token, and is done only if the answer should repay it."""
         drafting = {draft.subject for draft in drafts}
-        for idle in self._followers.values():
+        for idle in self._states.values():
             if idle.subject not in drafting:  # preempted or paused, and others may need its pages
                 idle.close()
         self._expected_gain.watch(drafts, budget, self._seconds(len(drafts)))
         rows = 0 if budget.prefilling else _MAX_READ
         for draft in drafts:
-            follower = self._follower(draft.subject)
-            if follower is None or follower.gap <= _SHORT_GAP:
+            state = self._state(draft.subject)
+            if state is None or state.gap <= _SHORT_GAP:
                 continue
-            if (
-                self._expected_gain.saving(draft.subject, self._row_seconds)
-                <= follower.gap * self._row_seconds
-            ):
+            if self._expected_gain.saving(draft.subject, self._row_seconds) <= state.gap * self._row_seconds:
                 continue
-            while count := min(follower.gap - 1, self._program.max_rows, rows):
+            while count := min(state.gap - 1, self._program.max_rows, rows):
                 rows -= count
-                if not self._run([follower.reading(count)]):
+                if not self._run([state.reading(count)]):
                     return
                 if count > _SHORT_GAP:
                     self._row_seconds += (sum(self._program.seconds) / count - self._row_seconds) * _RATE
-            follower.share()
+            state.share()
 
     def release(self, subject: DraftSubject) -> None:
-        if (follower := self._followers.pop(subject, None)) is not None:
-            follower.close()
+        if (state := self._states.pop(subject, None)) is not None:
+            state.close()
             self._expected_gain.finish(subject)
 
     def _scratch(self, draft: Draft) -> DraftState | None:
-        follower = self._follower(draft.subject)
-        return follower if follower is not None and follower.gap <= _SHORT_GAP else None
+        state = self._state(draft.subject)
+        return state if state is not None and state.gap <= _SHORT_GAP else None
 
-    def _follower(self, subject: DraftSubject) -> DraftState | None:
-        """None while the draft model has no room for the sequence, which goes on without it."""
-        follower = self._followers.get(subject)
-        if follower is None:
-            follower = self._followers[subject] = DraftState(subject, self._program, self.pool)
+    def _state(self, subject: DraftSubject) -> DraftState | None:
+        """Brings a sequence's draft state up to date. Returns None while the draft model has no room."""
+        if (state := self._states.get(subject)) is None:
+            state = self._states[subject] = DraftState(subject, self._program, self.pool)
         if (
             len(subject.tokens) < self._context
-            and max(subject.tokens[follower.cursor :], default=0) < self._program.vocabulary
-            and follower.sync()
+            and max(subject.tokens[state.cursor :], default=0) < self._program.vocabulary
+            and state.sync()
         ):
-            return follower
-        follower.close()
+            return state
+        state.close()
         return None
 
     def _run(self, spans: list[Span]) -> bool:
-        """If a pass fails, cursors have run ahead of the cache, so every follower starts again."""
+        """Runs a pass. If it fails, cursors have run ahead of the cache, so all states start again."""
         done = False
         try:
             done = self._program.run(spans)
         finally:
-            for follower in () if done else self._followers.values():
-                follower.close(keep=False)
+            for state in () if done else self._states.values():
+                state.close(keep=False)
         return done

@@ -36,11 +36,9 @@ class DraftState(Scratch):
             if hit is None:
                 return False
             self.cursor = hit
-        path = [] if table.state else self._true_path()
-        if path:
-            self._program.keep_path(
-                Span((), self.cursor, (), table.ids, 0, window_pages=table.window.ids), path
-            )
+        if path := [] if table.state else self._true_path():
+            span = Span((), self.cursor, (), table.ids, 0, window_pages=table.window.ids)
+            self._program.keep_path(span, path)
         self.cursor = min(self.cursor + len(path), len(tokens) - 1)
         self.parents, self.tokens = [], []
         return self._pool.grow(table, len(tokens) + self.room) >= len(tokens) + self.room
@@ -48,18 +46,15 @@ class DraftState(Scratch):
     def reading(self, count: int) -> Span:
         """The span that feeds the next `count` tokens, for no logits."""
         self.cursor += count
-        return self._pool.span(
-            self._table, self.subject.tokens[self.cursor - count : self.cursor], self.cursor, (), 0
-        )
+        tokens = self.subject.tokens[self.cursor - count : self.cursor]
+        return self._pool.span(self._table, tokens, self.cursor, (), 0)
 
     def rows(self, nodes: int) -> int:
         return self.gap + nodes + (len(self.tokens) if self._table.state else 0)
 
     def span(self, root: bool, nodes: int) -> Span:
-        tokens = (
-            self.subject.tokens[self.cursor :]
-            + self.tokens[0 if self._table.state else len(self.tokens) - nodes :]
-        )
+        first = 0 if self._table.state else len(self.tokens) - nodes
+        tokens = self.subject.tokens[self.cursor :] + self.tokens[first:]
         self.cursor = len(self.subject.tokens)
         return self._pool.span(self._table, tokens, self.cursor, self.parents, root + nodes)
 
@@ -74,9 +69,7 @@ class DraftState(Scratch):
     def _true_path(self) -> list[int]:
         places = {node: place for place, node in enumerate(zip(self.parents, self.tokens, strict=True))}
         path: list[int] = []
-        for token in (
-            self.subject.tokens[self.cursor : -1] if places else ()
-        ):  # the last is fed, for its logits
+        for token in self.subject.tokens[self.cursor : -1] if places else ():  # the last is fed, for logits
             if (place := places.get((path[-1] if path else ROOT, token))) is None:
                 break
             path.append(place)

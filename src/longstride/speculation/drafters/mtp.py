@@ -25,15 +25,8 @@ class _InModelCache(Scratch):
 
     def span(self, root: bool, nodes: int) -> Span:
         tokens = self._text[-1:] if root else self.tokens[-nodes:]
-        return Span(
-            tokens,
-            len(self._text),
-            self.parents,
-            self._table.ids,
-            len(tokens),
-            shortlist=self._shortlist,
-            window_pages=self._table.window.ids,
-        )
+        span = Span(tokens, len(self._text), self.parents, self._table.ids, len(tokens))
+        return span._replace(shortlist=self._shortlist, window_pages=self._table.window.ids)
 
 
 class MtpDrafter(ScoringDrafter):
@@ -55,7 +48,7 @@ class MtpDrafter(ScoringDrafter):
         return _InModelCache(subject.tokens, subject.table, room, self._shortlist(draft))
 
     def _shortlist(self, draft: Draft) -> list[int]:
-        """Other drafters' guesses are on it, or the head would seem to rule them out."""
+        """The panels to score. They cover other drafters' guesses, or the head would rule those out."""
         subject, common = draft.subject, self._program.common_tokens
         if common is None and not self._trained_panels:
             return []

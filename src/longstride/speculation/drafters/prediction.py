@@ -36,7 +36,7 @@ class Alignment:
         return len(set(self._matches.values()))
 
     def follow(self, answer: Sequence[int]) -> None:
-        """Takes the whole answer so far."""
+        """Moves on through the prediction, given the whole answer so far."""
         for token in answer[len(self._answer) :]:
             self._answer.append(token)
             if self.place < len(self._prediction) and self._prediction[self.place] == token:

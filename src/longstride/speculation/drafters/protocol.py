@@ -31,19 +31,19 @@ class StepBudget:
 
 
 class Drafter(Protocol):
-    """Called on the engine's thread only. One that raises is dropped for the request that it raised on.
+    """A source of guesses. It is called on the engine's thread only.
 
-    To find that request, a call that raised on a batch is made again for each of its drafts alone.
-    A drafter whose calls take more time than its guesses save is skipped for a while, so it must be able to
-    catch up from a subject's tokens. Nothing that it learns under one cache salt may serve another.
+    One that raises is dropped for that request, which is found by repeating the call for each draft alone.
+    One that has spent its time budget is skipped for a while, so it must be able to catch up from a
+    subject's tokens. Nothing that it learns under one cache salt may serve another.
     """
 
     name: str
 
     def prepare(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
-        """Before `propose`: work that pays off over a whole answer, such as reading its prompt.
+        """Does work that pays off over a whole answer, such as reading its prompt, before `propose`.
 
-        Its time is not held against the drafter, which must itself judge whether it is worth it.
+        This is not charged to the time budget, so the drafter must itself judge whether it is worth it.
         """
         return
 
@@ -53,9 +53,9 @@ class Drafter(Protocol):
     def observe(
         self, subject: DraftSubject, scored: list[tuple[int, int]], logits: _native.Output, row: int
     ) -> None:
-        """The model's logits from `row` on are those after each (token before, token) in `scored`."""
+        """Learns from the model's logits. From `row` on they follow each (token before, token) scored."""
         return
 
     def release(self, subject: DraftSubject) -> None:
-        """The sequence has ended. It may be one that this drafter never saw."""
+        """Forgets a sequence that has ended. It may be one that this drafter never saw."""
         return

@@ -75,16 +75,14 @@ class RecycleDrafter(Drafter):
         blended = {token: share * (1 - 1 / seen) for token, share in old.items()}
         for token, share in shares:
             blended[token] = blended.get(token, 0.0) + share / seen
-        self._table[key] = (
-            seen,
-            dict(sorted(blended.items(), key=itemgetter(1), reverse=True)[: _KEPT[len(key) - 1]]),
-        )
+        ranked = sorted(blended.items(), key=itemgetter(1), reverse=True)
+        self._table[key] = seen, dict(ranked[: _KEPT[len(key) - 1]])
         if len(self._table) > _MAX_ENTRIES:
             self._table.popitem(last=False)
 
     def _grow(self, draft: Draft, floor: float) -> None:
-        """Visits the likeliest nodes first, other drafters' included."""
-        tree, text = draft.tree, draft.subject.tokens
+        """Adds guesses under the tree's likeliest nodes, other drafters' included."""
+        tree, text, salt = draft.tree, draft.subject.tokens, draft.subject.cache_salt
         frontier = [(-1.0, ROOT, 0, text[-2], text[-1])]  # minus the chance, node, depth, its last two tokens
         for _ in range(min(draft.max_nodes, _MAX_NODES)):
             if not frontier or -frontier[0][0] < 4 * floor:
@@ -94,23 +92,21 @@ class RecycleDrafter(Drafter):
                 continue
             # What another drafter is sure of leaves little for the rest.
             if all(tree.likelihoods[child] < 0.7 for child in tree.children.get(node, {}).values()):
-                for token, feature in self._candidates(
-                    draft.subject.cache_salt, before, last, floor / -minus_chance
-                ):
+                for token, feature in self._candidates(salt, before, last, floor / -minus_chance):
                     tree.add(node, token, self.name, self._odds, feature)
             for token, child in tree.children.get(node, {}).items():
                 heappush(frontier, (minus_chance * tree.likelihoods[child], child, depth + 1, last, token))
 
     def _candidates(
-        self, salt: str | None, before: int, last: int, least_share: float
+        self, salt: str | None, before: int, last: int, min_share: float
     ) -> Iterable[tuple[int, int]]:
-        """Tokens and their features, from the most specific entries until one has seen several rows."""
+        """Gathers tokens and their features, from the most specific entries until one has seen several rows."""
         features: dict[int, int] = {}
         for key in ((salt, before, last), (salt, last), (salt,)):
             seen, shares = self._table.get(key, (0, {}))
             kind = 2 * (len(key) - 1) + (seen > 2)
             for token, share in islice(shares.items(), _OFFERED):
-                if share >= least_share:
+                if share >= min_share:
                     features.setdefault(token, kind * len(_SHARES) + bisect_right(_SHARE_STEPS, share))
             if seen > 2:
                 break

@@ -42,16 +42,16 @@ class Scratch(ABC):
 
     @abstractmethod
     def rows(self, nodes: int) -> int:
-        """At most, in a pass that scores this many more nodes."""
+        """The most rows that it needs in a pass that scores this many more nodes."""
 
     @abstractmethod
     def span(self, root: bool, nodes: int) -> Span:
-        """Scores the root, if asked, and the last `nodes` places."""
+        """The span that scores the root, if asked, and the last `nodes` places."""
 
 
 @dataclass
 class _Growth:
-    """One tree, during one step."""
+    """A tree that is being grown in this step."""
 
     draft: Draft
     scratch: Scratch
@@ -61,9 +61,8 @@ class _Growth:
 
 class ScoringDrafter(Drafter, ABC):
     def __init__(self, program: Program, *, level_by_level: bool) -> None:
-        """`level_by_level` is for a network whose input at a node is its output at the node's parent."""
         self._program = program
-        self._level_by_level = level_by_level
+        self._level_by_level = level_by_level  # its input at a node is its output at the node's parent
         self._odds = Odds(_priors())
         self._certain = Odds([1.0])
         self._pass_seconds = min(self._time_pass(1) for _ in range(3))
@@ -83,19 +82,19 @@ class ScoringDrafter(Drafter, ABC):
 
     @abstractmethod
     def _scratch(self, draft: Draft) -> Scratch | None:
-        """Empty, or None if the sequence cannot be scored in this step."""
+        """Finds empty scratch slots for a sequence, or None if it cannot be scored in this step."""
 
     def _run(self, spans: list[Span]) -> bool:
         return self._program.run(spans)
 
     def _seconds(self, rows: int) -> float:
-        """Of a pass. A few rows are free, but not those of many sequences."""
+        """The expected time of a pass. A few rows are free, but not those of many sequences."""
         return max(self._pass_seconds, rows * self._row_seconds)
 
     def _choose(
         self, growths: list[_Growth], drafts: Sequence[Draft], budget: StepBudget, spent: float
     ) -> list[tuple[_Growth, list[int]]]:
-        """The nodes for the next pass; none if it would not pay."""
+        """Chooses the nodes for the next pass: none if it would not pay."""
         chances = {id(draft): draft.tree.chances() for draft in drafts}
         chosen, hoped, rows = [], [], 0
         for growth in growths:
@@ -113,19 +112,16 @@ class ScoringDrafter(Drafter, ABC):
         rate = budget.best_rate(held + hoped, spent + self._seconds(rows))
         return chosen if rate > budget.best_rate(held, spent) else []
 
-    def _frontier(self, growth: _Growth, reach: list[float], least: float) -> list[int]:
+    def _frontier(self, growth: _Growth, reach: list[float], min_chance: float) -> list[int]:
         """The likeliest nodes that have not been scored, parents first."""
         draft, nodes = growth.draft, [] if growth.places else [ROOT]
-        constrained = draft.subject.constraint is not None and draft.subject.constraint.needs_mask
-        likely = [
-            node for node in range(len(reach) - 1) if reach[node] >= least and node not in growth.places
-        ]
+        likely = [n for n in range(len(reach) - 1) if reach[n] >= min_chance and n not in growth.places]
         for node in sorted(likely, key=lambda node: -reach[node]):
             if len(nodes) >= min(_PASS_NODES, growth.scratch.room - len(growth.scratch.tokens)):
                 break
             parent = draft.tree.parents[node]
             ready = parent in growth.places or (parent in nodes and not self._level_by_level)
-            if ready and not (constrained and draft.constraint_at(node) is None):
+            if ready and not (draft.constrained and draft.constraint_at(node) is None):
                 growth.depths[node] = growth.depths[parent] + 1
                 if (
                     growth.depths[node] < min(draft.max_depth, draft.max_nodes)
@@ -153,15 +149,12 @@ class ScoringDrafter(Drafter, ABC):
 
     def _add_guesses(self, draft: Draft, node: int, depth: int, row: int) -> None:
         subject, tree = draft.subject, draft.tree
-        constraint = (
-            draft.constraint_at(node) if subject.constraint and subject.constraint.needs_mask else None
-        )
+        constraint = draft.constraint_at(node) if draft.constrained else None
         if constraint and (forced := draft.forced_at(node)):
             tree.add(node, forced[0], self.name, self._certain, 0)
             return
-        scores = subject.sampler.contenders(
-            self._program.logits, row, len(subject.tokens) + depth, _CONTENDERS
-        )
+        position = len(subject.tokens) + depth
+        scores = subject.sampler.contenders(self._program.logits, row, position, _CONTENDERS)
         confidences = _softmax(
             [(token, score) for token, score in scores if not constraint or constraint.allows(token)]
         )
@@ -181,7 +174,7 @@ class ScoringDrafter(Drafter, ABC):
 
 
 def _softmax(scores: list[tuple[int, float]]) -> dict[int, float]:
-    """Likeliest first."""
+    """Turns scores into probabilities, likeliest first."""
     ranked = sorted(scores, key=lambda entry: -entry[1])
     weights = [math.exp(score - ranked[0][1]) for _, score in ranked]
     total = sum(weights)
@@ -189,9 +182,8 @@ def _softmax(scores: list[tuple[int, float]]) -> dict[int, float]:
 
 
 def _feature(confidence: float, others: float) -> int:
-    return bisect_right(_CONFIDENCE_STEPS, confidence) * len(_OTHERS_BOOST) + bisect_right(
-        _OTHERS_STEPS, others
-    )
+    level = bisect_right(_CONFIDENCE_STEPS, confidence)
+    return level * len(_OTHERS_BOOST) + bisect_right(_OTHERS_STEPS, others)
 
 
 def _priors() -> list[float]:

@@ -13,11 +13,10 @@ _MIN_SHARE = 0.01  # of the context, in distinct tokens: about where a region re
 
 
 class Shortlist:
-    """In panels, each of which costs what one of its tokens would."""
+    """The panels of the output head to score. A whole panel costs what one of its tokens would."""
 
     def __init__(self, common: int, vocabulary: int, trained: Collection[int] = ()) -> None:
-        """A head that was `trained` on some panels always scores those, and knows no other region."""
-        self._trained = trained
+        self._trained = trained  # a head that was trained on some panels scores those, and no other region
         self._common = common
         self._vocabulary = vocabulary
         self._panels: dict[int, None] = {}  # of the context's rarer tokens, least recently seen first
@@ -26,7 +25,7 @@ class Shortlist:
         self._read = 0
 
     def after(self, tokens: list[int]) -> list[int]:
-        """`tokens` only grows from call to call."""
+        """The panels for what follows `tokens`, which only grow from call to call."""
         for token in tokens[self._read :]:
             if token >= self._common and token // PANEL not in self._trained:
                 self._panels.pop(token // PANEL, None)
