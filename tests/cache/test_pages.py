@@ -31,7 +31,7 @@ class User:
     cursor: int = 0
 
     def prefix(self, slot):
-        return self.table.salt, bytes(self.tokens[: slot + 1])
+        return self.table.keys.namespace, bytes(self.tokens[: slot + 1])
 
 
 class World:
@@ -52,7 +52,7 @@ class World:
             self.seen["refused"] += 1
             return
         assert len(user.table.ids) == pages_for(len(tokens))
-        matches = [common(tokens, text) for salt, text in self.shared if salt == user.table.salt]
+        matches = [common(tokens, text) for salt, text in self.shared if salt == user.table.keys.namespace]
         best = min(reusable, max(matches, default=0))
         assert hit <= best
         self.seen["hit" if hit == best else "lost"] += best > 0
@@ -77,7 +77,7 @@ class World:
 
     def share(self, user):
         self.pool.share(user.table, user.tokens, user.cursor)
-        self.shared.append((user.table.salt, user.tokens[: user.cursor]))
+        self.shared.append((user.table.keys.namespace, user.tokens[: user.cursor]))
 
     def leave(self, user):
         self.share(user)

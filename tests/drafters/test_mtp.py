@@ -11,7 +11,7 @@ import torch
 
 from longstride import LLM, SamplingParams
 from longstride._native import PANEL
-from longstride.cache import PAGE_SLOTS
+from longstride.cache import PAGE_SLOTS, PageTable
 from longstride.speculation.costs import StepCosts
 from longstride.speculation.drafters import GrammarDrafter, LookupDrafter
 from tests.server.harness import COMPLETIONS, FIXED_COSTS, Server, body_for, patched, text_of
@@ -207,7 +207,7 @@ def test_a_prefill_that_ends_one_token_short_leaves_the_head_its_state(model):
     sequence = rig.add(counting(b"ae", 6), GREEDY)
     rig.step(3)
     rig.scheduler._preempt_youngest()
-    sequence.table.salt = "as if its pages had been evicted"
+    sequence.table = PageTable("as if its pages had been evicted")
     assert len(sequence.tokens) % 2 == 1
     rig.finish()
     assert_as_if_fresh(model, head.scored)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from longstride.checkpoints import Checkpoint
-from longstride.checkpoints.digest import model_digest
+from longstride.identity import model_digest
 
 Identity: TypeAlias = dict[str, Any]
 

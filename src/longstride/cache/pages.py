@@ -1,18 +1,19 @@
 """Hands out pages, and keeps those that sequences leave behind until their room is needed.
 
 A full page never changes, so sequences share it. A partial page has one owner, who only appends to it;
-others take a copy. Equal tokens give equal bits, so which copy a sequence reads makes no difference.
+others take a copy. Equal content gives equal bits, so which copy a sequence reads makes no difference.
 """
 
-from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from typing import Self
 
 from longstride import _native
+from longstride.cache.allocator import Allocator
 from longstride.cache.prefixes import Page, PrefixTrie
 from longstride.cache.states import State, StatePool
 from longstride.cache.windows import Window, WindowPool
 from longstride.graph import Program, Span
+from longstride.identity import PrefixKeys
 
 PAGE_SLOTS = _native.PAGE_SLOTS
 
@@ -24,34 +25,32 @@ def pages_for(slots: int) -> int:
 class PageTable:
     """One sequence's pages, in order."""
 
-    __slots__ = ("ids", "pages", "salt", "sealed", "state", "window")
+    __slots__ = ("full", "ids", "keys", "pages", "state", "window")
 
     def __init__(self, salt: str | None = None) -> None:
-        self.salt = salt
+        self.keys = PrefixKeys(salt)
         self.pages: list[Page] = []
         self.ids: list[int] = []
-        self.sealed = 0  # leading pages that are full and in the trie
+        self.full = 0  # leading pages that are full and in the trie
         self.state: State | None = None  # if the model has recurrent layers
         self.window = Window()  # if it has sliding-window layers
 
 
-class PagePool:
+class PagePool(Allocator[Page]):
+    """Hands out pages. Tables let go from their end, so a page is always evicted before its parent."""
+
     def __init__(
         self, store: _native.KvStore, states: StatePool | None = None, windows: WindowPool | None = None
     ) -> None:
-        self.size = store.pages
+        super().__init__(store.pages)
         self.states = states
         self.windows = windows
         self._store = store
         self._trie = PrefixTrie()
-        self._untouched = 0  # pages from here up have never been used, and take no memory
-        self._recycled: list[Page] = []
-        # Oldest first. Tables let go from their end, so a page always comes before its parent.
-        self._cached: OrderedDict[Page, None] = OrderedDict()
 
     @classmethod
     def of(cls, program: Program, turn_ends: Collection[int] = ()) -> Self:
-        """`turn_ends` are the tokens that end a message."""
+        """Makes the pool for a program's cache. `turn_ends` are the tokens that end a message."""
         return cls(
             program.store,
             StatePool(program.states, program.copy_state, turn_ends) if program.states else None,
@@ -60,65 +59,56 @@ class PagePool:
             else None,
         )
 
-    @property
-    def free(self) -> int:
-        return self.size - self._untouched + len(self._recycled)
+    def open(self, table: PageTable, content: list[int], reusable: int, spare: int = 0) -> int | None:
+        """Gives an empty table room for `content`. Returns how many of the first `reusable` it holds already.
 
-    @property
-    def cached(self) -> int:
-        """Pages that only the prefix cache holds."""
-        return len(self._cached)
-
-    def open(self, table: PageTable, tokens: list[int], reusable: int, spare: int = 0) -> int | None:
-        """Gives an empty table room for `tokens`. Returns how many of the first `reusable` it holds already.
-
-        None, with nothing changed, if that would not leave `spare` pages for others.
+        Returns None, with nothing changed, if that would not leave `spare` pages for others.
         """
         states, windows = self.states, self.windows
-        if (states and not states.spare) or (windows and not windows.fits(pages_for(len(tokens)), spare)):
+        if (states and not states.spare) or (windows and not windows.fits(pages_for(len(content)), spare)):
             return None
-        shared, closest, parted = self._match(table.salt, tokens, reusable)
+        shared, closest, parted = self._match(table, content, reusable)
         hit = parted
         if states:
-            hit = states.longest(table.salt, tokens, hit)
+            hit = states.longest(table.keys, content, hit)
         elif windows:  # no architecture has both
             hit = windows.usable([*shared, closest] if closest else shared, hit)
         if hit < parted:
-            shared, closest, hit = self._match(table.salt, tokens, hit)
+            shared, closest, hit = self._match(table, content, hit)
         in_use = sum(page.users > 0 for page in shared)
-        if pages_for(len(tokens)) - in_use + spare > self.free + self.cached:
+        if pages_for(len(content)) - in_use + spare > self.spare:
             return None
         for page in shared:
             self._book(table)
             self._append(table, page)
-        table.sealed = len(shared)
+        table.full = len(shared)
         if closest is not None and closest in self._cached:  # being copied is a use too
             self._cached.move_to_end(closest)
-        companion = None if closest is None else closest.companion
-        self.grow(table, len(tokens))
+        window_id = None if closest is None else closest.window_id
+        self.grow(table, len(content))
         if windows:
             windows.slide(table.window, table.pages, hit, hit)
         if closest is not None:  # even if it has just been evicted, nothing has been written over it yet
             self._store.copy_page(closest.id, table.ids[len(shared)])
-            if windows and companion is not None:
-                windows.copy(companion, table.pages[len(shared)])
+            if windows and window_id is not None:
+                windows.copy(window_id, table.pages[len(shared)])
         if states:
-            table.state = states.open(table.salt, tokens, hit, parted)
+            table.state = states.open(table.keys, content, hit, parted)
         return hit
 
-    def close(self, table: PageTable, tokens: list[int], count: int) -> None:
-        """Empties a table. Its first `count` slots, which hold those of `tokens`, are kept for others."""
+    def close(self, table: PageTable, content: list[int], count: int) -> None:
+        """Empties a table. Its first `count` slots, which hold those of `content`, are kept for others."""
         if count:
-            self.share(table, tokens, count)
+            self.share(table, content, count)
         self.shrink(table, 0)
         if self.states and table.state:
-            self.states.close(table.state, table.salt, tokens[:count])
+            self.states.close(table.state, table.keys, content, count)
             table.state = None
 
     def span(
         self, table: PageTable, tokens: Sequence[int], chain: int, parents: Sequence[int], wanted: int
     ) -> Span:
-        """A table's part of the next pass. The recurrent states that it saves are offered by `share`."""
+        """Makes a table's part of the next pass. `share` offers the recurrent states that it saves."""
         if self.windows:
             end = chain + len(parents)
             self.windows.slide(table.window, table.pages, min(end - len(tokens), chain - 1), end)
@@ -129,8 +119,8 @@ class PagePool:
 
     def grow(self, table: PageTable, slots: int) -> int:
         """Makes room for `slots`, or for as many as it can. Returns the room that the table then has."""
-        while len(table.pages) * PAGE_SLOTS < slots and self.free + self.cached and self._book(table):
-            self._append(table, self._take())
+        while len(table.pages) * PAGE_SLOTS < slots and self.spare and self._book(table):
+            self._append(table, Page(self._take()))
         return len(table.pages) * PAGE_SLOTS
 
     def shrink(self, table: PageTable, slots: int) -> None:
@@ -140,33 +130,33 @@ class PagePool:
             if self.windows:
                 self.windows.cancel(table.window, table.pages[-1])
             self._let_go(table.pages.pop())
-        table.sealed = min(table.sealed, len(table.pages))
+        table.full = min(table.full, len(table.pages))
 
-    def share(self, table: PageTable, tokens: list[int], count: int) -> None:
-        """Offers the table's first `count` slots, which hold those of `tokens`, to later sequences."""
-        for index in range(table.sealed, pages_for(count)):
+    def share(self, table: PageTable, content: list[int], count: int) -> None:
+        """Offers the table's first `count` slots, which hold those of `content`, to later sequences."""
+        for index in range(table.full, pages_for(count)):
             page = table.pages[index]
-            content = tuple(tokens[index * PAGE_SLOTS : min((index + 1) * PAGE_SLOTS, count)])
-            self._trie.unlink(page)  # it may be there with fewer tokens
-            parent = table.pages[index - 1] if index else self._trie.root(table.salt)
-            twin, same = parent.closest_child(content)
-            if twin is None or same < len(content):
-                self._trie.link(parent, page, content)
+            held = tuple(content[index * PAGE_SLOTS : min((index + 1) * PAGE_SLOTS, count)])
+            self._trie.unlink(page)  # it may be there with fewer slots
+            parent = table.pages[index - 1] if index else self._trie.root(table.keys.namespace)
+            duplicate, same = parent.closest_child(held)
+            if duplicate is None or same < len(held):
+                self._trie.link(parent, page, held)
             elif same == PAGE_SLOTS:
                 if self.windows:
-                    self.windows.replace(table.window, index, page, twin)
-                table.pages[index], table.ids[index] = self._hold(twin), twin.id
+                    self.windows.replace(table.window, index, page, duplicate)
+                table.pages[index], table.ids[index] = self._hold(duplicate), duplicate.id
                 self._let_go(page)
-        table.sealed = count // PAGE_SLOTS
+        table.full = count // PAGE_SLOTS
         if self.states and table.state:
-            self.states.commit(table.state, table.salt, tokens, count)
+            self.states.commit(table.state, table.keys, content, count)
 
-    def _match(self, salt: str | None, tokens: list[int], most: int) -> tuple[list[Page], Page | None, int]:
-        """The full pages that `tokens` start with, one that continues them in part, and the tokens in all."""
+    def _match(self, table: PageTable, content: list[int], limit: int) -> tuple[list[Page], Page | None, int]:
+        """Finds the full pages that start `content`, one that goes on in part, and the slots in all."""
         shared: list[Page] = []
-        parent, hit = self._trie.root(salt), 0
+        parent, hit = self._trie.root(table.keys.namespace), 0
         while True:
-            closest, count = parent.closest_child(tuple(tokens[hit : min(hit + PAGE_SLOTS, most)]))
+            closest, count = parent.closest_child(tuple(content[hit : min(hit + PAGE_SLOTS, limit)]))
             hit += count
             if closest is None or count < PAGE_SLOTS:
                 return shared, closest, hit
@@ -175,17 +165,10 @@ class PagePool:
     def _book(self, table: PageTable) -> bool:
         return self.windows is None or self.windows.book(table.window)
 
-    def _take(self) -> Page:
-        if self._recycled:
-            return self._recycled.pop()
-        if self._untouched < self.size:
-            self._untouched += 1
-            return Page(self._untouched - 1)
-        page, _ = self._cached.popitem(last=False)
-        self._trie.unlink(page)
+    def _evicted(self, entry: Page) -> None:
+        self._trie.unlink(entry)
         if self.windows:
-            self.windows.forget(page)
-        return page
+            self.windows.forget(entry)
 
     def _append(self, table: PageTable, page: Page) -> None:
         table.pages.append(self._hold(page))
@@ -199,8 +182,8 @@ class PagePool:
     def _let_go(self, page: Page) -> None:
         page.users -= 1
         if page.users == 0 and page.parent is None:
-            self._recycled.append(page)
+            self._recycled.append(page.id)
             if self.windows:
                 self.windows.forget(page)
         elif page.users == 0:
-            self._cached[page] = None
+            self._cached[page] = page.id

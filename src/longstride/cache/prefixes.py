@@ -1,64 +1,64 @@
-"""A trie of pages: the path to a page spells the tokens whose keys and values it continues."""
+"""A trie of pages: the path to a page spells the content whose keys and values it continues."""
 
 from bisect import bisect_left, insort
 from operator import attrgetter
 
-_tokens_of = attrgetter("tokens")
+_content_of = attrgetter("content")
 
 
 class Page:
-    __slots__ = ("children", "companion", "companion_users", "id", "parent", "tokens", "users")
+    __slots__ = ("children", "content", "id", "parent", "users", "window_id", "window_users")
 
     def __init__(self, page_id: int) -> None:
         self.id = page_id
         self.users = 0
-        self.companion: int | None = None  # the same tokens in sliding-window layers, while they are kept
-        self.companion_users = 0
+        self.window_id: int | None = None  # its window page, while that is kept
+        self.window_users = 0
         self.parent: Page | None = None  # None while it is not in the trie
-        self.tokens: tuple[int, ...] = ()
-        self.children: list[Page] = []  # sorted by tokens; only a full page has any
+        self.content: tuple[int, ...] = ()
+        self.children: list[Page] = []  # sorted by content; only a full page has any
 
-    def closest_child(self, tokens: tuple[int, ...]) -> tuple["Page | None", int]:
-        """The child that starts with the most of `tokens`, and how many."""
-        at = bisect_left(self.children, tokens, key=_tokens_of)
+    def closest_child(self, content: tuple[int, ...]) -> tuple["Page | None", int]:
+        """Finds the child that shares the most leading slots with `content`, and how many."""
+        at = bisect_left(self.children, content, key=_content_of)
         best, most = None, 0
         for child in self.children[max(at - 1, 0) : at + 1]:  # in sorted order, it is a neighbour
-            if (count := _common_length(child.tokens, tokens)) > most:
+            if (count := _common_length(child.content, content)) > most:
                 best, most = child, count
         return best, most
 
 
 class _Root(Page):
-    __slots__ = ("salt",)
+    __slots__ = ("namespace",)
 
-    def __init__(self, salt: str | None) -> None:
+    def __init__(self, namespace: bytes) -> None:
         super().__init__(-1)
-        self.salt = salt
+        self.namespace = namespace
 
 
 class PrefixTrie:
-    """Each salt has its own root, so no page is ever found under another."""
+    """The cached pages. Each namespace has its own root, so no page is ever found under another."""
 
     def __init__(self) -> None:
-        self._roots: dict[str | None, _Root] = {}
+        self._roots: dict[bytes, _Root] = {}
 
-    def root(self, salt: str | None) -> Page:
-        return self._roots.get(salt) or _Root(salt)
+    def root(self, namespace: bytes) -> Page:
+        return self._roots.get(namespace) or _Root(namespace)
 
-    def link(self, parent: Page, page: Page, tokens: tuple[int, ...]) -> None:
-        page.parent, page.tokens = parent, tokens
-        insort(parent.children, page, key=_tokens_of)
+    def link(self, parent: Page, page: Page, content: tuple[int, ...]) -> None:
+        page.parent, page.content = parent, content
+        insort(parent.children, page, key=_content_of)
         if isinstance(parent, _Root):
-            self._roots[parent.salt] = parent
+            self._roots[parent.namespace] = parent
 
     def unlink(self, page: Page) -> None:
         """Takes a leaf out of the trie, if it is in it."""
         parent, page.parent = page.parent, None
         if parent is None:
             return
-        del parent.children[bisect_left(parent.children, page.tokens, key=_tokens_of)]
+        del parent.children[bisect_left(parent.children, page.content, key=_content_of)]
         if isinstance(parent, _Root) and not parent.children:
-            del self._roots[parent.salt]
+            del self._roots[parent.namespace]
 
 
 def _common_length(a: tuple[int, ...], b: tuple[int, ...]) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from longstride.errors import LongstrideError
+from longstride.identity import Numerics
 from longstride.loading.options import EngineOptions
 from longstride.server.backend import Stats
 
@@ -19,7 +20,7 @@ class Description:
     """What a replica serves. Replicas with equal descriptions give the same answers."""
 
     order: str  # what it was told to load
-    digest: str  # of the files that it found
+    numerics: Numerics  # of the files that it found
     version: str  # Longstride's
     context: int
     has_chat_template: bool

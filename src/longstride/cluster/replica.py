@@ -9,10 +9,10 @@ from itertools import count
 from typing import Any
 
 from longstride.checkpoints import open_checkpoint
-from longstride.checkpoints.digest import model_digest
 from longstride.cluster import fleet
 from longstride.cluster.fleet import Description, ReplicaUnreachedError, Report, order_of
 from longstride.errors import OptionError, RequestError
+from longstride.identity import Numerics, model_digest
 from longstride.loading.options import EngineOptions
 from longstride.server.errors import ApiError
 from longstride.server.local import LocalBackend
@@ -29,10 +29,10 @@ class Replica:
                 "Replicas must all have the same: set it with --context."
             )
         with closing(open_checkpoint(model, progress=False)) as checkpoint:
-            digest = model_digest(checkpoint)
+            numerics = Numerics(model_digest(checkpoint), options.weights)
         self.description = Description(
             order_of(model, options),
-            digest,
+            numerics,
             version("longstride"),
             backend.context,
             backend.has_chat_template,

@@ -119,6 +119,6 @@ def _is_about_to_compute(other: Sequence, sequence: Sequence) -> bool:
     end = other.cursor + PAGE_SLOTS // 2
     return (
         end <= sequence.first_wanted_row
-        and other.table.salt == sequence.table.salt
+        and other.table.keys.namespace == sequence.table.keys.namespace
         and other.tokens[:end] == sequence.tokens[:end]
     )

@@ -84,7 +84,7 @@ class Engine:
             self.pool.shrink(table, len(sequence.tokens))
         # Sharing may swap a full page for a prompt's, which lacks the hidden state that a head reads next.
         shared = sequence.cursor - (work.walks and sequence.cursor % PAGE_SLOTS == 0)
-        if shared // PAGE_SLOTS > table.sealed or not work.decoding:
+        if shared // PAGE_SLOTS > table.full or not work.decoding:
             self.pool.share(table, sequence.tokens, shared)
         if self.speculator:
             self.speculator.learn(work)

@@ -1,6 +1,5 @@
 """A checkpoint's text model, as the matrices and vectors that graphs ask for."""
 
-import hashlib
 import re
 from collections.abc import Callable
 
@@ -11,6 +10,7 @@ from longstride import _native
 from longstride.checkpoints import Checkpoint, Tensor
 from longstride.checkpoints.packing import StackedWeights, damaged, stack
 from longstride.errors import ModelError
+from longstride.identity import fingerprint
 
 # Where multimodal checkpoints keep their text model.
 _NESTED = re.compile(r"^(?:model\.language_model|language_model\.model)\.|^language_model\.(?=lm_head\.)")
@@ -73,15 +73,11 @@ class Weights:
         return tied_to if head.same_bytes(table) else name
 
     def fingerprint(self) -> str:
-        """Of a row of every tensor, which cheaply tells a fine-tune from its base. Heads store it."""
-        digest = hashlib.sha256()
-        for name in sorted(self._stored_as):
-            if name.startswith("model.") and not name.endswith((_REDUNDANT, _COMPUTED)):
-                tensor = self._checkpoint.tensor(self._stored_as[name])
-                if tensor.shape and tensor.row_count:
-                    middle = tensor.row_count // 2
-                    digest.update(tensor.rows(slice(middle, middle + 1)).to_float32().tobytes())
-        return digest.hexdigest()
+        """The fingerprint of the embedding and the layers."""
+        names = (
+            n for n in self._stored_as if n.startswith("model.") and not n.endswith((_REDUNDANT, _COMPUTED))
+        )
+        return fingerprint(self._checkpoint.tensor(self._stored_as[name]) for name in sorted(names))
 
     def experts(self, name: str, count: int, outer: int, inner: int) -> list[tuple[StackedWeights, ...]]:
         """Each one's gate and up projections, and its down projection. They are stored fused, or apart."""

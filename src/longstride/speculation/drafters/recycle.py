@@ -100,7 +100,7 @@ class RecycleDrafter(Drafter):
     def _candidates(
         self, salt: str | None, before: int, last: int, min_share: float
     ) -> Iterable[tuple[int, int]]:
-        """Gathers tokens and their features, from the most specific entries until one has seen several rows."""
+        """Gathers tokens and features from the most specific entries, until one has seen several rows."""
         features: dict[int, int] = {}
         for key in ((salt, before, last), (salt, last), (salt,)):
             seen, shares = self._table.get(key, (0, {}))
