@@ -15,7 +15,7 @@ from longstride import LLM, SamplingParams
 from longstride.engine.step import Engine
 from longstride.sampling.grammar import Constraint, MaskFiller
 from longstride.speculation.draft import Draft
-from longstride.speculation.drafters import GrammarDrafter
+from longstride.speculation.drafters.grammar import GrammarDrafter
 
 PARTS = {
     "masks": [(MaskFiller, "fill"), (MaskFiller, "take")],

@@ -22,7 +22,7 @@ from longstride.generation.streaming import Streamer, ending, feed
 from longstride.loading.load import load_model, make_engine
 from longstride.loading.options import EngineOptions
 from longstride.sampling import SamplingParams
-from longstride.speculation.drafters import DraftFunction
+from longstride.speculation.drafters.callable import DraftFunction
 
 Prompt: TypeAlias = str | Sequence[int]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]

@@ -6,9 +6,9 @@ from array import array
 import pytest
 
 from longstride import _native
-from longstride.speculation.drafters import LookupDrafter, history
+from longstride.speculation.drafters import history
 from longstride.speculation.drafters.history import History
-from longstride.speculation.drafters.lookup import _priors
+from longstride.speculation.drafters.lookup import LookupDrafter, _priors
 from tests.support.engine import Rig, load
 
 SETTINGS = {"max_tokens": 60, "temperature": 1, "ignore_eos": True}

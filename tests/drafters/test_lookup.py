@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import pytest
 
 from longstride.speculation.draft import Draft
-from longstride.speculation.drafters import LookupDrafter, StepBudget
+from longstride.speculation.drafters.lookup import LookupDrafter
+from longstride.speculation.drafters.protocol import StepBudget
 from longstride.speculation.tree import ROOT
 
 

@@ -7,7 +7,9 @@ from dataclasses import replace
 import pytest
 
 from longstride import SamplingParams
-from longstride.speculation.drafters import CallableDrafter, PredictionDrafter, StepBudget
+from longstride.speculation.drafters.callable import CallableDrafter
+from longstride.speculation.drafters.prediction import PredictionDrafter
+from longstride.speculation.drafters.protocol import StepBudget
 from longstride.speculation.tree import ROOT, Odds
 from tests.support.drafters import RandomTrees
 from tests.support.drafting import PASS_SECONDS, Watcher, model_drafter

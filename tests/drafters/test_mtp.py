@@ -13,7 +13,8 @@ from longstride import LLM, SamplingParams
 from longstride._native import PANEL
 from longstride.cache import PAGE_SLOTS, PageTable
 from longstride.speculation.costs import StepCosts
-from longstride.speculation.drafters import GrammarDrafter, LookupDrafter
+from longstride.speculation.drafters.grammar import GrammarDrafter
+from longstride.speculation.drafters.lookup import LookupDrafter
 from tests.server.harness import COMPLETIONS, FIXED_COSTS, Server, body_for, patched, text_of
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.drafting import Watcher

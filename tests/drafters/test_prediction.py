@@ -6,8 +6,7 @@ import re
 import pytest
 
 from longstride import RequestError, SamplingParams
-from longstride.speculation.drafters import PredictionDrafter
-from longstride.speculation.drafters.prediction import Alignment, count_accepted
+from longstride.speculation.drafters.prediction import Alignment, PredictionDrafter, count_accepted
 from tests.support.engine import Rig, load
 from tests.support.models import chain, scripted_model
 

@@ -5,7 +5,9 @@ import math
 import pytest
 
 from longstride import GenerationError
-from longstride.speculation.drafters import CallableDrafter, RecycleDrafter, recycle
+from longstride.speculation.drafters import recycle
+from longstride.speculation.drafters.callable import CallableDrafter
+from longstride.speculation.drafters.recycle import RecycleDrafter
 from tests.support.drafting import Watcher
 from tests.support.engine import Rig, load
 from tests.support.models import scripted_model

@@ -8,7 +8,10 @@ import pytest
 
 from longstride import SamplingParams
 from longstride.cache import pages_for
-from longstride.speculation.drafters import GrammarDrafter, LookupDrafter, PredictionDrafter, RecycleDrafter
+from longstride.speculation.drafters.grammar import GrammarDrafter
+from longstride.speculation.drafters.lookup import LookupDrafter
+from longstride.speculation.drafters.prediction import PredictionDrafter
+from longstride.speculation.drafters.recycle import RecycleDrafter
 from tests.support.drafting import model_drafter
 from tests.support.engine import Rig, load, plain
 from tests.support.models import random_model

@@ -9,7 +9,7 @@ import pytest
 
 from longstride import GenerationError, SamplingParams, _native
 from longstride.cache import pages_for
-from longstride.speculation.drafters import LookupDrafter
+from longstride.speculation.drafters.lookup import LookupDrafter
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.engine import Rig, load, plain
 from tests.support.hybrids import HYBRIDS, QWEN35_EXPERTS

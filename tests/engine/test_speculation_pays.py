@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from longstride.speculation.costs import StepCosts
-from longstride.speculation.drafters import CallableDrafter
+from longstride.speculation.drafters.callable import CallableDrafter
 from longstride.speculation.planner import Planner
 from longstride.speculation.speculator import Speculator
 from tests.support.engine import Rig, load

@@ -3,7 +3,7 @@
 import pytest
 
 from longstride import SamplingParams
-from longstride.speculation.drafters import LookupDrafter
+from longstride.speculation.drafters.lookup import LookupDrafter
 from tests.support.drafters import RightFor
 from tests.support.engine import Rig, load, plain
 from tests.support.models import chain, scripted_model

@@ -6,7 +6,8 @@ import pytest
 
 from longstride.speculation.costs import StepCosts
 from longstride.speculation.draft import Draft
-from longstride.speculation.drafters import GrammarDrafter, LookupDrafter
+from longstride.speculation.drafters.grammar import GrammarDrafter
+from longstride.speculation.drafters.lookup import LookupDrafter
 from longstride.speculation.planner import Planner
 from longstride.speculation.tree import ROOT, Odds
 from tests.support.drafters import RandomTrees, RightFor

@@ -4,7 +4,7 @@ import pytest
 
 from longstride import LLM, GenerationError, SamplingParams
 from longstride.sampling.grammar import masks
-from longstride.speculation.drafters import GrammarDrafter
+from longstride.speculation.drafters.grammar import GrammarDrafter
 from tests.support.drafters import RightFor
 from tests.support.engine import Rig, plain
 from tests.support.grammars import ORDER

@@ -8,7 +8,8 @@ import pytest
 from longstride import SamplingParams
 from longstride.cache import pages_for
 from longstride.sampling.grammar import masks
-from longstride.speculation.drafters import GrammarDrafter, LookupDrafter
+from longstride.speculation.drafters.grammar import GrammarDrafter
+from longstride.speculation.drafters.lookup import LookupDrafter
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.engine import Rig, plain
 from tests.support.grammars import CONSTRAINTS

@@ -6,7 +6,7 @@ from itertools import combinations
 
 import pytest
 
-from longstride.speculation.drafters import GrammarDrafter
+from longstride.speculation.drafters.grammar import GrammarDrafter
 from longstride.text.reasoning import ReasoningText
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.engine import Rig, load, plain

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from longstride import GenerationError
-from longstride.speculation.drafters import GrammarDrafter
+from longstride.speculation.drafters.grammar import GrammarDrafter
 from tests.support.drafters import RightFor
 from tests.support.engine import Rig, plain
 from tests.support.grammars import record

@@ -5,7 +5,7 @@ import json
 import pytest
 import tokenizers
 
-from longstride.speculation.drafters import GrammarDrafter
+from longstride.speculation.drafters.grammar import GrammarDrafter
 from tests.support.engine import Rig, load, plain
 from tests.support.grammars import ORDER, ask, valid_under
 from tests.support.models import random_model

@@ -8,7 +8,7 @@ import pytest
 from longstride import SamplingParams
 from longstride._native import PANEL
 from longstride.cache import PAGE_SLOTS
-from longstride.speculation.drafters import PredictionDrafter
+from longstride.speculation.drafters.prediction import PredictionDrafter
 from longstride.speculation.drafters.shortlist import Shortlist
 from tests.support import families
 from tests.support.drafters import RandomTrees

@@ -14,7 +14,7 @@ from longstride import LLM, SamplingParams, machine
 from longstride.checkpoints import open_checkpoint
 from longstride.checkpoints.hub_cache import CachedRepository
 from longstride.errors import ModelError
-from longstride.speculation.drafters import MtpDrafter
+from longstride.speculation.drafters.mtp import MtpDrafter
 from tests.support.engine import Rig, load
 from tests.support.mtp import draft_chains
 from tests.support.tokens import write_tokenizer

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType, dequantize, quantize
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from longstride import LLM, SamplingParams, machine
-from longstride.speculation.drafters import LookupDrafter
+from longstride.speculation.drafters.lookup import LookupDrafter
 from tests.support.engine import Rig, all_logits, load, plain
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

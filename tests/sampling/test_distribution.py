@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from longstride import _native
-from longstride.speculation.drafters import CallableDrafter
+from longstride.speculation.drafters.callable import CallableDrafter
 from tests.support.engine import Rig, all_logits, load
 from tests.support.logits import Logits
 from tests.support.models import scripted_model

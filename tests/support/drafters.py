@@ -1,6 +1,6 @@
 """Drafters that read a recorded sequence's true answer, and so are exactly as right as a test wants."""
 
-from longstride.speculation.drafters import Drafter
+from longstride.speculation.drafters.protocol import Drafter
 from longstride.speculation.tree import ROOT, Odds
 
 

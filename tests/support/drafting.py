@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from longstride.cache import PagePool
-from longstride.speculation.drafters import Drafter, ModelDrafter
+from longstride.speculation.drafters.model import ModelDrafter
+from longstride.speculation.drafters.protocol import Drafter
 from longstride.speculation.tree import ROOT
 from tests.support.engine import scribble
 

@@ -6,7 +6,7 @@ import re
 import jsonschema
 
 from longstride import SamplingParams
-from longstride.speculation.drafters import Drafter
+from longstride.speculation.drafters.protocol import Drafter
 from longstride.speculation.tree import ROOT, Odds
 from tests.support.engine import Recorded
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from longstride.cache import pages_for
 from longstride.graph import Span
-from longstride.speculation.drafters import MtpDrafter
+from longstride.speculation.drafters.mtp import MtpDrafter
 from longstride.speculation.tree import ROOT
 
 

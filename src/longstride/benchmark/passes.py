@@ -18,7 +18,8 @@ from longstride.errors import OptionError
 from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
 from longstride.speculation.draft import Draft
-from longstride.speculation.drafters import MtpDrafter, StepBudget
+from longstride.speculation.drafters.mtp import MtpDrafter
+from longstride.speculation.drafters.protocol import StepBudget
 
 _PASS_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _PROMPT_TOKENS = 512

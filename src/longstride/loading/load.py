@@ -20,16 +20,14 @@ from longstride.models import text_config
 from longstride.sampling import SamplingDefaults
 from longstride.sampling.grammar import GrammarCompiler
 from longstride.speculation.costs import StepCosts
-from longstride.speculation.drafters import (
-    CallableDrafter,
-    Drafter,
-    GrammarDrafter,
-    LookupDrafter,
-    ModelDrafter,
-    MtpDrafter,
-    PredictionDrafter,
-    RecycleDrafter,
-)
+from longstride.speculation.drafters.callable import CallableDrafter
+from longstride.speculation.drafters.grammar import GrammarDrafter
+from longstride.speculation.drafters.lookup import LookupDrafter
+from longstride.speculation.drafters.model import ModelDrafter
+from longstride.speculation.drafters.mtp import MtpDrafter
+from longstride.speculation.drafters.prediction import PredictionDrafter
+from longstride.speculation.drafters.protocol import Drafter
+from longstride.speculation.drafters.recycle import RecycleDrafter
 from longstride.speculation.planner import Planner
 from longstride.speculation.speculator import Speculator
 from longstride.text.reasoning import ReasoningStyle

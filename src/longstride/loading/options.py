@@ -7,7 +7,7 @@ from numbers import Integral
 
 from longstride import _native, machine
 from longstride.errors import OptionError
-from longstride.speculation.drafters import DraftFunction
+from longstride.speculation.drafters.callable import DraftFunction
 
 # In the order that they run, after users' own. The last four build on the guesses of those before them.
 _BUILT_IN_DRAFTERS = ("lookup", "prediction", "recycle", "grammar", "mtp", "model")

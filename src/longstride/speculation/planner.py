@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from longstride.speculation.costs import FETCH_ROWS, StepCosts
 from longstride.speculation.draft import Draft
-from longstride.speculation.drafters import StepBudget
+from longstride.speculation.drafters.protocol import StepBudget
 
 _MIN_FLOOR = 0.02
 # Now and then a step takes a few more or fewer rows than seem best, or a cost once misjudged would stay so.

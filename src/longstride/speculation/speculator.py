@@ -10,7 +10,7 @@ from typing import Protocol
 from longstride import _native
 from longstride.cache import PagePool
 from longstride.speculation.draft import Draft, DraftSubject
-from longstride.speculation.drafters import Drafter, StepBudget
+from longstride.speculation.drafters.protocol import Drafter, StepBudget
 from longstride.speculation.planner import Load, Planner
 from longstride.speculation.tree import ROOT, DraftTree
 
