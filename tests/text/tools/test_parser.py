@@ -1,10 +1,11 @@
 import json
 import random
-import time
+import sys
 
 import pytest
 
 from longstride.text.tools import CallArguments, CallEnd, CallStart, Content, Tool
+from longstride.text.tools.parser import Reader
 
 PROPERTIES = {"a": {"type": "string"}, "b": {"type": "array"}, "c": {"type": ["string", "null"]}}
 TOOLS = [Tool("write", None, {"properties": PROPERTIES}), Tool("now")]
@@ -66,12 +67,26 @@ def test_an_unknown_tool_is_content(model):
     assert model.events(TOOLS, text) == [Content(text)]
 
 
-def test_time_is_linear(named, raw):
-    def seconds(model, size):
+def test_work_is_linear(named, raw):
+    def work(model, size):
+        """Counts the calls made, and the characters held at each piece, which are copied and searched."""
         text = " " * size + model.written(("write", {"a": "<" * size, "c": "1" * size}))
-        start = time.process_time()
-        assert model.events(TOOLS, *text)[-1] == CallEnd()
-        return time.process_time() - start
+        count = 0
+
+        def profile(frame, event, _):
+            nonlocal count
+            is_fed = event == "return" and frame.f_code is Reader.feed.__code__
+            count += len(frame.f_locals["self"]._text) if is_fed else 1
+
+        previous = sys.getprofile()
+        sys.setprofile(profile)
+        try:
+            events = model.events(TOOLS, *text)
+        finally:
+            sys.setprofile(previous)
+        assert events[-1] == CallEnd()
+        return count
 
     for model in raw, named("generic"):
-        assert seconds(model, 16_000) < 48 * seconds(model, 1_000)
+        small, large = work(model, 200), work(model, 1600)
+        assert 4 * small < large < 8.5 * small
