@@ -1,6 +1,7 @@
 """A Hugging Face Hub with one model, on loopback."""
 
 import hashlib
+import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -16,6 +17,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commit = COMMIT
         self.files = {}
+        self.has_trees = True  # a mirror may lack this route
         self.refusals = {}  # file name -> (status, error code)
         self.user_agents = []  # one per request
         self.downloads = []
@@ -25,10 +27,17 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.user_agents.append(self.headers["User-Agent"])
-        file = path.removeprefix(f"/{MODEL}/resolve/{hub.commit}/")
-        if path == f"/api/models/{MODEL}":
+        self.commit = next((commit for commit in (COMMIT, hub.commit) if commit in path), hub.commit)
+        file = path.removeprefix(f"/{MODEL}/resolve/{self.commit}/")
+        if path in (f"/api/models/{MODEL}", f"/api/models/{MODEL}/revision/{self.commit}"):
             listing = [{"rfilename": name, "size": len(content)} for name, content in hub.files.items()]
-            self.answer(200, as_json(id=MODEL, sha=hub.commit, siblings=listing))
+            self.answer(200, as_json(id=MODEL, sha=self.commit, siblings=listing))
+        elif path == f"/api/models/{MODEL}/tree/{self.commit}" and hub.has_trees:
+            tree = [
+                {"type": "file", "path": name, "size": len(content), "oid": "0"}
+                for name, content in hub.files.items()
+            ]
+            self.answer(200, json.dumps(tree).encode())
         elif file in hub.refusals:
             status, code = hub.refusals[file]
             self.answer(status, error_code=code)
@@ -45,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", self.server.commit)
+        self.send_header("X-Repo-Commit", self.commit)
         if error_code:
             self.send_header("X-Error-Code", error_code)
         self.end_headers()

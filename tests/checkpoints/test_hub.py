@@ -4,15 +4,24 @@ import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import close_session, constants, file_download, scan_cache_dir, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    close_session,
+    constants,
+    file_download,
+    hf_hub_download,
+    scan_cache_dir,
+    try_to_load_from_cache,
+)
 
 from longstride.checkpoints import open_checkpoint
 from longstride.errors import ModelError
 from tests.checkpoints.gguf_files import random_gguf
-from tests.checkpoints.mock_hub import MODEL, MockHub
+from tests.checkpoints.mock_hub import COMMIT, MODEL, MockHub
 from tests.checkpoints.model_files import (
     INDEX,
     MATRIX,
@@ -83,7 +92,7 @@ def test_named_chat_templates_are_fetched(hub):
 def test_other_tools_can_use_the_download(hub):
     folder = open_checkpoint(MODEL).folder
     assert try_to_load_from_cache(MODEL, "config.json") == str(folder / "config.json")
-    assert scan_cache_dir().warnings == []
+    assert scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
 
 
 @pytest.mark.parametrize("progress", [True, False])
@@ -105,16 +114,64 @@ def test_cached_model_makes_no_request(hub, files):
     assert (hub.user_agents, len(checked)) == ([], 2)
 
 
-def test_cached_model_does_not_import_the_client(hub):
-    open_checkpoint(MODEL)
+def test_a_folder_does_not_import_the_client(hub):
     script = (
         "import sys; from longstride.checkpoints import open_checkpoint;"
-        f"print(open_checkpoint('{MODEL}').tensor_names, 'huggingface_hub.file_download' in sys.modules)"
+        "print(open_checkpoint(sys.argv[1]).tensor_names, 'huggingface_hub' in sys.modules)"
     )
-    settings = {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": hub.url}
-    environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert output == "['matrix', 'norm'] False\n"
+    command = [sys.executable, "-c", script, open_checkpoint(MODEL).folder]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output(command, env=environment, text=True) == "['matrix', 'norm'] False\n"
+
+
+def fill_as_the_last_release(files):
+    """It cached no listing, and marked the tokenizer's files if the repository lacked them."""
+    root = Path(constants.HF_HUB_CACHE, "models--owner--tiny")
+    absent = {"tokenizer.json", "tokenizer_config.json"} - set(files)
+    written = {f"snapshots/{COMMIT}/{name}": content for name, content in files.items()}
+    written |= {f".no_exist/{COMMIT}/{name}": b"" for name in absent} | {"refs/main": COMMIT.encode()}
+    for name, content in written.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        *layouts(),
+        without(sharded(), "tokenizer_config.json"),
+        without(sharded(), "chat_template.jinja") | {"tokenizer_config.json": as_json(chat_template="x")},
+    ],
+)
+def test_the_last_releases_cache_makes_no_request(hub, files):
+    fill_as_the_last_release(files)
+    assert "norm" in open_checkpoint(MODEL)
+    assert hub.user_agents == []
+
+
+def test_the_last_releases_base_model_opens_offline(hub):
+    fill_as_the_last_release(without(sharded(), "chat_template.jinja", "generation_config.json"))
+    stop(hub)
+    checked = []
+    assert "norm" in open_checkpoint(MODEL, check_config=checked.append)
+    assert len(checked) == 1
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "chat_template.jinja"])
+def test_another_tools_download_is_completed_once_and_not_updated(hub, file):
+    for name in without(hub.files, file):
+        hf_hub_download(MODEL, name, revision=COMMIT)
+    HfApi().resolve_revision(MODEL)
+    hub.commit, hub.downloads = "ab" * 20, []
+    assert (open_checkpoint(MODEL).folder.name, hub.downloads) == (COMMIT, [file])
+    hub.user_agents.clear()
+    assert (open_checkpoint(MODEL).folder.name, hub.user_agents) == (COMMIT, [])
+
+
+def test_a_mirror_without_the_tree_route_will_do(hub):
+    hub.has_trees = False
+    folder = open_checkpoint(MODEL).folder
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == hub.files
 
 
 def test_refused_model_costs_only_its_config(hub):
@@ -138,10 +195,13 @@ def test_interrupted_download_continues(hub, monkeypatch):
     assert hub.downloads == [SECOND]
 
 
-@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", INDEX, SECOND])
-def test_gap_in_the_cache_is_filled(hub, file):
+@pytest.mark.parametrize("file", sharded())
+def test_gap_in_the_cache_is_refused_offline_and_filled_online(hub, monkeypatch, file):
     path = open_checkpoint(MODEL).folder / file
     path.resolve().unlink()
+    with monkeypatch.context() as offline, pytest.raises(ModelError, match="only partly downloaded"):
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        open_checkpoint(MODEL)
     hub.downloads.clear()
     open_checkpoint(MODEL)
     assert (hub.downloads, path.read_bytes()) == ([file], hub.files[file])
@@ -232,7 +292,7 @@ def test_gguf_fetches_one_quantisation_once(hub, gguf_files, quant, files, expec
     assert (context(quant), hub.downloads) == (expected, files)
     hub.user_agents.clear()
     assert (context(quant.swapcase()), hub.user_agents) == (expected, [])
-    assert scan_cache_dir().warnings == []
+    assert scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
 
 
 def test_gguf_without_a_quantisation(hub, gguf_files, monkeypatch):

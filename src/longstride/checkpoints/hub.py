@@ -1,74 +1,74 @@
-"""Downloads the files of a model that inference needs, and no others."""
+"""Has huggingface_hub download the files of a model that inference needs, and no others."""
 
 import errno
-import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url
+from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub.hf_api import HfApi
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from longstride.checkpoints import layout
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model import naming
 from longstride.checkpoints.gguf_model.checkpoint import require_runnable
 from longstride.checkpoints.gguf_model.header import ARCHITECTURE, peek_metadata
-from longstride.checkpoints.hub_cache import TOKENIZER_FILES, CachedRepository
+from longstride.checkpoints.hub_cache import cached_folder, cached_gguf, repository_folder
 from longstride.checkpoints.quantized import QUANTIZER_CONFIGS
 from longstride.errors import ModelError
 from longstride.machine import format_size
 
-# The files by which a snapshot is judged complete come last, so that an interruption is noticed.
-_SMALL_FILES = (
-    layout.GENERATION_CONFIG,
-    "chat_template.jinja",
-    "chat_template.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    *TOKENIZER_FILES,
-)
-_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
 _LISTING_TIMEOUT_SECONDS = 30
 _PEEK_BYTES = 1 << 16
 _DISK_FIX = "Free some space, or set HF_HOME to a folder on a larger disk."
 
 
-def download(
-    repo_id: str, quant: str | None, *, progress: bool, check_folder: Callable[[Path], object]
-) -> Path:
-    """Completes the model's snapshot, and returns its folder or, for GGUF, its first file.
+def fetch(repo_id: str, quant: str | None, *, progress: bool, check_folder: Callable[[Path], object]) -> Path:
+    """Returns the model's folder or, for GGUF, its first file, and downloads what the cache lacks.
 
-    `check_folder` may refuse a folder when only its configs have been fetched.
+    `check_folder` is called once for a folder, and may refuse it when only its configs have been fetched.
     """
     constants.HF_HUB_DISABLE_TELEMETRY = True
-    repository = CachedRepository(repo_id)
-    try:
-        snapshot = _Snapshot(repo_id, repository, progress)
-    except ModelError:
-        if cached := repository.gguf_file(quant, exactly=False):
-            return cached
-        raise
-    if quant is not None or layout.is_gguf_only(snapshot.sizes):
-        return snapshot.complete_gguf(quant)
-    return snapshot.complete_folder(check_folder)
+    with _explained(repo_id):
+        path = cached_gguf(repo_id, quant) if quant else cached_folder(repo_id)
+        usable = None if path or quant else cached_folder(repo_id, exactly=False)
+    if path is None:
+        try:
+            # A snapshot that has its weights is completed at its own commit, never replaced by a newer one.
+            snapshot = _Snapshot(repo_id, usable.name if usable else None, progress)
+        except ModelError:
+            with suppress(OSError, errors.HFValidationError):
+                path = usable or cached_gguf(repo_id, quant, exactly=False)
+            if path is None:
+                raise
+        else:
+            if quant is not None or layout.is_gguf_only(snapshot.sizes):
+                return snapshot.complete_gguf(quant)
+            return snapshot.complete_folder(check_folder)
+    if path.is_dir():
+        check_folder(path)
+    return path
 
 
 class _Snapshot:
-    """The main branch as the Hub lists it now."""
+    """Downloads from one commit of a repository: the one given, or else the main branch's latest."""
 
-    def __init__(self, repo_id: str, repository: CachedRepository, progress: bool) -> None:
-        self._repo_id = repo_id
-        self._repository = repository
-        self._progress = progress
-        self._explained = partial(_explained_failures, repo_id, repository)
-        with self._explained():
-            self._commit, self.sizes = _list_files(repo_id)
-        self._folder = repository.snapshot(self._commit)
+    def __init__(self, repo_id: str, commit: str | None, progress: bool) -> None:
+        self._repo_id, self._progress, self._is_latest = repo_id, progress, commit is None
+        with _explained(repo_id):
+            info = HfApi().model_info(
+                repo_id, revision=commit, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
+            )
+            if info.sha is None or not info.sha.isalnum():
+                raise ValueError("the listing names no commit")
+        self._commit = info.sha
+        self._folder = repository_folder(repo_id) / "snapshots" / info.sha
+        # Some mirrors give no sizes.
+        self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
 
     def complete_folder(self, check_folder: Callable[[Path], object]) -> Path:
         layout.require_checkpoint_files(self._repo_id, self.sizes)
@@ -76,6 +76,11 @@ class _Snapshot:
             if file in self.sizes:
                 self._fetch(file)
         check_folder(self._folder)
+
+        # This caches the listing, by which a gap is noticed later. It is not given the weights, because
+        # Ctrl-C would have to wait for its threads to finish them.
+        with _explained(self._repo_id), disable_progress_bars():
+            snapshot_download(self._repo_id, revision=self._commit, allow_patterns=layout.CONFIG)
 
         if layout.WEIGHTS_INDEX in self.sizes:
             self._fetch(layout.WEIGHTS_INDEX)
@@ -85,13 +90,7 @@ class _Snapshot:
                 raise ModelError(
                     f"{self._repo_id} lacks {shard}, which its index names. Use a complete copy."
                 )
-        self._fetch_all([*filter(_NAMED_TEMPLATE.fullmatch, self.sizes), *_SMALL_FILES], weights)
-
-        with self._explained():
-            for file in TOKENIZER_FILES:
-                if file not in self.sizes:
-                    self._repository.record_absent(self._commit, file)
-            self._repository.record_main(self._commit)
+        self._fetch_all(layout.small_files(self.sizes), weights)
         return self._folder
 
     def complete_gguf(self, quant: str | None) -> Path:
@@ -100,12 +99,10 @@ class _Snapshot:
         if not first.exists() and ARCHITECTURE in (start := peek_metadata(self._first_bytes(files[0]))):
             require_runnable(self._repo_id, Config(start, self._repo_id))
         self._fetch_all([], files)
-        with self._explained():
-            self._repository.record_main(self._commit)
         return first
 
     def _first_bytes(self, file: str) -> bytes:
-        """Nothing, if the request fails: the download will meet the same fault, and explain it."""
+        """Returns the start of a file, or nothing on a fault, which the download will meet and explain."""
         headers = build_hf_headers() | {"Range": f"bytes=0-{_PEEK_BYTES - 1}"}
         with suppress(Exception):
             url = hf_hub_url(self._repo_id, file, revision=self._commit)
@@ -116,13 +113,13 @@ class _Snapshot:
         return b""
 
     def _fetch_all(self, small: list[str], weights: list[str]) -> None:
-        remaining = [f for f in (*small, *weights) if f in self.sizes and not (self._folder / f).exists()]
+        remaining = [f for f in (*small, *weights) if not (self._folder / f).exists()]
         size = sum(self.sizes[file] for file in remaining)
-        with self._explained():
+        with _explained(self._repo_id):
             free = shutil.disk_usage(next(filter(Path.exists, self._folder.parents))).free
         if size > free:
             raise ModelError(
-                f"{self._repo_id} needs {format_size(size)} of disk, but {self._repository.cache} "
+                f"{self._repo_id} needs {format_size(size)} of disk, but {constants.HF_HUB_CACHE} "
                 f"has {format_size(free)} free. {_DISK_FIX}"
             )
         if self._progress and remaining:
@@ -131,42 +128,28 @@ class _Snapshot:
             )
         for file in remaining:
             self._fetch(file, show_bar=self._progress and file in weights)
+        if self._is_latest:  # the cache's main branch moves here only now that the model is whole
+            with _explained(self._repo_id):
+                HfApi().resolve_revision(self._repo_id)
 
     def _fetch(self, file: str, *, show_bar: bool = False) -> None:
-        with self._explained(), _progress_bars(show_bar):
-            hf_hub_download(self._repo_id, file, revision=self._commit, cache_dir=self._repository.cache)
-
-
-def _list_files(repo_id: str) -> tuple[str, dict[str, int]]:
-    """The main branch's commit, and the size of each file in it: 0 from a mirror that gives none."""
-    info = HfApi().model_info(repo_id, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS)
-    if info.sha is None or not info.sha.isalnum():
-        raise ValueError("the listing names no commit")
-    return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or []}
+        with _explained(self._repo_id), nullcontext() if show_bar else disable_progress_bars():
+            hf_hub_download(self._repo_id, file, revision=self._commit)
 
 
 @contextmanager
-def _progress_bars(shown: bool) -> Iterator[None]:
-    if shown or are_progress_bars_disabled():
-        yield
-        return
-    disable_progress_bars()
+def _explained(repo_id: str) -> Iterator[None]:
+    """Turns a failure of the Hub, the network or the disk into a ModelError that says what to do."""
     try:
         yield
-    finally:
-        enable_progress_bars()
-
-
-@contextmanager
-def _explained_failures(repo_id: str, repository: CachedRepository) -> Iterator[None]:
-    try:
-        yield
+    except ModelError:
+        raise
     except Exception as error:  # the client's transports share no base class, and vary by version
-        raise ModelError(_explain(error, repo_id, repository)) from error
+        raise ModelError(_explain(error, repo_id)) from error
 
 
-def _explain(error: BaseException, repo_id: str, repository: CachedRepository) -> str:
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+def _explain(error: BaseException, repo_id: str) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.RevisionResolutionError) and error.__cause__:
         error = error.__cause__
     if isinstance(error, errors.GatedRepoError):
         return (
@@ -185,11 +168,17 @@ def _explain(error: BaseException, repo_id: str, repository: CachedRepository) -
     # The Xet transport reports a full disk in its text alone.
     code = error.errno if isinstance(error, OSError) else None
     if code in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error):
-        return f"The disk filled up while {repo_id} was downloading to {repository.cache}. {_DISK_FIX}"
+        return f"The disk filled up while {repo_id} was downloading to {constants.HF_HUB_CACHE}. {_DISK_FIX}"
     if code in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
-        return f"Cannot write {repo_id} to {repository.cache} ({error}). Set HF_HOME to a writable folder."
+        return (
+            f"Cannot write {repo_id} to {constants.HF_HUB_CACHE} ({error}). Set HF_HOME to a writable folder."
+        )
 
-    state = "is only partly downloaded" if repository.root.exists() else "is neither a folder nor cached"
+    state = (
+        "is only partly downloaded"
+        if repository_folder(repo_id).exists()
+        else "is neither a folder nor cached"
+    )
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{repo_id} {state}, and offline mode is on. Unset HF_HUB_OFFLINE to download it."
     reason = str(error).partition("\n")[0] or type(error).__name__

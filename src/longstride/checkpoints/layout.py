@@ -1,4 +1,4 @@
-"""Which files make up a checkpoint. The same rules serve a folder and a repository's listing."""
+"""Says which files make up a checkpoint. The same rules serve a folder and a repository's listing."""
 
 import re
 from collections.abc import Collection
@@ -15,6 +15,10 @@ GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
+_SMALL_FILE = re.compile(
+    r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
+    r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
+)
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _UNSHARDED = re.compile(r"(?!.*-of-\d)[^./][^/]*\.safetensors")
 
@@ -27,8 +31,14 @@ def has_safetensors(files: Collection[str]) -> bool:
     return WEIGHTS_INDEX in files or single_file(files) is not None
 
 
+def small_files(files: Collection[str]) -> list[str]:
+    """Returns those of `files` that inference reads beside the weights."""
+    configs = (CONFIG, *QUANTIZER_CONFIGS, WEIGHTS_INDEX)
+    return [file for file in files if file in configs or _SMALL_FILE.fullmatch(file)]
+
+
 def weight_files(folder: Path, files: Collection[str]) -> list[str]:
-    """The safetensors files of the model that `files` lists. Its index, if it has one, is in `folder`."""
+    """Returns the safetensors files of the model that `files` lists. Its index, if any, is in `folder`."""
     single = single_file(files)
     if single is None:
         return sorted(set(read_shard_map(folder).values()))
@@ -67,7 +77,7 @@ def require_checkpoint_files(model: str, files: Collection[str]) -> None:
 
 
 def read_shard_map(folder: Path) -> dict[str, str]:
-    """The index's map from tensor name to shard, each shard a safetensors file inside `folder`."""
+    """Reads the index's map from tensor name to shard, each shard a safetensors file inside `folder`."""
     index = Config.read(folder / WEIGHTS_INDEX)
     weight_map = index.section("weight_map")
     shard_map = {name: weight_map.text(name) for name in weight_map}

@@ -1,4 +1,4 @@
-"""From a model's name, as the user wrote it, to its checkpoint."""
+"""Opens the checkpoint that a model's name, as the user wrote it, stands for."""
 
 import os
 import re
@@ -11,7 +11,6 @@ from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model import naming
 from longstride.checkpoints.gguf_model.checkpoint import GgufCheckpoint
 from longstride.checkpoints.gguf_model.header import MAGIC
-from longstride.checkpoints.hub_cache import CachedRepository
 from longstride.errors import ModelError
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -45,10 +44,10 @@ def open_checkpoint(
     except OSError as error:
         raise ModelError(f"Cannot read {error.filename or name}: {error.strerror}.") from error
     if path is None:
-        # Imported here because the HTTP client is slow to load, and a cached model has no use for it.
-        from longstride.checkpoints.hub import download
+        # Imported here because huggingface_hub is slow to load, and a path has no use for it.
+        from longstride.checkpoints.hub import fetch
 
-        path = download(place, quant, progress=progress, check_folder=check_folder)
+        path = fetch(place, quant, progress=progress, check_folder=check_folder)
     elif path.is_dir():
         check_folder(path)
     if path.is_dir():
@@ -67,7 +66,7 @@ def _refuse_address(name: str) -> None:
 
 
 def _split(name: str) -> tuple[str, str | None]:
-    """A path may have a colon of its own."""
+    """Splits off a trailing `:QUANT`, unless the colon is part of a path."""
     place, _, quant = name.rpartition(":")
     return (place, quant) if place and quant and not _local(name).exists() else (name, None)
 
@@ -78,7 +77,7 @@ def _local(name: str) -> Path:
 
 
 def _find(place: str, quant: str | None, *, may_be_id: bool) -> Path | None:
-    """The model's folder or GGUF file on this machine, or None for an id that has to be downloaded."""
+    """Returns the model's folder or GGUF file, or None for a Hugging Face id."""
     path = _local(place)
     if path.is_dir():
         return _find_in_folder(place, path, quant)
@@ -94,8 +93,7 @@ def _find(place: str, quant: str | None, *, may_be_id: bool) -> Path | None:
     if place.endswith(".gguf") and quant is None:
         raise ModelError(f"There is no file {place}. Check the path; on the Hub, use owner/name:FILE.gguf.")
     if may_be_id and _HUB_ID.fullmatch(place):
-        repository = CachedRepository(place)
-        return repository.gguf_file(quant, exactly=True) if quant else repository.complete_snapshot()
+        return None
     raise ModelError(
         f"There is no folder {place}. Check the path, or give a Hugging Face id in the form owner/name."
     )
@@ -113,7 +111,7 @@ def _find_in_folder(place: str, folder: Path, quant: str | None) -> Path:
 
 
 def _is_gguf(path: Path) -> bool:
-    """Some tools store a model under its hash alone."""
+    """Whether this is a GGUF file, by name or content: some tools store a model under its hash alone."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
