@@ -53,9 +53,9 @@ def speedup(model, monkeypatch):
         With `settled`, an earlier round of requests has already taught the engine.
         """
         machine, rng = Machine(model.program, machine_cost), random.Random(0)
-        for module in ("speculator", "step"):
+        for module in ("speculation.speculator", "engine.step"):
             clock = SimpleNamespace(perf_counter=lambda: machine.now)
-            monkeypatch.setattr(f"longstride.engine.{module}.time", clock)
+            monkeypatch.setattr(f"longstride.{module}.time", clock)
 
         def drafter(name, seconds, accuracy):
             def guess(tokens):
