@@ -5,7 +5,6 @@ import os
 import random
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -105,4 +104,4 @@ def test_the_assistant(folders, file):
     assert load(target / file, draft=path).head is not None
     assert load(target, draft=path).head is not None
     ours, source = (gemma4.read(open_checkpoint(model).config) for model in (path, folders[ASSISTANT]))
-    assert repr(replace(ours, shared_layers=0)) == repr(replace(source, shared_layers=0))
+    assert ours == source

@@ -22,7 +22,7 @@ def repeat_exactly(monkeypatch):
     """A GPU's sums vary between runs, and so may a precision that is chosen by timing."""
     trainer = "longstride.training.learning.trainer"
     monkeypatch.setattr(f"{trainer}.choose_device", lambda: torch.device("cpu"))
-    monkeypatch.setattr(f"{trainer}.quick_products", lambda _: torch.autocast("cpu", enabled=False))
+    monkeypatch.setattr(f"{trainer}.autocast", lambda _: torch.autocast("cpu", enabled=False))
 
 
 class Sitting:

@@ -25,7 +25,7 @@ class CacheLayout:
 
     @property
     def windowed(self) -> list[CacheLayer]:
-        """None if all have windows: the prefix cache is a trie of the other group's pages."""
+        """The sliding-window layers, or none if all are: the prefix cache is a trie of the others' pages."""
         attended = [layer for layer in self.layers.values() if layer.heads]
         windowed = [layer for layer in attended if layer.reach < NO_WINDOW]
         return windowed if len(windowed) < len(attended) else []
@@ -35,7 +35,7 @@ class CacheLayout:
         return max((layer.reach for layer in self.windowed), default=0)
 
     def most_window_pages(self, max_rows: int) -> int:
-        """That one sequence needs: its window, the rows of a pass, and part of a page at each end."""
+        """Counts the pages that one sequence needs: its window, a pass's rows, and a part at each end."""
         return (self.reach + max_rows) // _native.PAGE_SLOTS + 3
 
 

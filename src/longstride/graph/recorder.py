@@ -16,10 +16,10 @@ from longstride.graph.weights import Weights
 
 
 class Graph:
-    """The ops that models are written in. kernels/runtime/program.h says what each computes."""
+    """A forward pass, as a list of ops with named inputs and outputs. Each method records some ops."""
 
     def __init__(self, weights: Weights, beside: "Graph | None" = None) -> None:
-        """A graph `beside` another reads and writes that one's cache."""
+        """Starts an empty graph. One `beside` another reads and writes that one's cache."""
         self.weights = weights
         self.ops: list[Op] = []
         self.inputs: dict[str, Value] = {}
@@ -30,10 +30,11 @@ class Graph:
         self.common_tokens: int | None = None
         self.listed_tokens: Sequence[int] = ()
         self.layout: CacheLayout = beside.layout if beside else CacheLayout()
+        self._rotations: dict[tuple[tuple[float, ...], float, bool], Value] = {}
 
     @contextmanager
     def reading(self, weights: Weights) -> Iterator[None]:
-        """For ops whose weights come from elsewhere."""
+        """Makes the ops recorded inside take their weights from another checkpoint."""
         usual, self.weights = self.weights, weights
         try:
             yield
@@ -63,16 +64,16 @@ class Graph:
         return self._record("embed", Buffer(width, narrowed=False), table)
 
     def look_up(self, name: str, vocabulary: int, width: int) -> Value:
-        """As `embed`, from a table that stays in its file."""
+        """Embeds tokens from a table that stays in its file."""
         self.lookups[name] = self.weights.tensor(f"{name}.weight", vocabulary, width)
         return self.input(name, width)
 
     def logits(
         self, x: Value, vocabulary: int, *, tied: bool, common: int | None = None, listed: Sequence[int] = ()
     ) -> Value:
-        """The output head. With `common`, only for that many leading tokens and each span's shortlist.
+        """Applies the output head. With `common`, it scores only so many leading tokens and the shortlist.
 
-        With `listed`, only for the shortlist, on which those tokens always belong.
+        With `listed`, it scores only each span's shortlist, on which those tokens always belong.
         """
         name = self.weights.output_name(vocabulary, x.width, tied=tied)
         (head,) = self.weights.stacks({name: vocabulary}, x.width, vocabulary=True)
@@ -86,7 +87,7 @@ class Graph:
     def clustered_logits(
         self, x: Value, scores: Value, chosen: int, head: Tensor, order: NDArray[np.intp]
     ) -> Value:
-        """The output head, only for the `chosen` best of the equal runs of `order` that `scores` score."""
+        """Applies the output head to the `chosen` best-scoring clusters, the equal runs of `order`."""
         (matrix,) = self.weights.stack([head.rows(order)], vocabulary=True)
         out = Buffer(len(order), x.buffer.narrowed)
         return self._record("clustered", out, x, scores, chosen, matrix, order.tolist())
@@ -96,7 +97,7 @@ class Graph:
     def linear(
         self, x: Value, prefix: str, *, bias: bool = False, precise: bool = False, **widths: int
     ) -> list[Value]:
-        """One projection of `x` for each name in `widths`. `precise` is for small ones that steer a layer."""
+        """Projects `x` once for each name in `widths`. `precise` is for small matrices, such as routers."""
         rows = {f"{prefix}.{name}" if prefix else name: width for name, width in widths.items()}
         parts, names = [], iter(rows)
         for weights in self.weights.stacks(rows, x.width, precise=precise):
@@ -108,10 +109,6 @@ class Graph:
                     biases[start : start + rows[name]] = self.weights.vector(f"{name}.bias", rows[name])
             self._record("linear", out, x, weights, biases)
         return parts
-
-    def mlp(self, x: Value, name: str, inner: int, function: Gate, *, bias: bool = False) -> Value:
-        gate, up = self.linear(x, name, bias=bias, gate_proj=inner, up_proj=inner)
-        return self.linear(self.gated(gate, up, function), name, bias=bias, down_proj=x.width)[0]
 
     def experts(
         self,
@@ -138,15 +135,19 @@ class Graph:
         *,
         plus: float = 0,
     ) -> Value:
-        """Each run of columns as long as the weight, or `size`, is normalised by itself."""
+        """Normalises each run of columns as long as the weight, or `size`, by itself."""
         if isinstance(weight, str):
             weight = self.weights.vector(f"{weight}.weight", size or x.width)
         return self._record("rms_norm", _like(x), x, weight + np.float32(plus) if plus else weight, epsilon)
 
     def rotations(self, frequencies: Sequence[float], magnitude: float, *, anchored: bool = False) -> Value:
-        """Each row's rotary position embedding, for `rotate`."""
-        out = Buffer(2 * len(frequencies), narrowed=False)
-        return self._record("rotations", out, frequencies, magnitude, anchored)
+        """Returns each row's rotary position embedding, for `rotate`. Layers that ask alike share one."""
+        key = tuple(frequencies), magnitude, anchored
+        if key not in self._rotations:
+            self._rotations[key] = self._record(
+                "rotations", Buffer(2 * len(frequencies), narrowed=False), *key
+            )
+        return self._rotations[key]
 
     def rotate(self, x: Value, rotations: Value, head_size: int) -> Value:
         return self._record("rotate", _like(x), x, self.rows_like(rotations, x), head_size)
@@ -158,7 +159,7 @@ class Graph:
         return self._record("scale", _like(x), x, factor)
 
     def soft_cap(self, x: Value, cap: float) -> Value:
-        """In place."""
+        """Squashes `x` to within `cap` of zero, in place."""
         self.ops.append(Op("soft_cap", (x, cap, x)))
         return x
 
@@ -168,7 +169,7 @@ class Graph:
         )
 
     def deinterleave(self, x: Value, size: int) -> tuple[Value, Value]:
-        """The even runs of `size` columns, and the odd."""
+        """Returns the even runs of `size` columns, and the odd."""
         even, odd = (
             self._record(
                 "pick_columns",
@@ -211,9 +212,9 @@ class Graph:
         anchored: bool = False,
         keep_all: bool = False,
     ) -> Value:
-        """Causal attention over a layer of the cache. The window counts the query's own position.
+        """Attends causally over a layer of the cache. The window counts the query's own position.
 
-        With `keep_all` the window is only a mask, and what lies behind it is never freed.
+        `first` and `anchored` are as in `Reach`. With `keep_all` the window only masks, and frees no pages.
         """
         cached, reach = self.layout.layers[layer], Reach(window or NO_WINDOW, first, anchored)
         # One more than most need, for an anchored query.
@@ -226,7 +227,7 @@ class Graph:
         self.ops.append(Op("store_vector", (x, cached)))
 
     def previous(self, layer: str) -> Value:
-        """What was remembered for the token before each row's: zeros at the start of a sequence."""
+        """Returns what was remembered for the token before each row's, or zeros at a sequence's start."""
         cached = self.layout.layers[layer]
         return self._record("previous_vector", Buffer(cached.head_size, narrowed=False), cached)
 
@@ -251,7 +252,7 @@ class Graph:
 
 
 def packed_bytes(graphs: Sequence[Graph]) -> int:
-    """Of all their weights, each counted once."""
+    """Returns the size of the graphs' packed weights, each counted once."""
     return sum(w.packed_bytes for w in {w for graph in graphs for op in graph.ops for w in op.weights()})
 
 

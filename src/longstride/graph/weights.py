@@ -16,11 +16,11 @@ from longstride.identity import fingerprint
 _NESTED = re.compile(r"^(?:model\.language_model|language_model\.model)\.|^language_model\.(?=lm_head\.)")
 _BESIDE_NESTED = ("lm_head.", "mtp.")
 _REDUNDANT = "rotary_emb.inv_freq"  # some exporters store it, though it follows from the config
-_COMPUTED = "A_log"  # from a GGUF file, by a logarithm whose last bit varies between machines
+_COMPUTED = "A_log"  # GGUF stores -exp of it, so it comes back rounded. Stored fingerprints leave it out
 
 
 class Weights:
-    """Tensors go by the names of a text-only checkpoint. Matrices go by those less `.weight`."""
+    """A model's tensors, under a text-only checkpoint's names. Matrices go by those less `.weight`."""
 
     def __init__(self, checkpoint: Checkpoint, weight_format: _native.Format | None) -> None:
         self.model = checkpoint.name
@@ -50,7 +50,7 @@ class Weights:
     def stacks(
         self, rows: dict[str, int], columns: int, *, vocabulary: bool = False, precise: bool = False
     ) -> list[StackedWeights]:
-        """Matrices that read one input. Asking again gives the same, so that graphs share them."""
+        """Stacks matrices that read one input. Asking again gives the same, so that graphs share them."""
         key = tuple(rows)
         if key not in self._stacks:
             tensors = [self.tensor(f"{name}.weight", count, columns) for name, count in rows.items()]
@@ -63,7 +63,7 @@ class Weights:
         return stack(tensors, _native.Format.bf16 if precise else self._format, vocabulary=vocabulary)
 
     def output_name(self, *shape: int, tied: bool) -> str:
-        """A tied output head is the embedding, unless the checkpoint stores another matrix for it."""
+        """Names the output head's matrix. A tied one is the embedding, unless another is stored for it."""
         name, tied_to = "lm_head", "model.embed_tokens"
         if not tied or (name,) in self._stacks:
             return name
@@ -73,14 +73,14 @@ class Weights:
         return tied_to if head.same_bytes(table) else name
 
     def fingerprint(self) -> str:
-        """The fingerprint of the embedding and the layers."""
+        """Returns the fingerprint of the embedding and the layers, which trained heads store."""
         names = (
             n for n in self._stored_as if n.startswith("model.") and not n.endswith((_REDUNDANT, _COMPUTED))
         )
         return fingerprint(self._checkpoint.tensor(self._stored_as[name]) for name in sorted(names))
 
     def experts(self, name: str, count: int, outer: int, inner: int) -> list[tuple[StackedWeights, ...]]:
-        """Each one's gate and up projections, and its down projection. They are stored fused, or apart."""
+        """Returns each expert's gate and up projections, and its down projection, stored fused or apart."""
         parts: Callable[[int], list[Tensor]]
         if f"{name}.gate_up_proj" in self:
             both = self.tensor(f"{name}.gate_up_proj", count, 2 * inner, outer)
@@ -98,7 +98,7 @@ class Weights:
         experts = []
         for gate, up, down_part in map(parts, range(count)):
             stacks = self.stack([gate, up])
-            if len(stacks) > 1:  # their grids differ, and the kernel wants one matrix
+            if len(stacks) > 1:  # their quantisation schemes differ, and the kernel wants one matrix
                 stacks = [StackedWeights((gate, up), _native.Format.q8)]
             experts.append((*stacks, *self.stack([down_part])))
         return experts
@@ -107,7 +107,7 @@ class Weights:
         self._unread = {name: None for name in self._unread if not name.startswith(prefixes)}
 
     def require_all_read(self) -> None:
-        """A tensor left unread means that the config describes another model."""
+        """Refuses a checkpoint with an unread tensor, whose config must describe another model."""
         for name in self._unread:
             raise ModelError(
                 f"{self.model} has a tensor '{self._stored_as[name]}' for which its config has no place."

@@ -1,6 +1,7 @@
 """Opens a model and its drafters, and records their passes. All is checked and sized before any is packed."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from longstride.errors import ModelError, OptionError
 from longstride.graph import Graph, Weights
 from longstride.loading.options import EngineOptions
 from longstride.models import (
-    Architecture,
+    Decoder,
     Head,
     built_in_head,
     is_assistant,
@@ -33,7 +34,7 @@ class Target:
     """A model that has been opened, and not yet recorded."""
 
     checkpoint: Checkpoint
-    architecture: Architecture
+    architecture: Decoder
     weights: Weights
     tokenizer: Tokenizer
 
@@ -76,10 +77,14 @@ def record_model(name: str | os.PathLike[str], options: EngineOptions, progress:
 
 
 def record_passes(
-    target: Target, head: Head | None, head_weights: Weights, draft: Pass | None = None
+    target: Target,
+    head: Head | None,
+    head_weights: Weights,
+    draft: Pass | None = None,
+    outputs: Sequence[str] = (),
 ) -> Recording:
     graph, positions = Graph(target.weights), target.architecture.max_positions
-    record(target.architecture, graph, head)
+    record(target.architecture, graph, head, outputs)
     own, beside = Pass(graph, positions), None
     if head is not None:
         graph = Graph(head_weights, beside=graph)
@@ -111,7 +116,7 @@ def _open_draft(draft: str | os.PathLike[str], target: Target, progress: bool) -
 
 
 def _record_draft(checkpoint: Checkpoint, target: Target) -> Pass:
-    """Padding and added tokens may differ from the target's, as they do within one family."""
+    """Records a draft model. Its padding and added tokens may differ from the target's, as in one family."""
     architecture, graph = read_architecture(checkpoint.config), Graph(Weights(checkpoint, None))
     record(architecture, graph)
     ours, theirs = target.tokenizer.base_vocabulary(), Tokenizer.from_checkpoint(checkpoint).base_vocabulary()

@@ -1,12 +1,13 @@
-"""One short file per architecture: its config and its maths."""
+"""The architectures. Each is one short file that reads a config into the parts of a shared decoder block."""
 
+from longstride.models.decoder import Decoder
 from longstride.models.gemma4_assistant import read as read_assistant
-from longstride.models.protocols import Architecture, Head
+from longstride.models.head import Head
 from longstride.models.registry import built_in_head, is_assistant, is_trained_head, read_architecture, record
 from longstride.models.settings import text_config
 
 __all__ = [
-    "Architecture",
+    "Decoder",
     "Head",
     "built_in_head",
     "is_assistant",

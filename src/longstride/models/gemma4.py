@@ -1,70 +1,105 @@
 """Gemma 4's text model, in all its variants."""
 
-from dataclasses import replace
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
-from longstride.models import settings
-from longstride.models.gemma import Attention, Experts, Gemma
-from longstride.models.rope import Rope, scaled_rope
+from longstride.graph import Gate, Graph, Value
+from longstride.models import gemma, settings
+from longstride.models.block import Attention, Mlp, Norm
+from longstride.models.decoder import Decoder
+from longstride.models.rope import scaled_rope
+from longstride.models.settings import GLOBAL, SLIDING
 
-SLIDING, GLOBAL = "sliding_attention", "full_attention"
+
+@dataclass(frozen=True)
+class Moe:
+    """A dense network beside a mixture of experts. Each, and the router, normalises the input itself."""
+
+    dense: Mlp
+    norm: Norm
+    count: int
+    chosen: int
+    intermediate: int
+
+    def __call__(self, g: Graph, x: Value, layer: str) -> Value:
+        dense = self.dense(g, self.norm(g, x, f"{layer}pre_feedforward_layernorm"), layer)
+        dense = self.norm(g, dense, f"{layer}post_feedforward_layernorm_1")
+        scale = g.weights.vector(f"{layer}router.scale", x.width) / np.float32(math.sqrt(x.width))
+        routed = g.rms_norm(x, scale, self.norm.epsilon)
+        (scores,) = g.linear(routed, f"{layer}router", precise=True, proj=self.count)
+        gains = g.weights.vector(f"{layer}router.per_expert_scale", self.count).tolist()
+        x = self.norm(g, x, f"{layer}pre_feedforward_layernorm_2")
+        mixed = g.experts(x, scores, f"{layer}experts", self.intermediate, self.chosen, Gate.gelu, gains)
+        return g.add(dense, self.norm(g, mixed, f"{layer}post_feedforward_layernorm_2"))
 
 
-def read(outer: Config) -> Gemma:
+@dataclass(frozen=True)
+class Gemma4(Decoder):
+    """A decoder that adds a per-layer embedding to each block's output, if it has them, and scales it."""
+
+    per_layer_size: int = 0
+    per_layer_scale: float = 1.0
+
+    def layer_ending(self, g: Graph, embedded: Value) -> Callable[[Value, int], Value]:
+        size = self.per_layer_size
+        inputs = self._per_layer_inputs(g, embedded) if size else None
+
+        def finish_layer(x: Value, index: int) -> Value:
+            name = f"model.layers.{index}"
+            if inputs:
+                (gate,) = g.linear(x, name, per_layer_input_gate=size)
+                gated = g.gated(gate, inputs.columns(index * size, size), Gate.gelu)
+                (projected,) = g.linear(gated, name, per_layer_projection=self.hidden)
+                x = g.add(x, self.norm(g, projected, f"{name}.post_per_layer_input_norm"))
+            return g.scale(x, float(g.weights.vector(f"{name}.layer_scalar", 1)[0]))
+
+        return finish_layer
+
+    def _per_layer_inputs(self, g: Graph, x: Value) -> Value:
+        size, width = self.per_layer_size, self.per_layer_size * len(self.blocks)
+        own = g.scale(g.look_up("model.embed_tokens_per_layer", self.vocabulary, width), self.per_layer_scale)
+        x = g.scale(g.linear(x, "model", per_layer_model_projection=width)[0], 1 / math.sqrt(self.hidden))
+        return g.scale(g.add(own, self.norm(g, x, "model.per_layer_projection_norm", size)), math.sqrt(0.5))
+
+
+def read(outer: Config) -> Gemma4:
     config = settings.text_config(outer)
     unified = "unified" in config.text("model_type", outer.text("model_type", ""))
     names = [*settings.layer_kinds(config, SLIDING, 6, 30)[:-1], GLOBAL]  # the last is always global
     max_positions = config.integer("max_position_embeddings", 262144 if unified else 131072)
     kinds = {name: _read_kind(config, name, names, max_positions, unified) for name in dict.fromkeys(names)}
-    model = read_decoder(outer, [kinds[name] for name in names], max_positions, default_vocabulary=262144)
+    model = gemma.read(outer, [kinds[name] for name in names], max_positions, vocabulary=262144, plus=0)
 
-    shared = config.integer("num_kv_shared_layers", 0, minimum=0)
-    if (
-        shared
-        and set(names[: max(0, len(names) - shared)]) != set(names)
-        and "assistant" not in outer.text("model_type")
-    ):
+    assistant = "assistant" in outer.text("model_type")  # all its layers read the target's cache
+    shared = len(names) if assistant else config.integer("num_kv_shared_layers", 0, minimum=0)
+    own = max(0, len(names) - shared)
+    if not assistant and set(names[:own]) != set(names):
         raise ModelError(
             f"{config.source}: with {shared} shared layers, some have no keys and values to read."
         )
-    per_layer_size = 0 if unified else config.integer("hidden_size_per_layer_input", 256, minimum=0)
-    if per_layer_size and config.integer("vocab_size_per_layer_input", 262144, minimum=0) != model.vocabulary:
+    # A shared layer reads the last of its kind that has keys of its own.
+    for kind, last in {name: index for index, name in enumerate(names[:own])}.items():
+        readers = [index for index in range(own, len(names)) if names[index] == kind]
+        model = model.with_attention(readers, source=f"model.layers.{last}.self_attn")
+    blocks = model.with_attention(value_epsilon=model.norm.epsilon).blocks
+    for index, block in enumerate(blocks):
+        mlp = gemma.read_mlp(config, 2 if index >= own and config.flag("use_double_wide_mlp", False) else 1)
+        blocks[index] = replace(block, feed_forward=mlp)
+        if config.flag("enable_moe_block", False):
+            count, inner = config.integer("num_experts"), config.integer("moe_intermediate_size")
+            moe = Moe(mlp, model.norm, count, settings.chosen_of(config, "top_k_experts", count), inner)
+            blocks[index] = replace(block, feed_forward=moe, pre_norms=(block.pre_norms[0], None))
+
+    size = 0 if unified else config.integer("hidden_size_per_layer_input", 256, minimum=0)
+    if size and config.integer("vocab_size_per_layer_input", 262144, minimum=0) != model.vocabulary:
         raise ModelError(f"{config.source}: 'vocab_size_per_layer_input' must equal 'vocab_size'.")
-    return replace(
-        model,
-        shared_layers=shared,
-        shared_intermediate=model.intermediate * (2 if config.flag("use_double_wide_mlp", False) else 1),
-        per_layer_size=per_layer_size,
-        experts=_read_experts(config) if config.flag("enable_moe_block", False) else None,
-    )
-
-
-def read_decoder(
-    outer: Config, layers: list[Attention], max_positions: int, default_vocabulary: int
-) -> Gemma:
-    """What Gemma 3 has too."""
-    config = settings.text_config(outer)
-    settings.require_activation(config, "hidden_activation", ["gelu_pytorch_tanh"])
-    if config.get("use_bidirectional_attention") in (True, "all"):
-        raise ModelError(f"{config.source}: this is an embedding model, whose attention is bidirectional.")
-    heads = config.integer("num_attention_heads", 8)
-    for kind in layers:
-        settings.require_shared_heads(config, heads, kind.kv_heads)
-    dtypes = (each.text(key, None) for each in (outer, config) for key in ("dtype", "torch_dtype"))
-    return Gemma(
-        vocabulary=config.integer("vocab_size", default_vocabulary),
-        hidden=config.integer("hidden_size", 2304),
-        intermediate=config.integer("intermediate_size", 9216),
-        heads=heads,
-        layers=layers,
-        epsilon=config.number("rms_norm_eps", 1e-6),
-        max_positions=max_positions,
-        tied_head=outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", True)),
-        bias=config.flag("attention_bias", False),
-        logit_cap=settings.factor(config, "final_logit_softcapping"),
-        dtype=next(filter(None, dtypes), "bfloat16"),
-    )
+    fields = vars(replace(model, blocks=blocks, shared_layers=shared))
+    return Gemma4(**fields, per_layer_size=size, per_layer_scale=gemma.embedding_scale(outer, size))
 
 
 def _read_kind(config: Config, name: str, names: list[str], max_positions: int, unified: bool) -> Attention:
@@ -89,19 +124,8 @@ def _read_kind(config: Config, name: str, names: list[str], max_positions: int, 
         head_size = config.integer("global_head_dim", 512)
         kv_heads = config.integer("num_global_key_value_heads", kv_heads) if keys_as_values else kv_heads
     window = config.integer("sliding_window", 1024 if unified else 512) if name == SLIDING else None
-    return Attention(
-        name, kv_heads, head_size, _read_rope(config, name, head_size, max_positions), window, keys_as_values
-    )
-
-
-def _read_rope(config: Config, name: str, head_size: int, max_positions: int) -> Rope:
     usual = {"rope_type": "proportional", "partial_rotary_factor": 0.25} if name == GLOBAL else {}
-    rope = config.section("rope_parameters").section(name) or Config(usual, config.source)
-    return scaled_rope(rope, 1e6 if name == GLOBAL else 1e4, head_size, max_positions)
-
-
-def _read_experts(config: Config) -> Experts:
-    count = config.integer("num_experts")
-    return Experts(
-        count, settings.chosen_of(config, "top_k_experts", count), config.integer("moe_intermediate_size")
-    )
+    scaling = config.section("rope_parameters").section(name) or Config(usual, config.source)
+    rope = scaled_rope(scaling, 1e6 if name == GLOBAL else 1e4, head_size, max_positions)
+    heads = config.integer("num_attention_heads", 8)
+    return Attention(heads, kv_heads, head_size, rope, window, scale=1.0, keys_as_values=keys_as_values)

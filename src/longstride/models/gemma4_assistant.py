@@ -8,16 +8,15 @@ from longstride.checkpoints import Config
 from longstride.errors import ModelError
 from longstride.graph import Graph, Value, Weights
 from longstride.models import gemma4, settings
-from longstride.models.gemma import Gemma
-from longstride.models.protocols import Architecture
+from longstride.models.decoder import Decoder
 
 _STATES = "assistant.states"
 
 
 @dataclass(frozen=True)
 class Assistant:
-    own: Gemma
-    target: Gemma
+    own: Decoder
+    target: Decoder
     target_weights: Weights
     clusters: tuple[int, int] | None  # how many the vocabulary has, and how many are scored
     reads_every_row: bool = False
@@ -30,17 +29,7 @@ class Assistant:
         with g.reading(self.target_weights):
             x = g.concatenate(target.embed(g), g.previous(_STATES))
         (x,) = g.linear(x, "", pre_projection=own.hidden)
-        keys = {kind.name: target.cache_layer(index) for index, kind in enumerate(target.layers)}
-        rotations = {
-            kind: g.rotations(kind.rope.frequencies, kind.rope.magnitude, anchored=True)
-            for kind in dict.fromkeys(own.layers)
-        }
-        for index, kind in enumerate(own.layers):
-            x = own.finish_layer(
-                g, x, index, own.queries(g, x, index), rotations[kind], keys[kind.name], anchored=True
-            )
-            x = own.scale_layer(g, x, index)
-        x = g.wanted_rows(own.norm(g, x, "model.norm"))
+        x = g.wanted_rows(own.states(g, x, every_row=True))
         g.remember(_STATES, *g.linear(x, "", post_projection=target.hidden))
         return self._score(g, x)
 
@@ -60,24 +49,28 @@ class Assistant:
         return g.clustered_logits(x, scores, chosen, head, order.astype(np.intp))
 
 
-def read(config: Config, name: str, target: Architecture, target_weights: Weights) -> Assistant:
-    """`name` is the assistant's, for errors."""
-    own = gemma4.read(config)
-    own = replace(own, shared_layers=len(own.layers))
+def read(config: Config, name: str, target: Decoder, target_weights: Weights) -> Assistant:
+    """Reads an assistant's config, and checks that it fits the target. `name` is its own, for errors."""
+    own = replace(gemma4.read(config), per_layer_size=0)
     refusal = f"{name} cannot draft for {target_weights.model}"
-    if not isinstance(target, Gemma) or target.third_generation:
+    if not isinstance(target, gemma4.Gemma4):
         raise ModelError(f"{refusal}: it is an assistant for Gemma 4, which that model is not.")
     unified = "unified" in config.text("model_type")
     sizes = {
         "hidden size": (config.integer("backbone_hidden_size", 3840 if unified else 1536), target.hidden),
         "vocabulary size": (own.vocabulary, target.vocabulary),
     }
-    theirs = {kind.name: kind for kind in target.layers}
-    for kind in own.layers:
-        if kind.name not in theirs:
-            raise ModelError(f"{refusal}: it reads {kind.name} layers, and the model has none.")
-        sizes[f"{kind.name} head size"] = kind.head_size, theirs[kind.name].head_size
-        sizes[f"{kind.name} key-value head count"] = kind.kv_heads, theirs[kind.name].kv_heads
+    theirs = {bool(each.window): (index, each) for index, each in target.attentions.items()}
+    for index, ours in own.attentions.items():
+        kind = settings.SLIDING if ours.window else settings.GLOBAL
+        if bool(ours.window) not in theirs:
+            raise ModelError(f"{refusal}: it reads {kind} layers, and the model has none.")
+        last, read = theirs[bool(ours.window)]
+        sizes[f"{kind} head size"] = ours.head_size, read.head_size
+        sizes[f"{kind} key-value head count"] = ours.kv_heads, read.kv_heads
+        own = own.with_attention(
+            [index], source=read.source or f"model.layers.{last}.self_attn", anchored=True
+        )
     for what, (expected, found) in sizes.items():
         if expected != found:
             raise ModelError(

@@ -10,17 +10,18 @@ from dataclasses import dataclass
 
 from longstride.errors import ModelError
 from longstride.graph import Graph, Value
+from longstride.models.block import Block
 from longstride.models.qwen3_5 import Qwen35
 
 # The output head is a third of the smallest model. Byte-pair merges are numbered from the commonest.
 COMMON_TOKENS = 32768
 
-_LAYER, _STATES = "mtp.layers.0", "mtp.states"
+_LAYER, _STATES = "mtp.layers.0.", "mtp.states"
 
 
 @contextmanager
 def _optional() -> Iterator[None]:
-    """The head is loaded unasked, so a fault in its tensors must say how to do without."""
+    """Adds to an error how to run without the head, which is loaded unasked."""
     try:
         yield
     except ModelError as error:
@@ -37,24 +38,19 @@ class MtpHead:
     def follow(self, g: Graph, states: Value) -> None:
         g.remember(_STATES, states)
         with _optional():
-            self._store_keys(g)
+            self._block().store(g, self._input(g), _LAYER)
 
     @_optional()
     def logits(self, g: Graph) -> Value:
-        model = self.target
-        x, normed, rotations = self._store_keys(g)
-        x = g.add(x, model.attend(g, g.wanted_rows(normed), _LAYER, rotations, first=1))
-        x = model.norm(g, model.feed_forward(g, x, _LAYER), "mtp.norm")
+        x = self.target.norm(g, self._block()(g, self._input(g), _LAYER, narrow=True), "mtp.norm")
         g.remember(_STATES, x)
-        return model.logits(g, x, COMMON_TOKENS)
+        return self.target.logits(g, x, COMMON_TOKENS)
 
-    def _store_keys(self, g: Graph) -> tuple[Value, Value, Value]:
-        """Returns the layer's input, that normed, and the rotations."""
+    def _block(self) -> Block:
+        return self.target.with_attention(first=1).blocks[min(self.target.attentions)]
+
+    def _input(self, g: Graph) -> Value:
         model = self.target
         token = model.norm(g, model.embed(g), "mtp.pre_fc_norm_embedding")
         state = model.norm(g, g.previous(_STATES), "mtp.pre_fc_norm_hidden")
-        (x,) = g.linear(g.concatenate(token, state), "mtp", fc=model.hidden)
-        normed = model.norm(g, x, f"{_LAYER}.input_layernorm")
-        rotations = g.rotations(model.rope.frequencies, model.rope.magnitude)
-        model.store_keys(g, normed, _LAYER, rotations)
-        return x, normed, rotations
+        return g.linear(g.concatenate(token, state), "mtp", fc=model.hidden)[0]

@@ -1,16 +1,17 @@
 """Finds a checkpoint's architecture and its head, and records their passes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
 from longstride.graph import Graph, Weights
 from longstride.models import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5, trained_head
-from longstride.models.protocols import Architecture, Head
+from longstride.models.decoder import Decoder
+from longstride.models.head import Head
 from longstride.models.qwen3_5_mtp import MtpHead
 
 # A text-only checkpoint of a multimodal family has `_text` after the name.
-_READERS: dict[str, Callable[[Config], Architecture]] = {
+_READERS: dict[str, Callable[[Config], Decoder]] = {
     "llama": llama.read,
     "mistral": mistral.read,
     "ministral": mistral.read,
@@ -32,7 +33,7 @@ def is_trained_head(config: Config) -> bool:
     return config.text("model_type") == trained_head.MODEL_TYPE
 
 
-def read_architecture(config: Config) -> Architecture:
+def read_architecture(config: Config) -> Decoder:
     name = config.text("model_type")
     if is_assistant(config):
         raise ModelError(
@@ -51,18 +52,23 @@ def read_architecture(config: Config) -> Architecture:
     return read(config)
 
 
-def built_in_head(architecture: Architecture, weights: Weights) -> Head | None:
-    return (
-        MtpHead(architecture)
-        if isinstance(architecture, qwen3_5.Qwen35) and "mtp.fc.weight" in weights
-        else None
-    )
+def built_in_head(architecture: Decoder, weights: Weights) -> Head | None:
+    if isinstance(architecture, qwen3_5.Qwen35) and "mtp.fc.weight" in weights:
+        return MtpHead(architecture)
+    return None
 
 
-def record(architecture: Architecture, graph: Graph, head: Head | None = None) -> None:
-    """The pass from tokens to the logits of the wanted rows, with what `head` needs of it."""
+def record(
+    architecture: Decoder, graph: Graph, head: Head | None = None, outputs: Sequence[str] = ()
+) -> None:
+    """Records the pass from tokens to the output "logits" of the wanted rows, with what `head` needs of it.
+
+    `outputs` names hidden states to give too, for every row: "model.layers.N" or "model.norm".
+    """
     graph.weights.ignore("mtp.")
-    states = architecture.states(graph, every_row=head is not None and head.reads_every_row)
+    every_row = bool(outputs) or (head is not None and head.reads_every_row)
+    states = architecture.states(graph, architecture.embed(graph), every_row=every_row)
+    graph.outputs |= {name: graph.hidden_states[name] for name in outputs}
     if head is not None:
         head.follow(graph, states)
     graph.outputs["logits"] = architecture.logits(graph, graph.wanted_rows(states))

@@ -1,4 +1,4 @@
-"""Rotary frequencies. They feed the answer, so use only IEEE arithmetic and our own `exp` and `log`."""
+"""Computes RoPE frequencies. They feed the answer, so use only IEEE arithmetic and our `exp` and `log`."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from longstride._native import exp, log
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
 
-_LARGEST_HEAD = 4096
+_MAX_HEAD_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Rope:
 
 
 def read_rope(config: Config, head_size: int, max_positions: int, rotated_share: float | None = None) -> Rope:
-    """`rotated_share` is the usual part of a head that rotates, where an architecture allows a part."""
+    """Reads a config's RoPE. `rotated_share` is the usual part of a head that rotates, if a part may."""
     # transformers 5 moved theta and the scaling into one section.
     settings = config.section("rope_scaling") or config.section("rope_parameters")
     share = settings.number(
@@ -39,9 +39,9 @@ def read_rope(config: Config, head_size: int, max_positions: int, rotated_share:
 
 def scaled_rope(settings: Config, default_theta: float, head_size: int, max_positions: int) -> Rope:
     theta = settings.number("rope_theta", default_theta, minimum=2)
-    if head_size % 2 or not 0 < head_size <= _LARGEST_HEAD:
+    if head_size % 2 or not 0 < head_size <= _MAX_HEAD_SIZE:
         raise ModelError(
-            f"{settings.source}: the head size, {head_size}, must be even and at most {_LARGEST_HEAD}."
+            f"{settings.source}: the head size, {head_size}, must be even and at most {_MAX_HEAD_SIZE}."
         )
     plain = [exp(-log(theta) * pair / head_size) for pair in range(0, head_size, 2)]
     # GGUF stores Llama 3's scaling only as its result, one divisor for each frequency.

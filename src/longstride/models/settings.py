@@ -1,27 +1,33 @@
-"""Reading the settings that several architectures share."""
+"""Reads the settings that several architectures share."""
 
 from collections.abc import Collection
 
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
 
+SLIDING, GLOBAL = "sliding_attention", "full_attention"  # as `layer_types` names them
 _MAX_LAYERS = 4096
 
 
 def text_config(config: Config) -> Config:
-    """A multimodal checkpoint nests its text model's settings."""
+    """Returns the text model's settings, which a multimodal checkpoint nests."""
     return config.section("text_config") or config
 
 
-def layer_kinds(config: Config, usual: str, full_every: int, default_layers: int | None = None) -> list[str]:
-    """What `layer_types` says of each layer; without it, `usual` but for every so many."""
-    layers = _integer(config, "num_hidden_layers", default_layers)
+def layer_count(config: Config, default: int | None = None) -> int:
+    layers = _integer(config, "num_hidden_layers", default)
     if layers > _MAX_LAYERS:
         raise ModelError(f"{config.source}: {layers} layers are more than the {_MAX_LAYERS} supported.")
+    return layers
+
+
+def layer_kinds(config: Config, usual: str, full_every: int, default_layers: int | None = None) -> list[str]:
+    """Reads each layer's kind from `layer_types`. Without that, all are `usual` but every so many."""
+    layers = layer_count(config, default_layers)
     kinds = config.texts("layer_types")
     if kinds is None:
-        return [usual if (index + 1) % full_every else "full_attention" for index in range(layers)]
-    if len(kinds) != layers or not set(kinds) <= {"full_attention", usual}:
+        return [usual if (index + 1) % full_every else GLOBAL for index in range(layers)]
+    if len(kinds) != layers or not set(kinds) <= {GLOBAL, usual}:
         raise ModelError(
             f"{config.source}: 'layer_types' must be full_attention or {usual} for each of {layers} layers."
         )
@@ -40,7 +46,7 @@ def require_activation(config: Config, key: str, supported: Collection[str]) -> 
 
 
 def factor(config: Config, key: str) -> float | None:
-    """A number that float32 arithmetic can multiply and divide by."""
+    """Reads a number that float32 arithmetic can multiply and divide by."""
     value = config.number(key, None)
     if value is not None and not 1e-9 <= value <= 1e9:
         raise ModelError(f"{config.source}: '{key}' must be from 1e-9 to 1e9, not {value}.")
@@ -48,7 +54,7 @@ def factor(config: Config, key: str) -> float | None:
 
 
 def chosen_of(config: Config, key: str, count: int, default: int | None = None) -> int:
-    """How many of `count` experts or clusters a token takes."""
+    """Reads how many of `count` experts or clusters a token takes."""
     chosen = _integer(config, key, default)
     if chosen > count:
         raise ModelError(f"{config.source}: '{key}' is {chosen}, but there are only {count} to choose from.")

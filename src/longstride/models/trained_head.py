@@ -4,29 +4,29 @@ It borrows the model's embedding and output matrices, and lies in the model's ca
 Its folder is a stored format: a change to this maths needs a new `FORMAT`, and must still read the old.
 """
 
-import math
 from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
-from longstride.graph import Gate, Graph, Value, Weights
+from longstride.graph import Graph, Value, Weights
 from longstride.models import settings
-from longstride.models.protocols import Architecture
-from longstride.models.rope import scaled_rope
+from longstride.models.block import Attention, Block, Mlp, Norm
+from longstride.models.decoder import Decoder
+from longstride.models.rope import Rope, scaled_rope
 
 MODEL_TYPE = "longstride_head"
 FORMAT = 1
 UNFINISHED = "unfinished"  # the folder, inside a head's, of a run that has yet to end
 EPSILON = 1e-6
 
-_LAYER, _STATES = "head.layer", "head.states"
+_STATES = "head.states"
 
 
 @dataclass(frozen=True)
 class HeadShape:
-    """Named as in config.json."""
+    """The sizes of a head, named as in its config.json."""
 
     hidden_size: int
     intermediate_size: int
@@ -40,51 +40,45 @@ class HeadShape:
     def frequencies(self) -> list[float]:
         return scaled_rope(Config({}, "A trained head"), self.rope_theta, self.head_dim, 1).frequencies
 
+    @property
+    def block(self) -> Block:
+        sizes = self.num_attention_heads, self.num_key_value_heads, self.head_dim
+        attention = Attention(
+            *sizes, Rope(self.frequencies), self.sliding_window, fused=False, first=1, keep_all=True, name=""
+        )
+        return Block(attention, Mlp(self.intermediate_size), Norm(EPSILON), ("attention_norm", "mlp_norm"))
+
 
 @dataclass(frozen=True)
 class TrainedHead:
     shape: HeadShape
     own: Weights
     shortlist: list[int]
-    target: Architecture
+    target: Decoder
     target_weights: Weights
     reads_every_row: bool = True
 
     def follow(self, g: Graph, states: Value) -> None:
         g.remember(_STATES, states)
-        self._store_keys(g)
+        with g.reading(self.own):
+            self.shape.block.store(g, self._input(g), "")
 
     def logits(self, g: Graph) -> Value:
-        shape, size = self.shape, self.shape.head_dim
-        x, normed, rotations = self._store_keys(g)
-        (q,) = g.linear(g.wanted_rows(normed), "", q_proj=shape.num_attention_heads * size)
-        queries = g.rotate(q, rotations, size)
-        mixed = g.attend(_LAYER, queries, 1 / math.sqrt(size), shape.sliding_window, first=1, keep_all=True)
-        x = g.add(x, *g.linear(mixed, "", o_proj=shape.hidden_size))
-        x = g.add(x, g.mlp(g.rms_norm(x, "mlp_norm", EPSILON), "mlp", shape.intermediate_size, Gate.silu))
-        x = g.rms_norm(x, "output_norm", EPSILON)
+        x = g.rms_norm(self.shape.block(g, self._input(g), "", narrow=True), "output_norm", EPSILON)
         g.remember(_STATES, x)
         with g.reading(self.target_weights):
             return g.logits(x, self.target.vocabulary, tied=self.target.tied_head, listed=self.shortlist)
 
-    def _store_keys(self, g: Graph) -> tuple[Value, Value, Value]:
-        """Returns the layer's input, that normed, and the rotations."""
-        shape, size = self.shape, self.shape.head_dim
+    def _input(self, g: Graph) -> Value:
         with g.reading(self.target_weights):
             embedded = g.embed("model.embed_tokens", self.target.vocabulary, self.target.hidden)
-        with g.reading(self.own):
-            token = g.rms_norm(embedded, "token_norm", EPSILON)
-            state = g.rms_norm(g.previous(_STATES), "state_norm", EPSILON)
-            (x,) = g.linear(g.concatenate(token, state), "", bias=True, fc=shape.hidden_size)
-            normed, width = g.rms_norm(x, "attention_norm", EPSILON), shape.num_key_value_heads * size
-            k, v = g.linear(normed, "", k_proj=width, v_proj=width)
-        rotations = g.rotations(shape.frequencies, 1.0)
-        g.cache(_LAYER, g.rotate(k, rotations, size), v, size)
-        return x, normed, rotations
+        token = g.rms_norm(embedded, "token_norm", EPSILON)
+        state = g.rms_norm(g.previous(_STATES), "state_norm", EPSILON)
+        return g.linear(g.concatenate(token, state), "", bias=True, fc=self.shape.hidden_size)[0]
 
 
 def describe(shape: HeadShape, shortlist_size: int, target: str, fingerprint: str) -> dict[str, object]:
-    """What config.json must hold."""
+    """Returns what a head's config.json must hold."""
     return {
         "model_type": MODEL_TYPE,
         "format": FORMAT,
@@ -95,7 +89,7 @@ def describe(shape: HeadShape, shortlist_size: int, target: str, fingerprint: st
 
 
 def check(config: Config, name: str, target_weights: Weights) -> None:
-    """`name` is the head's, for errors."""
+    """Refuses a head of another format, or for other weights. `name` is the head's, for errors."""
     if (found := config.integer("format")) != FORMAT:
         raise ModelError(
             f"{name} is a head of format {found}, and this release reads format {FORMAT}. Upgrade Longstride."
@@ -108,7 +102,7 @@ def check(config: Config, name: str, target_weights: Weights) -> None:
         )
 
 
-def read(config: Config, own: Weights, target: Architecture, target_weights: Weights) -> TrainedHead:
+def read(config: Config, own: Weights, target: Decoder, target_weights: Weights) -> TrainedHead:
     shape = HeadShape(**{key: config.integer(key) for key in HeadShape.__dataclass_fields__})
     settings.require_shared_heads(config, shape.num_attention_heads, shape.num_key_value_heads)
     if shape.hidden_size != target.hidden:

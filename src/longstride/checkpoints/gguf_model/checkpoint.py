@@ -59,7 +59,7 @@ class GgufCheckpoint(Checkpoint):
 
 
 def require_runnable(name: str, metadata: Config) -> None:
-    """Needs only the architecture, so the first bytes of a file can spare its download."""
+    """Refuses an unsupported architecture. A file's first bytes are enough, which spares its download."""
     architecture = metadata.text(ARCHITECTURE)
     if architecture not in _ARCHITECTURES:
         raise ModelError(

@@ -15,7 +15,7 @@ from longstride.errors import ModelError
 
 
 class Container:
-    """Opened by any one of its parts. A file is unmapped once this object and its tensors are gone."""
+    """A model's mapped files, opened by any one of them. They are unmapped with it and its tensors."""
 
     def __init__(self, path: Path) -> None:
         self.tensors: dict[str, Callable[[], Tensor]] = {}

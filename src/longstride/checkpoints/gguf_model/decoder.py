@@ -94,7 +94,7 @@ class Decoder:
         return self._kv_heads[layer]
 
     def per_layer(self, key: str, default: int | None = None) -> list[int]:
-        """A setting is one number for all layers, or a list with one for each."""
+        """Reads a setting that is one number for all layers, or a list with one for each."""
         if not isinstance(self.settings.get(key), list):
             value = self.settings.integer(key) if default is None else self.settings.integer(key, default)
             return [value] * self.layers
@@ -134,7 +134,7 @@ class Decoder:
         return divisors
 
     def tensors(self) -> dict[str, Callable[[], Tensor]]:
-        """A tensor that has no translation keeps its name, so that the model reports it as unread."""
+        """Translates the tensors. An unknown one keeps its name, so the model reports it as unread."""
         return {
             self.translate(name): partial(self._restored, name, read)
             for name, read in self._unfused().items()
@@ -153,7 +153,7 @@ class Decoder:
         return f"{prefix}{table[stem].format(expert)}.{suffix}" if stem in table else name
 
     def stored_name(self, name: str) -> str | None:
-        """What GGUF calls the tensor that transformers calls `name`."""
+        """Returns GGUF's name for the tensor that transformers calls `name`."""
         layers = (n for n in range(self.layers) if name.startswith(self.layer_prefix(n)))
         keys = [*self.names, *(f"blk.{layer}.{key}" for layer in layers for key in self.layer_names)]
         candidates = (key + suffix for key in keys for suffix in ("", ".weight", ".bias"))
@@ -163,12 +163,12 @@ class Decoder:
         return f"model.layers.{layer}."
 
     def attention_rows(self, layer: int) -> Iterable[int]:
-        """Of the queries, keys and values."""
+        """Returns the heights of the query, key and value matrices."""
         keys = self.kv_heads(layer) * self.head_size
         return self.heads * self.head_size, keys, keys
 
     def fused_parts(self, layer: int, key: str, shape: tuple[int, ...]) -> Iterable[tuple[str, int]]:
-        """The names and heights of the tensors that the converter stacked into this one, if it did."""
+        """Returns the names and heights of any tensors that the converter stacked into this one."""
         if key in ("attn_qkv.weight", "attn_qkv.bias"):
             return zip(("attn_q", "attn_k", "attn_v"), self.attention_rows(layer), strict=True)
         if (match := _EXPERTS.fullmatch(key)) and len(shape) == 3:
@@ -214,7 +214,7 @@ class Decoder:
 
 
 class Llama(Decoder):
-    """Mistral too. The converter puts the two rows of each rotary pair side by side."""
+    """A Llama or Mistral model, whose converter puts the two rows of each rotary pair side by side."""
 
     def config(self) -> dict[str, object]:
         window = self.settings.integer("attention.sliding_window", 0, minimum=0)
@@ -229,14 +229,14 @@ class Llama(Decoder):
 
 
 def select(tensor: Tensor, chosen: Rows) -> Tensor:
-    """Some rows of a matrix, or elements of a vector."""
+    """Selects some rows of a matrix, or elements of a vector."""
     if len(tensor.shape) == 1:
         return FloatTensor.of(tensor.name, tensor.to_float32()[chosen])
     return tensor.rows(chosen)
 
 
 def less_one(norm: Tensor) -> Tensor:
-    """Where a norm multiplies by 1 + w, the converter stores the sum."""
+    """Recovers the weight w of a norm that multiplies by 1 + w, for which the converter stores the sum."""
     return FloatTensor.of(norm.name, norm.to_float32() - np.float32(1))
 
 

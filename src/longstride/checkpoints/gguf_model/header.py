@@ -28,7 +28,7 @@ _NUMBERS = {
 
 @dataclass(frozen=True)
 class Extent:
-    """Where a tensor lies in its file. `shape` is row-major, the reverse of the order stored."""
+    """A tensor's place in its file. `shape` is row-major, the reverse of the order stored."""
 
     ggml_type: int
     shape: tuple[int, ...]
@@ -43,7 +43,7 @@ class Header:
 
 
 def read_header(data: bytes | mmap.mmap, source: str) -> Header:
-    """`data` is the whole file. The tensors returned lie inside it, and do not overlap."""
+    """Parses the header of `data`, a whole file. The tensors returned lie inside it, and do not overlap."""
     reader = _Reader(data, source)
     tensor_count, key_count = reader.opening()
     metadata: dict[str, object] = {}
@@ -72,7 +72,7 @@ def read_header(data: bytes | mmap.mmap, source: str) -> Header:
 
 
 def peek_metadata(start: bytes) -> dict[str, object]:
-    """The entries that lie whole in these first bytes of a file. The vocabulary usually comes last."""
+    """Returns the entries that lie whole in a file's first bytes. The vocabulary usually comes last."""
     reader, metadata = _Reader(start, ""), {}
     with suppress(ModelError):
         for _ in range(reader.opening()[1]):
@@ -93,7 +93,7 @@ class _Reader:
         return ModelError(f"{self._source} is truncated or damaged ({fault}). Download it again.")
 
     def opening(self) -> tuple[int, int]:
-        """The numbers of tensors and of keys."""
+        """Reads the start of the header, and returns the numbers of tensors and of keys."""
         if self._take(len(MAGIC)) != MAGIC:
             raise ModelError(f"{self._source} is not a GGUF file: it does not start with GGUF.")
         version = self._number(_UINT32)
@@ -120,7 +120,7 @@ class _Reader:
         return float(str(np.float32(number))) if kind == _FLOAT32 else number
 
     def tensor_entry(self) -> tuple[int, str, int, tuple[int, ...], int]:
-        """Offset, name, type, shape and size in bytes."""
+        """Reads one tensor's offset, name, type, shape and size in bytes."""
         from gguf.constants import GGML_QUANT_SIZES  # slow to import, and other formats have no use for it
 
         name, rank = self.string(), self._number(_UINT32)
@@ -150,7 +150,7 @@ class _Reader:
         return values
 
     def _strings(self, count: int) -> list[str]:
-        """`string`, unrolled: a vocabulary and its merges take nearly all of a header's time."""
+        """Reads many strings in one loop: a vocabulary and its merges take most of a header's time."""
         data, end, limit, length_at = self._data, self.position, self._end, _NUMBERS[_UINT64].unpack_from
         strings = []
         for _ in range(count):

@@ -1,4 +1,4 @@
-"""What GGUF file names say. The same rules serve a folder and a repository's listing."""
+"""Chooses GGUF files by their names. The same rules serve a folder and a repository's listing."""
 
 import re
 from collections.abc import Collection
@@ -24,7 +24,7 @@ def has_model(files: Collection[str]) -> bool:
 
 
 def shards(file: str) -> list[str]:
-    """Every file of the model that `file` is part of, in order."""
+    """Returns every file of the model that `file` is part of, in order."""
     match = _SHARD.fullmatch(file)
     if match is None or not 1 <= int(match[2]) <= int(match[3]):
         return [file]
@@ -33,14 +33,14 @@ def shards(file: str) -> list[str]:
 
 
 def named(files: Collection[str], quant: str) -> list[str]:
-    """The first file of each model whose file name, or else quantisation, is exactly `quant`."""
+    """Returns the first file of each model whose file name, or else quantisation, is exactly `quant`."""
     wanted = quant.upper()
     by_name = [file for file in files if wanted in (file.upper(), PurePosixPath(file).name.upper())]
     return _first_files(by_name) or [file for file in _models(files) if _label(file) == wanted]
 
 
 def choose(place: str, files: Collection[str], quant: str | None) -> list[str]:
-    """The files of the one model that `quant` picks among those of a repository or folder."""
+    """Returns the files of the one model that `quant` picks among those of a repository or folder."""
     matches = models = _models(files)
     if not models and not (quant and named(files, quant)):
         if any(".gguf.part" in file or ".gguf-split-" in file for file in files):
@@ -87,7 +87,7 @@ def _label(file: str) -> str | None:
 
 
 def _choices(models: list[str]) -> list[str]:
-    """The shortest way to ask for each model."""
+    """Returns the shortest way to ask for each model."""
     labels = [_label(file) for file in models]
     return [
         label if label and labels.count(label) == 1 else file

@@ -1,4 +1,4 @@
-"""The second level of scaling that NVFP4 files have: a factor for each matrix, or for each expert."""
+"""Applies NVFP4's second level of scaling: a factor for each matrix, or for each expert."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _FOR_ACTIVATIONS = (".input_scale", ".k_scale", ".v_scale")  # to round them, wh
 
 
 def fold_scales(stored: Container, own: tuple[str, ...]) -> dict[str, Callable[[], Tensor]]:
-    """The tensors, with `x.weight` times `x.scale`. Scales named in `own` are the model's to read."""
+    """Multiplies each `x.weight` by its `x.scale`. Scales named in `own` are the model's to read."""
     tensors = {name: read for name, read in stored.tensors.items() if not name.endswith(_FOR_ACTIVATIONS)}
     for name in stored.tensors:
         weight = name.removesuffix(".scale") + ".weight"

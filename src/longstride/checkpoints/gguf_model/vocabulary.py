@@ -26,7 +26,7 @@ class Kind(IntEnum):
 
 
 class Vocabulary:
-    """`tokens` and `kinds` are indexed by id, and leave out the padding that fills the embedding table."""
+    """A tokenizer's entries. `tokens` and `kinds` are indexed by id, without the embedding's padding."""
 
     def __init__(self, metadata: Config) -> None:
         self.metadata = metadata
@@ -53,7 +53,7 @@ class Vocabulary:
         return values[: len(self.tokens)]
 
     def token_id(self, role: str) -> int | None:
-        """The token in a role such as `bos`. Converters write an id past the vocabulary for none."""
+        """Returns the token in a role such as `bos`. Converters write an id past the end for none."""
         key = f"tokenizer.ggml.{role}_token_id"
         value = self.metadata.get(key)
         if isinstance(value, int) and not 0 <= value < len(self.tokens):
@@ -69,7 +69,7 @@ class Vocabulary:
         return {name: source for name, key in keys.items() if (source := self.metadata.text(key, None))}
 
     def stop_tokens(self) -> list[int]:
-        """An ordinary token that only looks like a stop, as Gemma's HTML tag `</s>` does, is none."""
+        """Returns the tokens that end an answer, less ordinary look-alikes such as Gemma's `</s>`."""
         template = self.templates().get("default", "")
         by_text = [
             token

@@ -1,4 +1,4 @@
-"""Samples as tensors, with the parts of the model's vocabulary that they need."""
+"""Turns samples into tensors, with the rows of the model's vocabulary matrices that they need."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from longstride.training.samples import Sample
 
 @dataclass(frozen=True)
 class Batch:
-    """Texts end to end. Each lacks its first token, which no state comes before."""
+    """A batch of texts, packed end to end. Each lacks its first token, which no state comes before."""
 
     lengths: list[int]
     tokens: Tensor
@@ -24,13 +24,13 @@ class Batch:
     candidates: Tensor  # for the token after each row's
 
     @property
-    def places(self) -> Tensor:
-        """Of each row in its text."""
+    def positions(self) -> Tensor:
+        """The position of each row in its text."""
         return torch.cat([torch.arange(length, device=self.tokens.device) for length in self.lengths])
 
 
 class Vocabulary:
-    """Rows are read from the model's files as they are needed: whole, the matrices could take gigabytes."""
+    """The model's embedding and output matrices, read by the row: whole, they could take gigabytes."""
 
     def __init__(
         self, embedding: checkpoints.Tensor, output: checkpoints.Tensor, device: torch.device

@@ -1,4 +1,4 @@
-"""Where a head is trained, and in what precision."""
+"""Chooses the device that a head is trained on, and the precision."""
 
 import timeit
 from collections.abc import Iterator
@@ -28,8 +28,8 @@ def explaining_a_full_gpu() -> Iterator[None]:
         ) from error
 
 
-def quick_products(device: torch.device) -> torch.autocast:
-    """Matrix products in bfloat16, where the hardware has it. Emulated, it is far slower."""
+def autocast(device: torch.device) -> torch.autocast:
+    """Returns an autocast to bfloat16, enabled where the hardware has it. Emulated, it is far slower."""
     if device.type == "cuda":
         return torch.autocast("cuda", torch.bfloat16, torch.cuda.is_bf16_supported(including_emulation=False))
     faster = device.type == "cpu" and _seconds(torch.bfloat16) < 0.8 * _seconds(torch.float32)

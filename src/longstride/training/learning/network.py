@@ -53,7 +53,7 @@ class Network(nn.Module):
     def unroll(
         self, embedded: Tensor, states: Tensor, lengths: Sequence[int], depth: int
     ) -> Iterator[Tensor]:
-        """The predicted state after each row's token, when that token is the first, second... of a draft.
+        """Yields the predicted state after each row's token, as a draft's first token, its second, and so on.
 
         The rows are texts of `lengths`, end to end. `states` are the model's own, before each row's token.
         Later steps read what the step before predicted a row earlier, as they do in the engine. So the first
@@ -80,7 +80,7 @@ class Network(nn.Module):
     def _attend(
         self, queries: Tensor, keys: list[Tensor], values: list[Tensor], lengths: Sequence[int]
     ) -> Tensor:
-        """Keys and values are by step. A row sees the first step's up to its root, then its own path."""
+        """Attends over each step's keys. A row sees the first step's up to its root, then its own path."""
         step, mixed = len(keys) - 1, []
         places = torch.arange(max(lengths), device=queries.device)
         back = places[:, None] - places
@@ -107,7 +107,7 @@ class _Mlp(nn.Module):
 
 
 def column_sizes(rows: Tensor) -> Tensor:
-    """Root mean squares, of which none is tiny."""
+    """Returns each column's root mean square, clamped so that none is tiny."""
     sizes = rows.square().mean(0).sqrt()
     return sizes.clamp(min=0.1 * sizes.mean().item() + 1e-12)
 

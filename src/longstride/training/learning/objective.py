@@ -1,4 +1,4 @@
-"""What the head is trained to do, and how well it does it."""
+"""A head's training loss, its shortlist of tokens, and its measured acceptance rate."""
 
 from collections.abc import Iterable
 
@@ -20,7 +20,7 @@ _MAX_LISTED = 32768
 
 
 def loss(network: Network, vocabulary: Vocabulary, batch: Batch, depth: int) -> tuple[Tensor, float]:
-    """The loss to descend, and the first step's part of it.
+    """Returns the loss to descend, and the first step's part of it.
 
     It is the divergence from the model's distribution, and the error in the state, which says far more of
     each row. Both distributions are over the batch's candidates and tokens only: nearly all of the mass, for
@@ -30,17 +30,17 @@ def loss(network: Network, vocabulary: Vocabulary, batch: Batch, depth: int) -> 
     output = vocabulary.output(columns[columns >= 0])
     wanted = functional.log_softmax((batch.after @ output.T).float(), 1)
     chances = wanted.exp()
-    entropy, sizes, places = -(chances * wanted).sum(1), column_sizes(batch.after), batch.places
+    entropy, sizes, positions = -(chances * wanted).sum(1), column_sizes(batch.after), batch.positions
     losses = []
     for step, predicted in enumerate(network.unroll(batch.embedded, batch.before, batch.lengths, depth)):
         divergence = functional.cross_entropy(predicted @ output.T, chances, reduction="none") - entropy
         error = ((predicted - batch.after) / sizes).square().mean(1)
-        losses.append((divergence + _STATE_WEIGHT * error)[places >= step].mean())
+        losses.append((divergence + _STATE_WEIGHT * error)[positions >= step].mean())
     return torch.stack(losses).mean(), losses[0].item()
 
 
 def choose_shortlist(favourites: NDArray[np.int32], vocabulary: int) -> NDArray[np.intp]:
-    """The tokens that the head always scores: whole panels, since one costs what one of its tokens would."""
+    """Chooses the tokens that the head always scores, in whole panels: one costs no more than a token."""
     counts = np.bincount(favourites // PANEL)
     ranked = np.argsort(-counts, kind="stable")
     needed = int(np.searchsorted(counts[ranked].cumsum(), _COVERAGE * len(favourites))) + 1
@@ -54,7 +54,7 @@ def choose_shortlist(favourites: NDArray[np.int32], vocabulary: int) -> NDArray[
 def acceptance(
     network: Network, vocabulary: Vocabulary, texts: Iterable[Batch], shortlist: NDArray[np.intp]
 ) -> list[float]:
-    """For each step of a draft: how often the head's first choice is the model's, when all before it were.
+    """Measures, for each draft step, how often the head picks the model's token when all before it did.
 
     Each batch is one text with a greedy answer. Drafts start from every token of that, and score what the
     engine would: the shortlist, and the panels of the tokens so far.
@@ -63,7 +63,7 @@ def acceptance(
     listed_output = vocabulary.output(listed)
     tried, right = np.zeros(DEPTH), np.zeros(DEPTH)
     for text in texts:
-        panels, rows = text.tokens // PANEL, text.places
+        panels, rows = text.tokens // PANEL, text.positions
         more = (torch.unique(panels)[:, None] * PANEL + torch.arange(PANEL, device=listed.device)).flatten()
         more = more[(more < vocabulary.size) & ~torch.isin(more, listed)]
         first_seen = (panels[:, None] == more // PANEL).int().argmax(0)

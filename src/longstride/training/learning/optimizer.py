@@ -17,16 +17,16 @@ _DECAY = 0.1
 
 
 class Optimizer:
-    def __init__(self, parameters: Iterable[Tensor], hidden: int, quick_products: torch.autocast) -> None:
+    def __init__(self, parameters: Iterable[Tensor], hidden: int, autocast: torch.autocast) -> None:
         self._hidden = hidden
-        self._quick_products = quick_products
+        self._autocast = autocast
         self._parameters = list(parameters)
         self.steps = 0
         self.state: list[dict[str, Tensor]] = [{} for _ in self._parameters]
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        """Takes the gradients, and clears them."""
+        """Updates the parameters from their gradients, and clears those."""
         self.steps += 1
         for parameter, state in zip(self._parameters, self.state, strict=True):
             gradient, parameter.grad = parameter.grad, None
@@ -38,7 +38,7 @@ class Optimizer:
             if gradient.shape[1] != self._hidden:
                 parameter, gradient = parameter.T, gradient.T
             self._follow(gradient, state)
-            with self._quick_products:
+            with self._autocast:
                 change = self._adam((gradient @ state["basis"]).float(), state) @ state["basis"].T
             parameter.sub_(change, alpha=rate)
 
@@ -64,7 +64,7 @@ class Optimizer:
 
 
 def _eigenvectors(covariance: Tensor) -> Tensor:
-    """Scaled and damped, for the solver's sake. Apple's GPUs have none."""
+    """Finds the eigenvectors, after scaling and damping for the solver, which Apple's GPUs lack."""
     scaled = covariance / (covariance.trace() + 1e-30) + 1e-8 * torch.eye(len(covariance)).to(covariance)
     vectors: Tensor = torch.linalg.eigh(scaled.cpu() if scaled.is_mps else scaled).eigenvectors
     return vectors.to(covariance.device).contiguous()

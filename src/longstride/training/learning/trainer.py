@@ -15,7 +15,7 @@ from longstride.models.trained_head import HeadShape
 from longstride.training.files import write_atomically
 from longstride.training.learning import objective
 from longstride.training.learning.batches import Batch, Vocabulary
-from longstride.training.learning.device import choose_device, quick_products
+from longstride.training.learning.device import autocast, choose_device
 from longstride.training.learning.network import Network
 from longstride.training.learning.optimizer import Optimizer
 from longstride.training.samples import Entry, SampleStore
@@ -43,8 +43,8 @@ class Trainer:
         self._store = store
         self._vocabulary = Vocabulary(*matrices, choose_device())
         self._network = Network(shape).to(self._vocabulary.device)
-        self._quick_products = quick_products(self._vocabulary.device)
-        self._optimizer = Optimizer(self._network.parameters(), shape.hidden_size, self._quick_products)
+        self._autocast = autocast(self._vocabulary.device)
+        self._optimizer = Optimizer(self._network.parameters(), shape.hidden_size, self._autocast)
         self._entries = [entry for entry in store.entries if not entry.held_out]
         self._order: list[Entry] = []  # this pass's
         self._read = 0  # samples, over all passes
@@ -61,13 +61,13 @@ class Trainer:
         return self._read / len(self._entries)
 
     def step(self, done: float) -> None:
-        """`done` is the share of the time that is spent. That, or the share of passes, decides the rate."""
+        """Trains on one batch. `done`, the share of time spent, or that of epochs sets the learning rate."""
         if not self.steps:
             count = max(1, min(_FITTING_ROWS, self._store.rows) // _BATCH_ROWS)
             self._network.fit_linear_part(self._next_batch() for _ in range(count))
         self.done = min(max(done, self.passes / _MAX_PASSES), 1.0)
         depth = 1 if self.done < _SHALLOW_SHARE else _DEPTHS[self.steps % len(_DEPTHS)]
-        with self._quick_products:
+        with self._autocast:
             total, first = objective.loss(self._network, self._vocabulary, self._next_batch(), depth)
         if not total.isfinite():
             raise LongstrideError("Training failed: the loss is not finite.")
@@ -113,7 +113,7 @@ class Trainer:
 
 
 def _is_whole(checkpoint: Path) -> bool:
-    """By its checksums, since torch's errors do not tell damage from a lack of memory."""
+    """Checks a file's checksums, since torch's errors do not tell damage from a lack of memory."""
     try:
         with zipfile.ZipFile(checkpoint) as archive:
             return archive.testzip() is None
