@@ -31,7 +31,7 @@ def main(model, weights="auto"):
     with LLM(model, weights=weights) as llm:
         seconds, loading = time.perf_counter() - start, max(samples)
         llm.complete(PROMPT, SamplingParams(max_tokens=32, ignore_eos=True))
-        engine = llm._engine.engine
+        engine = llm._session.engine
         packed = engine.program.weight_bytes
         cache = (engine.pool.size - engine.pool.free) * engine.program.page_bytes
         print(f"loaded in {seconds:.1f} s; weights {packed / 1e6:.0f} MB; cache in use {cache / 1e6:.0f} MB")

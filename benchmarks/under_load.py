@@ -10,10 +10,10 @@ import sys
 import time
 from pathlib import Path
 
-from longstride.cases import read_cases
-from longstride.engine.sequence import Sequence
 from longstride.loading.load import load_model, make_engine
 from longstride.loading.options import EngineOptions
+from longstride.protocols.cases import read_cases
+from longstride.session.answer import AnswerParser
 
 
 class Contender:
@@ -25,16 +25,7 @@ class Contender:
     def begin(self, cases):
         model, self.seconds = self.model, 0.0
         self.sequences = [
-            Sequence(
-                case.request(model),
-                model.program,
-                model.tokenizer,
-                lambda _: None,
-                sample=0,
-                index=0,
-                streaming=True,
-            )
-            for case in cases
+            AnswerParser(model, case.request(model), lambda _: None).sequence() for case in cases
         ]
         for sequence in self.sequences:
             self.engine.add(sequence)

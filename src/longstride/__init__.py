@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from longstride.errors import GenerationError, LongstrideError, ModelError, OptionError, RequestError
 
 if TYPE_CHECKING:
-    from longstride.engine.results import Completion, Piece, Speculation
     from longstride.llm import LLM
     from longstride.sampling import SamplingParams, TokenLogprob
+    from longstride.session.events import Completion, Piece, Speculation, ToolCall
 
 __all__ = [
     "LLM",
@@ -26,14 +26,16 @@ __all__ = [
     "SamplingParams",
     "Speculation",
     "TokenLogprob",
+    "ToolCall",
 ]
 
 # Imported on first use, so that `longstride --help` does not wait for the engine.
 _HOMES = {
     "LLM": "llm",
-    "Completion": "engine.results",
-    "Piece": "engine.results",
-    "Speculation": "engine.results",
+    "Completion": "session.events",
+    "Piece": "session.events",
+    "Speculation": "session.events",
+    "ToolCall": "session.events",
     "SamplingParams": "sampling",
     "TokenLogprob": "sampling",
 }

@@ -5,7 +5,16 @@ from typing import Any, Self
 
 
 class LongstrideError(Exception):
-    """Base of every error that Longstride raises on purpose."""
+    """Base of every error that Longstride raises on purpose.
+
+    `param` names the field, where one is at fault. `code` names the kind of fault, where a caller may act on
+    it: no code reads or edits a message.
+    """
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
 
 
 class ModelError(LongstrideError):
@@ -17,22 +26,23 @@ class OptionError(LongstrideError, ValueError):
 
 
 class RequestError(LongstrideError, ValueError):
-    """A prompt or a sampling parameter is invalid.
+    """A prompt or a sampling parameter is invalid."""
 
-    `param` names the field, where one is at fault. `code` names the kind of fault, where a caller may act on
-    it: no code reads or edits a message.
-    """
-
-    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
-        self.code = code
+    place = ""  # which of several prompts or lines it is in
 
     def renamed(self, param: str) -> Self:
         """A copy that blames the field under the name that the caller knows it by."""
         other = copy.copy(self)
         other.param = param
         return other
+
+    def located(self, place: str) -> Self:
+        other = copy.copy(self)
+        other.place = f"{place}: {self.place}"
+        return other
+
+    def __str__(self) -> str:
+        return self.place + super().__str__()
 
 
 class FieldError(RequestError):
@@ -43,7 +53,7 @@ class FieldError(RequestError):
         self.args = before, param, after
 
     def __str__(self) -> str:
-        return f"{self.args[0]}{self.param}{self.args[2]}"
+        return f"{self.place}{self.args[0]}{self.param}{self.args[2]}"
 
 
 class GenerationError(LongstrideError):
@@ -52,8 +62,8 @@ class GenerationError(LongstrideError):
     From a call with several results, `results` holds those that did finish, and None for the others.
     """
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message, code=code)
         self.results: list[Any] = []
 
     @classmethod

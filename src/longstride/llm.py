@@ -1,32 +1,32 @@
 """The Python API."""
 
 import os
-import reprlib
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
-from functools import partial
-from queue import SimpleQueue
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing
 from types import SimpleNamespace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, Unpack
 
 from longstride.defaults import DEFAULT_MODEL
-from longstride.engine.request import Request
-from longstride.engine.results import Completion, Piece
-from longstride.engine.sequence import Failure
-from longstride.engine.thread import EngineThread
-from longstride.errors import GenerationError, LongstrideError, OptionError, RequestError
+from longstride.errors import GenerationError, LongstrideError, OptionError
 from longstride.generation.arguments import read_settings
 from longstride.generation.batch import read_batch
 from longstride.generation.streaming import Streamer, ending, feed
-from longstride.loading.load import load_model, make_engine
 from longstride.loading.options import EngineOptions
+from longstride.protocols.python import (
+    ChatOptions,
+    Conversation,
+    Params,
+    Prompt,
+    chat_query,
+    stream_query,
+    text_query,
+)
 from longstride.sampling import SamplingParams
+from longstride.session.events import Completion, Failure, Piece
+from longstride.session.query import Query
+from longstride.session.session import Answer, Session
 from longstride.speculation.drafters.callable import DraftFunction
-
-Prompt: TypeAlias = str | Sequence[int]
-Conversation: TypeAlias = Sequence[Mapping[str, Any]]
-Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
@@ -66,55 +66,74 @@ class LLM:
             draft=draft,
             max_draft=max_draft,
         )
-        loaded = load_model(model, options, progress=progress)
-        self._open: EngineThread | None = EngineThread(loaded, make_engine(loaded, options))
+        self._open: Session | None = Session(model, options, progress=progress)
         self._stop = weakref.finalize(self, self._open.close)
         self.generation_config: Any = SimpleNamespace()
         """The caller's own defaults for `generate`: set its attributes, or assign a GenerationConfig."""
 
     @property
+    def name(self) -> str:
+        return self._session.name
+
+    @property
     def context(self) -> int:
         """The most tokens in a prompt and its answer together."""
-        return self._engine.model.context
+        return self._session.context
 
-    def complete(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+    @property
+    def has_chat_template(self) -> bool:
+        return self._session.has_chat_template
+
+    def complete(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, cache_salt: str | None = None
+    ) -> list[Completion]:
         """Continues each text or token list as it is. One result for each prompt and sample, in order."""
-        items = _listed(prompts, "prompts")
-        one = isinstance(items, str) or (len(items) > 0 and not _is_list(items[0]))
-        return self._gather(_requests(self._text_request, [items] if one else items, params))
+        return self._gather(text_query(prompts, params, cache_salt))
 
     def chat(
         self,
         conversations: Conversation | Sequence[Conversation],
         params: Params = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[Completion]:
         """Answers each list of messages. One result for each conversation and sample, in order."""
-        if isinstance(conversations, str):
-            raise RequestError('chat takes messages, as in [{"role": "user", "content": "Hi"}].', "messages")
-        items = _listed(conversations, "messages")
-        one = len(items) == 0 or not isinstance(items[0], list | tuple)
-        return self._gather(
-            _requests(partial(self._chat_request, chat_template_kwargs), [items] if one else items, params)
-        )
+        return self._gather(chat_query(conversations, params, options))
 
     def stream(
         self,
         prompt_or_messages: Prompt | Conversation,
         params: SamplingParams | None = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Generator[Piece, None, None]:
         """Yields the answer as it comes. Closing the generator cancels the request."""
-        items = _listed(prompt_or_messages, "prompt")
-        if len(items) > 0 and isinstance(items[0], Mapping):
-            return self._pieces(_requests(partial(self._chat_request, chat_template_kwargs), [items], params))
-        if chat_template_kwargs is not None:
-            raise RequestError(
-                "chat_template_kwargs needs messages, not a raw prompt.", "chat_template_kwargs"
-            )
-        return self._pieces(_requests(self._text_request, [items], params))
+        return self._pieces(self._session.start(stream_query(prompt_or_messages, params, options)))
+
+    async def acomplete(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, cache_salt: str | None = None
+    ) -> list[Completion]:
+        """As `complete`, without blocking the event loop. Cancelling the task cancels the request."""
+        return await self._agather(text_query(prompts, params, cache_salt))
+
+    async def achat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        params: Params = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]:
+        """As `chat`, without blocking the event loop. Cancelling the task cancels the request."""
+        return await self._agather(chat_query(conversations, params, options))
+
+    async def astream(
+        self,
+        prompt_or_messages: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Piece, None]:
+        """As `stream`, for `async for`. A piece holds all that has come since the one before."""
+        async with self._session.generate(stream_query(prompt_or_messages, params, options)) as (_, batches):
+            async for pieces in batches:
+                for piece in pieces:
+                    yield piece
 
     def generate(
         self,
@@ -134,16 +153,16 @@ class LLM:
         int64 array, or a tensor if given one.
         """
         with ending(streamer):
-            model = self._engine.model
+            model = self._session.model
             settings = read_settings(
                 model, arguments, generation_config, self.generation_config, sampling_params
             )
             sources = {"inputs": inputs, "prompts": prompts, "input_ids": input_ids}
             batch = read_batch(sources, attention_mask, settings, model.tokenizer)
-            requests = _requests(model.request, batch.prompts, settings.for_each(len(batch.prompts)))
+            query = Query(batch.prompts, settings.for_each(len(batch.prompts)), streamed=streamer is not None)
             if streamer is None:
-                return batch.followed_by([result.token_ids for result in self._gather(requests)])
-            with closing(self._pieces(requests)) as pieces:
+                return batch.followed_by([result.token_ids for result in self._gather(query)])
+            with closing(self._pieces(self._session.start(query))) as pieces:
                 return batch.followed_by(feed(streamer, batch, pieces))
 
     @property
@@ -173,93 +192,41 @@ class LLM:
         self.close()
 
     @property
-    def _engine(self) -> EngineThread:
-        engine = self._open
-        if engine is None:
-            raise LongstrideError("This LLM is closed.")
-        return engine
+    def _session(self) -> Session:
+        if (session := self._open) is None:
+            raise LongstrideError("This LLM is closed.", code="closed")
+        return session
 
-    def _text_request(self, prompt: object, params: SamplingParams) -> Request:
-        model, items = self._engine.model, _listed(prompt, "prompt")
-        return model.request(model.tokenizer.encode(items) if isinstance(items, str) else items, params)
-
-    def _chat_request(
-        self, variables: Mapping[str, Any] | None, messages: Any, params: SamplingParams
-    ) -> Request:
-        model = self._engine.model
-        return model.request(
-            model.tokenizer.encode_chat(messages, template_kwargs=variables), params, starts_text=True
-        )
-
-    def _events(self, requests: list[Request], *, streaming: bool) -> Generator[Piece | Failure, None, None]:
-        engine = self._engine
-        events: SimpleQueue[Piece | Failure] = SimpleQueue()
-        sequences = engine.prepare(requests, events.put, streaming=streaming)
-        unfinished = len(sequences)
-        try:
-            engine.start(sequences)
-            while unfinished:
-                event = events.get()
-                unfinished -= isinstance(event, Failure) or event.completion is not None
-                yield event
-        finally:
-            engine.cancel(sequences)
-
-    def _pieces(self, requests: list[Request]) -> Generator[Piece, None, None]:
-        with closing(self._events(requests, streaming=True)) as events:
+    def _pieces(self, answer: Answer) -> Generator[Piece, None, None]:
+        """A method, so that a stream keeps its LLM open."""
+        with closing(iter(answer)) as events:
             for event in events:
                 if isinstance(event, Failure):
                     raise event.error
                 yield event
 
-    def _gather(self, requests: list[Request]) -> list[Completion]:
-        with closing(self._events(requests, streaming=False)) as stream:
-            events = sorted(stream, key=lambda event: event.index)
-        results = [event.completion if isinstance(event, Piece) else None for event in events]
-        for event in events:
-            if isinstance(event, Failure):
-                error = GenerationError(
-                    f"Result {event.index}: {event.error}" if len(events) > 1 else str(event.error)
-                )
-                error.results = results
-                raise error from event.error.__cause__
-        return [result for result in results if result is not None]
+    def _gather(self, query: Query) -> list[Completion]:
+        with closing(iter(self._session.start(query))) as events:
+            return _results(_ends(events))
+
+    async def _agather(self, query: Query) -> list[Completion]:
+        async with aclosing((await self._session.astart(query)).__aiter__()) as batches:
+            return _results([end async for events in batches for end in _ends(events)])
 
 
-def _is_list(value: object) -> bool:
-    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+def _ends(events: Iterable[Piece | Failure]) -> list[Piece | Failure]:
+    return [event for event in events if isinstance(event, Failure) or event.completion]
 
 
-def _listed(value: Any, name: str) -> Sequence[Any]:
-    """A string or a list; arrays and tensors become lists."""
-    if not _is_list(value) or isinstance(value, bytes | bytearray):
-        raise RequestError(f"{name} must be a string or a list, not {reprlib.repr(value)}.", name)
-    return value if isinstance(value, Sequence) else list(value.tolist())
-
-
-def _requests(
-    make: Callable[[Any, SamplingParams], Request], items: Sequence[Any], params: Params
-) -> list[Request]:
-    """Checks every request before any starts."""
-    each = (
-        params
-        if isinstance(params, list | tuple)
-        else [SamplingParams() if params is None else params] * len(items)
-    )
-    if len(each) != len(items):
-        raise RequestError(
-            f"Give one SamplingParams, or one for each of the {len(items)} prompts, not {len(each)}."
-        )
-    requests = []
-    for index, (item, item_params) in enumerate(zip(items, each, strict=True)):
-        try:
-            if not isinstance(item_params, SamplingParams):
-                raise RequestError(
-                    f"params must be a SamplingParams, not {reprlib.repr(item_params)}.", "params"
-                )
-            requests.append(make(item, item_params))
-        except RequestError as error:
-            if len(items) == 1:
-                raise
-            raise RequestError(f"Prompt {index}: {error}", error.param) from None
-    return requests
+def _results(ends: list[Piece | Failure]) -> list[Completion]:
+    """Every completion, in order. If any choice failed, the error holds the others."""
+    ends.sort(key=lambda end: end.index)
+    results = [end.completion if isinstance(end, Piece) else None for end in ends]
+    for end in ends:
+        if isinstance(end, Failure):
+            error = GenerationError(
+                f"Result {end.index}: " * (len(ends) > 1) + str(end.error), end.error.code
+            )
+            error.results = results
+            raise error from end.error.__cause__
+    return [result for result in results if result is not None]

@@ -96,4 +96,4 @@ def test_a_streamer_that_raises_cancels_the_request(llm):
         llm.generate("a", streamer=streamer, max_new_tokens=100_000)
     assert streamer.calls == ["end"]
     assert llm.complete("3")[0].text == "\n4"  # queued behind the cancellation
-    assert all(sequence.ended for sequence in list(llm._engine.engine.scheduler.running))
+    assert all(sequence.ended for sequence in list(llm._session.engine.scheduler.running))

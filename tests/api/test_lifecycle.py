@@ -31,7 +31,7 @@ def engine_threads():
 def assert_idle(llm):
     """Sends a request behind whatever was cancelled, then stops the engine so that its state can be read."""
     assert llm.complete("1")[0].text == "234"
-    engine = llm._engine.engine
+    engine = llm._session.engine
     running = [sequence for sequence in list(engine.scheduler.running) if not sequence.ended]
     llm.close()
     assert not running

@@ -80,7 +80,7 @@ def test_a_draft_model_with_windows_is_always_right_about_itself(model, monkeypa
 def test_a_context_fits_a_cache_that_could_not_hold_all_its_layers(folder):
     with LLM(folder, threads=1) as llm:
         (expected,) = llm.complete(TEXT, PARAMS)
-        page = llm._engine.model.program.page_bytes  # and as much again for the sliding layer
+        page = llm._session.model.program.page_bytes  # and as much again for the sliding layer
     with LLM(folder, threads=1, context=2048, cache_memory=(pages_for(2048) + 12) * page) as llm:
         assert llm.complete(TEXT, PARAMS)[0].logprobs == expected.logprobs
 

@@ -97,9 +97,9 @@ def test_on_a_terminal_there_is_a_bar_and_no_text_acts_on_it(tmp_path):
 
 def test_a_logged_failure_does_not_act_on_the_terminal(tiny_folder, tmp_path):
     fault = (
-        "from longstride.server.local import LocalBackend\n"
+        "from longstride.session.session import Session\n"
         f"def fail(*_): raise RuntimeError({HOSTILE!r})\n"
-        "LocalBackend.generate = fail"
+        "Session.generate = fail"
     )
     arguments = ["batch", tiny_folder, "-i", write(tmp_path / "in", LINES[:1]), "-o", tmp_path / "out"]
     result = subprocess.run([*patched(fault), *arguments], capture_output=True, timeout=60)

@@ -7,8 +7,8 @@ import pytest
 
 from longstride import RequestError
 from longstride.benchmark.prompts import built_in_cases
-from longstride.cases import read_cases
 from longstride.cli.files import read_text
+from longstride.protocols.cases import read_cases
 from tests.support.engine import load
 from tests.support.models import chain, random_model, scripted_model
 
@@ -43,7 +43,7 @@ BAD_LINES = {
     "max_tokens": b'{"prompt": "hi", "max_tokens": -1}',
     "temperature": b'{"prompt": "hi", "temperature": NaN}',
     "prediction": b'{"prompt": "hi", "prediction": {"text": "hi"}}',
-    "schema": b'{"prompt": "hi", "response_format": {"json_schema": {"schema": {"type": "word"}}}}',
+    "schema": b'{"prompt": "hi", "structured_outputs": {"json": {"type": "word"}}}',
 }
 
 
@@ -126,3 +126,11 @@ def test_a_bad_file_is_reported_before_the_model_is_looked_for(longstride, tmp_p
     code, out, err = longstride("bench", "no/such-model", "--prompts", "p.jsonl")
     assert (code, out) == (2, "")
     assert err.startswith("longstride: p.jsonl, line 2 is not valid JSON at column 2")
+
+
+def test_tools_and_stops_are_read_as_the_server_reads_them(tmp_path):
+    model = load(random_model(tmp_path, max_position_embeddings=2048))
+    body = {"prompt": "hi", "stop": "!", "tools": [{"type": "function", "function": {"name": "tide"}}]}
+    [request] = [case.request(model) for case in read_cases(json.dumps(body), "file")]
+    assert (request.params.stop, [tool.name for tool in request.tools]) == (("!",), ["tide"])
+    assert '"name": "tide"' in model.tokenizer.decode(request.prompt)

@@ -5,15 +5,14 @@ import pickle
 import threading
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
-from itertools import count, groupby
+from itertools import count
 
 from longstride.cluster.backend import ClusterBackend
 from longstride.cluster.fleet import HEARTBEAT, ReplicaLostError
 from longstride.cluster.replica import Replica
 from longstride.cluster.roster import Roster
 from longstride.loading.options import EngineOptions
-from longstride.server.backend import Arguments, Finished, Started, Text, Thought
-from tests.server.harness import TIMEOUT
+from longstride.session.events import join_pieces
 
 
 @contextmanager
@@ -25,13 +24,13 @@ def loaded(*folders, **options):
         yield replicas
     finally:
         for replica in replicas:
-            replica.backend.close()
+            replica.session.close()
 
 
 @contextmanager
 def stalled(replica):
     """Its engine takes no step."""
-    released, thread = threading.Event(), replica.backend._thread
+    released, thread = threading.Event(), replica.session._thread
     thread._inbox.put((lambda _: released.wait(), [None]))
     try:
         yield
@@ -59,7 +58,7 @@ class Fleet:
 
     async def call(self, name, request):
         await until(lambda: self.members)
-        is_answer, results = pickle.loads(request)[0] == "follow", []
+        is_answer, results = pickle.loads(request)[0] == "generate", []
         self.asked += [name] * is_answer
         replica = self.members.get(name) or next(iter(self.members.values()))
         async with aclosing(replica.serve(name, request)) as messages:
@@ -87,10 +86,6 @@ def on_calls(*numbers, after):
     return dies
 
 
-def run(coroutine):
-    return asyncio.run(asyncio.wait_for(coroutine, TIMEOUT))
-
-
 async def until(condition):
     while not condition():
         await asyncio.sleep(0.001)
@@ -105,23 +100,24 @@ async def settled(backend, **wanted):
         await asyncio.sleep(0.001)
 
 
-async def events_of(batches):
-    return [event async for events in batches for event in events]
-
-
 def told(events):
-    """All that events say of each choice, however they were cut, bar what depends on timing and the cache."""
-    [started] = [event for event in events if isinstance(event, Started)]
-    choices = []
-    for index in range(len(started.prompt_tokens) * started.params.n):
-        own = [event for event in events if event is not started and event.index == index]
-        *others, end = own
-        assert isinstance(end, Finished)
-        assert end.speculation.steps + end.speculation.accepted == max(end.tokens, 1)
-        parts = []
-        for kind, same in groupby((e for e in others if not isinstance(e, Text) or e.text), type):
-            is_text, alike = kind in (Text, Thought, Arguments), list(same)
-            parts += [(kind, "".join(event.text for event in alike))] if is_text else alike
-        logprobs = [token for event in others if isinstance(event, Text) for token in event.logprobs]
-        choices.append((parts, logprobs, replace(end, cached_tokens=0, speculation=None, decode_seconds=0)))
-    return started, choices
+    """All that events say, however they were cut, bar what depends on timing, the cache and random ids."""
+    started, *pieces = events
+    choices = sorted(join_pieces(pieces), key=lambda piece: piece.index)
+    assert len(choices) == sum(params.n for params in started.params)
+    assert sum(piece.completion is not None for piece in pieces) == len(choices)
+    results = []
+    for piece in choices:
+        end = piece.completion
+        assert end.speculation.steps + end.speculation.accepted == max(len(end.token_ids), 1)
+        assert (piece.parts, piece.token_ids, repr(piece.logprobs)) == (
+            end.parts,
+            end.token_ids,
+            repr(end.logprobs),
+        )
+        parts = [replace(part, id="") if part in end.tool_calls else part for part in end.parts]
+        logprobs = [(repr(token), token.characters) for token in end.logprobs or ()]  # an echo opens with NaN
+        results.append(
+            replace(end, parts=parts, tool_calls=[], logprobs=logprobs, cached_tokens=0, speculation=None)
+        )
+    return replace(started, id=""), results

@@ -5,15 +5,13 @@ import pytest
 from longstride import SamplingParams
 from longstride.cluster import affinity
 from longstride.cluster.affinity import Affinity, marks_of
-from longstride.server.backend import Chat, Query, RawText
-from tests.server.harness import user
-
-SYSTEM = {"role": "system", "content": "Be kind. " * 500}
+from longstride.session.query import RawText
+from tests.support import queries
+from tests.support.queries import query
 
 
 def chat(*texts):
-    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-    return Chat([SYSTEM, *turns])
+    return queries.chat(*texts, system="Be kind. " * 500)
 
 
 def transcript(*texts):
@@ -25,7 +23,9 @@ def tokens(*texts):
 
 
 def choose(chooser, prompt, salt=None, **loads):
-    return chooser.choose(marks_of(Query([prompt], SamplingParams(), salt)), loads or {"a": 0, "b": 0})
+    return chooser.choose(
+        marks_of(query([prompt], SamplingParams(), cache_salt=salt)), loads or {"a": 0, "b": 0}
+    )
 
 
 @pytest.mark.parametrize("form", [chat, transcript, tokens])
@@ -55,8 +55,8 @@ def test_one_prompt_asked_many_times_follows_the_load():
 
 def test_questions_on_one_document_stay_together_while_that_costs_nothing():
     chooser, document = Affinity(), "Once upon a time. " * 100
-    assert [choose(chooser, Chat(user(document + question))) for question in "pqr"] == ["a"] * 3
-    assert choose(chooser, Chat(user(document + "s")), a=1, b=0) == "b"
+    assert [choose(chooser, queries.chat(document + question)) for question in "pqr"] == ["a"] * 3
+    assert choose(chooser, queries.chat(document + "s"), a=1, b=0) == "b"
 
 
 def test_nothing_is_held_under_another_salt():
@@ -82,4 +82,4 @@ def test_memory_is_bounded_and_keeps_what_is_in_use(monkeypatch):
         choose(chooser, chat("p"), a=0)
     assert len(chooser._memories["a"].marks) == 10
     assert [choose(chooser, chat(name, "x", "y"), a=1, b=0) for name in "p0"] == ["a", "b"]
-    assert len(marks_of(Query([RawText("\n" * (1 << 20))], SamplingParams()))) == affinity._MAX_MARKS
+    assert len(marks_of(query([RawText("\n" * (1 << 20))], SamplingParams()))) == affinity._MAX_MARKS

@@ -9,13 +9,15 @@ from longstride import SamplingParams
 from longstride.cluster import dispatch
 from longstride.engine.sequence import Sequence
 from longstride.protocols.chat import ChatBody
-from longstride.server.backend import CallBegun, Chat, Finished, Query, RawText, Text, Thought
-from longstride.server.local.mailbox import Mailbox
-from tests.cluster.fleets import Fleet, events_of, loaded, on_calls, run, told
+from longstride.session.delivery import EventQueue
+from longstride.session.events import Reasoning, Text
+from longstride.session.query import RawText
+from tests.cluster.fleets import Fleet, loaded, on_calls, told
 from tests.server import test_tool_formats, test_tools
 from tests.server.calls import thinking, tool
-from tests.server.harness import CHAT, body_for, user
+from tests.server.harness import CHAT, body_for
 from tests.support.models import chain, random_model, scripted_model
+from tests.support.queries import chat, events_of, query, run
 from tests.support.shared import shared_file
 from tests.support.tokens import CHATML
 
@@ -27,22 +29,22 @@ SCHEMA = {
     "additionalProperties": False,
 }
 QUERIES = {
-    "chat": Query([Chat(user("hi"))], SamplingParams(**LONG, logprobs=2), streamed=True),
-    "unstreamed": Query([Chat(user("hi"))], SamplingParams(**LONG)),
-    "penalties": Query(
+    "chat": query([chat("hi")], SamplingParams(**LONG, logprobs=2), streamed=True),
+    "unstreamed": query([chat("hi")], SamplingParams(**LONG)),
+    "penalties": query(
         [[1, 2]],
         SamplingParams(
             **LONG, temperature=0, repetition_penalty=1.3, frequency_penalty=1, presence_penalty=1
         ),
     ),
-    "choices that end apart": Query(
+    "choices that end apart": query(
         [RawText("a"), [7, 8]], SamplingParams(**LONG, n=3, min_tokens=2, stop_token_ids=range(40))
     ),
-    "echo": Query([RawText("é漢")], SamplingParams(**LONG, n=2, logprobs=1, prompt_logprobs=1), echo=True),
-    "scoring": Query([[1, 2], [3, 4]], SamplingParams(max_tokens=0, seed=1, prompt_logprobs=0), echo=True),
-    "schema": Query([Chat(user("hi"))], SamplingParams(max_tokens=60, seed=3, n=2, json_schema=SCHEMA)),
-    "regex": Query([[1]], SamplingParams(seed=3, regex="(ab|é){4}-[0-9]{3}")),
-    "to the context's end": Query([[9] * 500], SamplingParams(seed=3, ignore_eos=True)),
+    "echo": query([RawText("é漢")], SamplingParams(**LONG, n=2, logprobs=1, prompt_logprobs=1), echo=True),
+    "scoring": query([[1, 2], [3, 4]], SamplingParams(max_tokens=0, seed=1, prompt_logprobs=0), echo=True),
+    "schema": query([chat("hi")], SamplingParams(max_tokens=60, seed=3, n=2, json_schema=SCHEMA)),
+    "regex": query([[1]], SamplingParams(seed=3, regex="(ab|é){4}-[0-9]{3}")),
+    "to the context's end": query([[9] * 500], SamplingParams(seed=3, ignore_eos=True)),
 }
 CALLERS = test_tools.FAMILIES | {
     family.template: family.script for family in test_tool_formats.FAMILIES.values()
@@ -52,16 +54,16 @@ CALLERS = test_tools.FAMILIES | {
 @pytest.fixture(autouse=True)
 def _a_report_for_each_step(monkeypatch):
     """An engine's pieces would otherwise be joined, by timing."""
-    take = Mailbox.take
+    take = EventQueue.take
 
     async def take_one(self):
-        first, *self._letters = await take(self)
+        first, *self._events = await take(self)
         return [first]
 
-    class OneByOne(Mailbox):
+    class OneByOne(EventQueue):
         take = take_one
 
-    monkeypatch.setattr("longstride.server.local.backend.Mailbox", OneByOne)
+    monkeypatch.setattr("longstride.session.session.EventQueue", OneByOne)
     monkeypatch.setattr(dispatch, "_MAX_LOSSES", 10_000)
 
 
@@ -71,12 +73,12 @@ def replicas(tiny_folder):
         yield both
 
 
-def survives(replicas, query):
+def survives(replicas, asked):
     """The choices, which must be those of one engine left in peace."""
     fleet = Fleet(replicas, dies=lambda name, results: len(results) == 2)
-    events = run(events_of(fleet.backend().generate(query)))
-    assert told(events) == told(run(events_of(replicas[0].backend.generate(query))))
-    assert len(fleet.asked) == sum(e.speculation.steps for e in events if isinstance(e, Finished)) > 1
+    events = run(events_of(fleet.backend().generate(asked)))
+    assert told(events) == told(run(events_of(replicas[0].session.generate(asked))))
+    assert len(fleet.asked) == sum(piece.speculation.steps for piece in events[1:] if piece.completion) > 1
     return told(events)[1]
 
 
@@ -84,7 +86,7 @@ def survives(replicas, query):
 def test_a_sampled_answer(replicas, name):
     choices = survives(replicas, QUERIES[name])
     if name == "choices that end apart":
-        assert len({end.tokens for *_, end in choices}) > 2
+        assert len({len(end.token_ids) for end in choices}) > 2
 
 
 def test_held_back_text_and_accepted_guesses(tmp_path):
@@ -93,13 +95,13 @@ def test_held_back_text_and_accepted_guesses(tmp_path):
     )
     folder = scripted_model(tmp_path, table, generation={"do_sample": False})
     with loaded(folder, folder, weights="bf16", drafters="prediction,lookup", max_draft=2) as both:
-        [(parts, _, end)] = survives(both, Query([RawText("go:")], SamplingParams(seed=1, stop="END")))
-        assert (parts, end.stop_reason) == ([(Text, "x ENough é漢")], "END")
+        [end] = survives(both, query([RawText("go:")], SamplingParams(seed=1, stop="END")))
+        assert (end.parts, end.stop_reason) == ([Text("x ENough é漢")], "END")
         params = SamplingParams(seed=1, max_tokens=30, prediction="blue red " * 9)
-        query = Query([RawText("red ")], params)
-        events = run(events_of(Fleet(both, lambda _, results: len(results) == 4).backend().generate(query)))
-        assert told(events) == told(run(events_of(both[0].backend.generate(query))))
-        assert events[-1].accepted_prediction_tokens == 18
+        asked = query([RawText("red ")], params)
+        events = run(events_of(Fleet(both, lambda _, results: len(results) == 4).backend().generate(asked)))
+        assert told(events) == told(run(events_of(both[0].session.generate(asked))))
+        assert events[-1].completion.accepted_prediction_tokens == 18
 
 
 @pytest.mark.parametrize("template", CALLERS)
@@ -114,12 +116,12 @@ def test_reasoning_and_calls(tmp_path, template):
     )
     body = body_for(CHAT, "hi", 300, tools=[tool(CHAT)], frequency_penalty=2, seed=1, **thinking(CHAT))
     with loaded(folder, folder, weights="bf16", drafters="none") as both:
-        [(parts, _, end)] = survives(both, ChatBody.read(body).query())
-        assert (CallBegun(0, "weather") in parts, end.reason) == (True, "stop")
+        [end] = survives(both, ChatBody.read(body).query())
+        assert (end.parts[-1].name, end.finish_reason) == ("weather", "tool_calls")
         if "Qwen3-" in template:
-            assert parts[0] == (Thought, test_tools.THOUGHT)
-            [(parts, *_)] = survives(both, ChatBody.read(body | {"reasoning_budget": 1}).query())
-            assert parts[0] == (Thought, "Hmm, ")
+            assert end.parts[0] == Reasoning(test_tools.THOUGHT)
+            [end] = survives(both, ChatBody.read(body | {"reasoning_budget": 1}).query())
+            assert end.parts[0] == Reasoning("Hmm, ")
 
 
 def test_drawn_seeds_and_the_templates_clock_are_kept(tmp_path):
@@ -128,19 +130,19 @@ def test_drawn_seeds_and_the_templates_clock_are_kept(tmp_path):
     openings = []
 
     def dies(name, results):
-        openings.extend(result.opening for result in results[:1])
+        openings.extend(results[:1])
         return len(results) == 2
 
     with loaded(folder, folder, drafters="none") as both:
-        query = Query([Chat(user("hi"))] * 2, params)
-        _, choices = told(run(events_of(Fleet(both, dies).backend().generate(query))))
+        asked = query([chat("hi")] * 2, params)
+        _, choices = told(run(events_of(Fleet(both, dies).backend().generate(asked))))
         first = openings[0]
         assert datetime.strptime(bytes(first.prompts[0][:15]).decode(), "%H:%M:%S.%f")
         assert all(opening == first for opening in openings)
-        assert len(set(first.seeds)) == 2
-        for prompt, seed, (parts, *_) in zip(first.prompts, first.seeds, choices, strict=True):
-            alone = run(events_of(both[0].backend.generate(Query([prompt], replace(params, seed=seed)))))
-            assert told(alone)[1][0][0][0][1].strip() == parts[0][1].strip()
+        assert len({each.seed for each in first.params}) == 2
+        for prompt, end in zip(first.prompts, choices, strict=True):
+            alone = run(events_of(both[0].session.generate(query([prompt], replace(params, seed=end.seed)))))
+            assert told(alone)[1][0].token_ids == end.token_ids
 
 
 def test_the_next_replica_reads_the_answer_and_does_not_decode_it(tiny_folder, monkeypatch):
@@ -151,20 +153,20 @@ def test_the_next_replica_reads_the_answer_and_does_not_decode_it(tiny_folder, m
         return emit(self, *arguments)
 
     monkeypatch.setattr(Sequence, "emit", logged)
-    query = Query([[1] * 40], SamplingParams(**LONG))
+    asked = query([[1] * 40], SamplingParams(**LONG))
     with loaded(tiny_folder, tiny_folder, drafters="none") as (a, b):
-        run(events_of(a.backend.generate(replace(query, params=SamplingParams(max_tokens=1)))))
+        run(events_of(a.session.generate(replace(asked, params=[SamplingParams(max_tokens=1)]))))
         fleet = Fleet([a, b], on_calls(0, after=11))
-        end = run(events_of(fleet.backend().generate(query)))[-1]
-        on_b = [position for program, position in picked if program is b.backend._model.program]
+        end = run(events_of(fleet.backend().generate(asked)))[-1].completion
+        on_b = [position for program, position in picked if program is b.session.model.program]
     assert (fleet.asked, on_b) == (["a", "b"], list(range(50, 64)))
-    assert (end.tokens, end.cached_tokens) == (24, 39)
+    assert (len(end.token_ids), end.cached_tokens) == (24, 39)
 
 
 @pytest.mark.parametrize("after", [0, 1])
 def test_losses_before_any_new_token(replicas, after):
-    query, first = QUERIES["echo"], on_calls(0, after=5)
+    asked, first = QUERIES["echo"], on_calls(0, after=5)
     later = on_calls(1, after=after)
     fleet = Fleet(replicas, lambda *report: first(*report) | later(*report))
-    events = run(events_of(fleet.backend().generate(query)))
-    assert (len(fleet.asked), told(events)) == (3, told(run(events_of(replicas[0].backend.generate(query)))))
+    events = run(events_of(fleet.backend().generate(asked)))
+    assert (len(fleet.asked), told(events)) == (3, told(run(events_of(replicas[0].session.generate(asked)))))

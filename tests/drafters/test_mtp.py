@@ -237,7 +237,7 @@ def test_the_head_is_right_straight_after_a_long_copy(model, headless):
     head = WatchedMtp(model)
     sequence = Rig(model, LookupOnce(), head, draft_nodes=20).run(prompt, params)
     assert sequence.answer == plain(headless, prompt, params)
-    guessers = [[source.drafter for source in piece._sources] for piece in sequence.events]
+    guessers = [[source.drafter for source in piece.sources] for piece in sequence.events]
     assert guessers[1].count("lookup") > 15
     assert guessers[2][:DEPTH] == ["mtp"] * DEPTH
     assert_as_if_fresh(model, head.scored)

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from longstride import RequestError, SamplingParams
+from longstride.session.prompt import make_request
 from longstride.speculation.drafters.prediction import Alignment, PredictionDrafter, count_accepted
 from tests.support.engine import Rig, load
 from tests.support.models import chain, scripted_model
@@ -115,5 +116,5 @@ def test_a_request_reports_the_same_counts_with_or_without_speculation(
 )
 def test_a_bad_prediction_is_refused_by_name(model, prediction):
     with pytest.raises(RequestError, match="prediction") as caught:
-        model.request([1], SamplingParams(prediction=prediction))
+        make_request(model, [1], SamplingParams(prediction=prediction))
     assert caught.value.param == "prediction"

@@ -60,6 +60,6 @@ def test_a_batch_gets_the_same_answers_from_a_cache_with_one_state(tmp_path):
     params = SamplingParams(max_tokens=12, seed=0, n=2, logprobs=0)
     for memory, states in (("100KB", 1), (None, 96)):
         with LLM(folder, threads=1, cache_memory=memory) as llm:
-            assert llm._engine.model.program.states == states
+            assert llm._session.model.program.states == states
             results.append([done.logprobs for done in llm.complete(["one", "two", "three"], params)])
     assert results[0] == results[1]

@@ -7,6 +7,7 @@ import pytest
 
 from longstride import LLM, RequestError, SamplingParams
 from longstride.sampling.grammar import GrammarCompiler, GrammarSource, compiler
+from longstride.session.prompt import make_request
 from tests.support.grammars import CONSTRAINTS
 from tests.support.models import VOCABULARY
 from tests.support.tokens import EOS
@@ -23,7 +24,7 @@ def word(text):
 
 def test_one_schema_given_two_ways_is_one_grammar(model):
     first, second, other = (
-        model.request([1], SamplingParams(**CONSTRAINTS[kind][0])).grammar
+        make_request(model, [1], SamplingParams(**CONSTRAINTS[kind][0])).grammar
         for kind in ("schema", "schema as text", "regex")
     )
     assert first is second is not other

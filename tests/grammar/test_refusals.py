@@ -4,6 +4,7 @@ import pytest
 
 from longstride import RequestError, SamplingParams
 from longstride.sampling.grammar import compiler
+from longstride.session.prompt import make_request
 from tests.support.engine import plain
 from tests.support.grammars import record
 
@@ -69,7 +70,7 @@ REFUSED = {
 def test_a_refusal_is_one_line_that_names_the_cause(model, case):
     param, value, cause = REFUSED[case]
     with pytest.raises(RequestError, match=cause) as caught:
-        model.request([1], SamplingParams(**{param: value}))
+        make_request(model, [1], SamplingParams(**{param: value}))
     assert caught.value.param == param
     assert len(str(caught.value)) < 500 and "\n" not in str(caught.value)
 
@@ -78,5 +79,5 @@ def test_a_schema_that_would_take_hours_to_compile_is_cut_off(model, monkeypatch
     monkeypatch.setattr(compiler, "_TRIAL_SECONDS", 1)
     forks = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]
     with pytest.raises(RequestError, match=r"too complex|too large"):
-        model.request([1], SamplingParams(json_schema={"type": "object", "allOf": forks}))
+        make_request(model, [1], SamplingParams(json_schema={"type": "object", "allOf": forks}))
     assert plain(model, "hi", choice=["still here"]).text == "still here"

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import schemas as benchmark
 from longstride import LLM, SamplingParams
+from longstride.session.prompt import make_request
 from longstride.text.workarounds.endless import is_endless_schema
 from tests.support.engine import plain
 from tests.support.grammars import record, valid_under
@@ -65,7 +66,7 @@ OPEN = {"type": "object", "properties": {"n": NULL}}
     ],
 )
 def test_an_escape_cannot_get_a_key_past_its_schema(model, schema, text, allowed):
-    matcher = model.request([1], SamplingParams(json_schema=schema)).grammar.matcher.deep_copy()
+    matcher = make_request(model, [1], SamplingParams(json_schema=schema)).grammar.matcher.deep_copy()
     assert (matcher.try_consume_tokens(list(text.encode())) == len(text)) == allowed
 
 

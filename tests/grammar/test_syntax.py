@@ -5,6 +5,7 @@ import random
 import pytest
 
 from longstride import SamplingParams
+from longstride.session.prompt import make_request
 from longstride.text.workarounds.endless import is_endless
 
 CALCULATOR = """\
@@ -32,7 +33,7 @@ ws ::= | " "
 
 
 def matches(model, grammar, text):
-    matcher = model.request([1], SamplingParams(grammar=grammar)).grammar.matcher.deep_copy()
+    matcher = make_request(model, [1], SamplingParams(grammar=grammar)).grammar.matcher.deep_copy()
     tokens = list(text.encode())
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 

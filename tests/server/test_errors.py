@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from longstride.server import limits
+from longstride.protocols import limits
 from tests.server.harness import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, Server, body_for, user
 from tests.support.models import random_model
 

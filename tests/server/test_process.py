@@ -29,9 +29,9 @@ from tests.server.harness import (
 
 # Loading is held until standard input has a line.
 HELD = """
-from longstride.server.local import backend
-load = backend.load_model
-backend.load_model = lambda *arguments: (input(), load(*arguments))[1]
+from longstride.session import session
+load = session.load_model
+session.load_model = lambda *arguments, **options: (input(), load(*arguments, **options))[1]
 """
 
 

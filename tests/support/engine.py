@@ -9,11 +9,14 @@ import pytest
 from longstride import SamplingParams
 from longstride.cache import PAGE_SLOTS, PagePool, StatePool, pages_for
 from longstride.engine.scheduler import Limits
-from longstride.engine.sequence import Failure, Sequence
+from longstride.engine.sequence import Sequence
 from longstride.engine.step import Engine
 from longstride.graph import Span
 from longstride.loading.load import load_model
 from longstride.loading.options import EngineOptions
+from longstride.session.answer import AnswerParser
+from longstride.session.events import Failure
+from longstride.session.prompt import make_request
 from longstride.speculation.costs import StepCosts
 from longstride.speculation.planner import Plan, Planner
 from longstride.speculation.speculator import Speculator
@@ -75,15 +78,8 @@ class Recorded(Sequence):
     def __init__(self, model, request, sample, truth):
         self.truth, self.events, self.logits = truth, [], []
         self._rows = model.program.logits.array()
-        super().__init__(
-            request,
-            model.program,
-            model.tokenizer,
-            self.events.append,
-            sample=sample,
-            index=0,
-            streaming=True,
-        )
+        parser = AnswerParser(model, request, self.events.append)
+        super().__init__(request, model.program, sample, parser.constraint, parser)
 
     def score_prompt(self, row):
         self.logits.append(self._rows[row].tobytes())
@@ -132,7 +128,7 @@ class Rig:
     def add(self, prompt, params=None, *, sample=0, salt=None, truth=(), **settings):
         tokens = self.model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         params = params or SamplingParams(**{"seed": 0} | settings)
-        request = self.model.request(tokens, params, cache_salt=salt)
+        request = make_request(self.model, tokens, params, cache_salt=salt)
         sequence = Recorded(self.model, request, sample, list(truth))
         self.engine.add(sequence)
         return sequence

@@ -6,6 +6,7 @@ import re
 import jsonschema
 
 from longstride import SamplingParams
+from longstride.session.prompt import make_request
 from longstride.speculation.drafters.protocol import Drafter
 from longstride.speculation.tree import ROOT, Odds
 from tests.support.engine import Recorded
@@ -70,7 +71,7 @@ CONSTRAINTS = {
 def ask(rig, prompt, *, truth=(), **settings):
     """Runs a prompt as a chat's, so that the answer may hold reasoning."""
     params = SamplingParams(**{"seed": 0, "temperature": 0, "max_tokens": 60} | settings)
-    request = rig.model.request(rig.model.tokenizer.encode(prompt), params, starts_text=True)
+    request = make_request(rig.model, rig.model.tokenizer.encode(prompt), params, starts_text=True)
     sequence = Recorded(rig.model, request, 0, list(truth))
     rig.engine.add(sequence)
     rig.finish()

@@ -5,8 +5,8 @@ import math
 
 import torch
 
-from longstride.cases import read_cases
 from longstride.loading.options import EngineOptions
+from longstride.protocols.cases import read_cases
 from longstride.training.job import Job, run
 from tests.support.trained_heads import one_thread
 

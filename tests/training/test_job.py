@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from longstride import LLM
-from longstride.cases import read_case
 from longstride.errors import LongstrideError, ModelError, OptionError, RequestError
 from longstride.loading.recording import open_target
+from longstride.protocols.cases import read_case
 from longstride.training.folder import HeadFolder
 from longstride.training.prompts import Prompts
 from longstride.training.samples import CANDIDATES, Sample, SampleStore

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
-from longstride.server.limits import BODY_BYTES
+from longstride.protocols.limits import BODY_BYTES
 
 MAX_CHARACTERS = BODY_BYTES
 TOO_LONG = f"It is over the limit of {MAX_CHARACTERS:,} characters."

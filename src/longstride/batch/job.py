@@ -4,7 +4,7 @@ import asyncio
 import gc
 import time
 from collections.abc import Iterator
-from contextlib import aclosing, closing
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,11 +21,11 @@ from longstride.engine.scheduler import Limits
 from longstride.errors import OptionError, RequestError
 from longstride.loading.options import EngineOptions
 from longstride.models import read_architecture
+from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.sampling import SamplingParams
-from longstride.server.backend import Query
-from longstride.server.errors import ApiError
-from longstride.server.local import LocalBackend
+from longstride.session.query import Query
+from longstride.session.session import Session
 
 # A second batch waits behind the one that runs, so that a place is filled in the step after it is freed.
 _WINDOW = 2 * Limits().sequences
@@ -83,21 +83,21 @@ def run(job: Job, observer: Observer) -> Tally:
         observer.surveyed(survey, output.tally)
         output.repair()
         if output.tally.done < survey.total:
-            with closing(_load(job, identity.get("context"))) as backend:
-                if survey.has_prompts and not (job.raw or backend.has_chat_template):
+            with closing(_load(job, identity.get("context"))) as session:
+                if survey.has_prompts and not (job.raw or session.has_chat_template):
                     raise OptionError("This model has no chat template. Add --raw to continue the prompts.")
                 gc.freeze()  # or each full collection would walk the libraries' objects, holding the GIL
-                identity["context"] = backend.context
-                asyncio.run(_Feeder(backend, source, output, identity, flags, job.raw).run(observer))
+                identity["context"] = session.context
+                asyncio.run(_Feeder(session, source, output, identity, flags, job.raw).run(observer))
         output.check_place()
         output.finish()
         return output.tally
 
 
-def _load(job: Job, context: int | None) -> LocalBackend:
+def _load(job: Job, context: int | None) -> Session:
     """Loads the model with the job's first context, since the default varies and it ends long answers."""
     try:
-        return LocalBackend(job.model, replace(job.engine, context=context))
+        return Session(job.model, replace(job.engine, context=context))
     except OptionError as error:
         if context == job.engine.context:
             raise
@@ -137,7 +137,7 @@ def _identify(job: Job, flags: dict[str, Any], source: Source, output: Output) -
 
 @dataclass(frozen=True)
 class _Feeder:
-    backend: LocalBackend
+    session: Session
     source: Source
     output: Output
     identity: Identity
@@ -146,7 +146,7 @@ class _Feeder:
 
     async def run(self, observer: Observer) -> None:
         """Answers what is left. Only this task writes, so no interruption is recorded as a line's failure."""
-        await self._check_constraint()
+        self._check_constraint()
         observer.started()
         running: dict[asyncio.Future[Json], int] = {}  # with the places that each takes
         try:
@@ -172,21 +172,17 @@ class _Feeder:
                 self.output.append(record := future.result())
                 if record["error"]:
                     observer.failed(record["line"], record["error"]["message"])
-            observer.advanced((await self.backend.stats()).generated_tokens)
+            observer.advanced((await self.session.stats()).generated_tokens)
             if time.monotonic() > synced + _SYNC_SECONDS:
                 self.output.check_place()
                 self.output.sync()
                 synced = time.monotonic()
 
-    async def _check_constraint(self) -> None:
+    def _check_constraint(self) -> None:
         """Refuses a constraint flag that cannot be enforced: once, and not for each line."""
         params = replace(SamplingParams(**self.flags), max_tokens=0)
         if params.constrained:
-            try:
-                async with aclosing(self.backend.generate(Query([[0]], params))) as batches:
-                    await anext(batches)
-            except ApiError as error:
-                raise RequestError(str(error), error.param) from None
+            self.session.start(Query([[0]], [params]))
 
     def _pending(self) -> Iterator[tuple[int, Item]]:
         return ((index, item) for index, item in enumerate(self.source.items()) if index not in self.output)
@@ -204,7 +200,7 @@ class _Feeder:
 
     async def _answer(self, place: records.Place, call: Call) -> Json:
         try:
-            return records.answered(place, self.identity, await call.reply(self.backend))
+            return records.answered(place, self.identity, await call.reply(self.session))
         except ApiError as error:
             return records.refused(place, self.identity, error)
 

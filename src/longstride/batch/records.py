@@ -4,10 +4,9 @@ import json
 from dataclasses import dataclass
 
 from longstride.batch.identity import Identity
-from longstride.protocols.errors import openai_error
+from longstride.protocols.errors import ApiError, openai_error
 from longstride.protocols.fields import Json
 from longstride.protocols.reply import new_id
-from longstride.server.errors import ApiError
 
 VERSION = 1
 VERSION_KEY = "longstride_batch"

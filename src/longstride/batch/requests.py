@@ -3,23 +3,25 @@
 import hashlib
 import json
 import reprlib
-from contextlib import aclosing, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from longstride.batch.items import Item
 from longstride.batch.template import Template, find_field
 from longstride.errors import GenerationError, LongstrideError, RequestError
+from longstride.protocols.body import parse_json
 from longstride.protocols.chat import ChatBody
 from longstride.protocols.completions import CompletionBody
+from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.protocols.generation import GenerationBody
 from longstride.protocols.responses import ResponsesBody
 from longstride.sampling import SamplingParams
 from longstride.sampling.params import CONSTRAINTS
-from longstride.server.backend import Backend, Query, Started
-from longstride.server.body import parse_json
-from longstride.server.errors import ApiError
+from longstride.session.query import Query
+from longstride.session.session import Session
 
 _ROUTES: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": ChatBody,
@@ -94,52 +96,43 @@ class Call:
     """One request's way through the server's protocol code. Both steps raise what the server would send."""
 
     def __init__(self, request: Request, flags: dict[str, Any], index: int) -> None:
-        self._route = request.route
-        self._body: GenerationBody | None = None
-        try:
-            self._body = body = request.route.read(parse_json(bytearray(json.dumps(request.data).encode())))
-            query = body.query()
-            params = _with_flags(request, body, query, {"seed": default_seed(index)} | flags)
-            self.query = replace(query, params=params, streamed=False)
-        except Exception as error:
-            raise self._as_sent(error) from None
+        with _as_sent():
+            self._body = body = request.route.read(parse_json(json.dumps(request.data).encode()))
+            with body.blaming():
+                query = body.query()
+                params = _with_flags(request, body, query, {"seed": default_seed(index)} | flags)
+            self.query = replace(query, params=[params] * len(query.prompts), streamed=False)
 
-    async def reply(self, backend: Backend) -> Json:
-        assert self._body is not None
-        try:
-            async with aclosing(backend.generate(self.query)) as batches:
-                [started] = await anext(batches)
-                assert isinstance(started, Started)
-                reply = self._body.reply(backend.name, started)
-                async for events in batches:
-                    for event in events:
-                        reply.record(event)
+    async def reply(self, session: Session) -> Json:
+        with _as_sent(), self._body.blaming():
+            async with session.generate(self.query) as (started, batches):
+                reply = self._body.reply(session.name, started)
+                await reply.collect(batches)
             return reply.whole()
-        except Exception as error:
-            raise self._as_sent(error) from None
 
-    def _as_sent(self, cause: Exception) -> LongstrideError:
+
+@contextmanager
+def _as_sent() -> Iterator[None]:
+    try:
+        yield
+    except Exception as cause:
         if isinstance(cause, MemoryError) or isinstance(cause.__cause__, MemoryError):
             # No fault of the line's, so it gets no record, and is answered when the job resumes.
-            return LongstrideError(
+            raise LongstrideError(
                 "The machine ran out of memory. Free some or lower --cache-memory, and the job can resume."
-            )
-        if isinstance(cause, GenerationError):  # its record tells of it, where the server would log it
-            return ApiError(str(cause), 500)
-        if self._body and isinstance(cause, ApiError | RequestError):
-            cause = self._body.respelled(cause)
-        error = ApiError.wrapping(cause)
-        error.param = error.param and self._route.spelling.get(error.param, error.param)
-        return error
+            ) from None
+        if type(cause) is GenerationError:  # its record tells of it, where the server would log it
+            raise ApiError(str(cause), 500) from None
+        raise ApiError.wrapping(cause) from None
 
 
 def _with_flags(
     request: Request, body: GenerationBody, query: Query, flags: dict[str, Any]
 ) -> SamplingParams:
     """Fills in from the flags what a request leaves out. One with a format or tools takes no constraint."""
-    params, given = query.params, body.model_fields_set
+    params, given = query.params[0], body.model_fields_set
     values = {name: value for name, value in flags.items() if getattr(params, name) is None}
-    if params.constrained or query.tool_use or _names_a_format(body):
+    if params.constrained or query.uses_tools or _names_a_format(body):
         values = {name: value for name, value in values.items() if name not in CONSTRAINTS}
     if request.route is CompletionBody and "max_tokens" not in given:  # the route's own default is 16
         values["max_tokens"] = flags.get("max_tokens", None if request.from_prompt else params.max_tokens)

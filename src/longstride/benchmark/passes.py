@@ -17,6 +17,7 @@ from longstride.engine.step import Engine
 from longstride.errors import OptionError
 from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
+from longstride.session.prompt import make_request
 from longstride.speculation.draft import Draft
 from longstride.speculation.drafters.mtp import MtpDrafter
 from longstride.speculation.drafters.protocol import StepBudget
@@ -106,7 +107,7 @@ def _start_plain(engine: Engine, model: Model, prompt: list[int], salt: str) -> 
         ignore_eos=True,
         speculate=False,
     )
-    return driver.start(engine, model, model.request(prompt, params, cache_salt=salt))
+    return driver.start(engine, model, make_request(model, prompt, params, cache_salt=salt))
 
 
 def _time_pass(engine: Engine, prompt: list[int], table: PageTable, rows: int) -> tuple[float, ...]:

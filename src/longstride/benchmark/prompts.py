@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from longstride.cases import Case, read_case
+from longstride.protocols.cases import Case, read_case
 
 _FUNCTION = '''def mean_by_key(rows, key, field):
     """The mean of `field` for each value of `key`."""
@@ -31,7 +31,7 @@ _BUILT_IN: list[dict[str, Any]] = [
     {"prompt": f"Rename this function to group_means, and show all of it.\n\n```python\n{_FUNCTION}```"},
     {
         "prompt": "Give this booking as JSON: three nights for Room Service Ltd, with breakfast.",
-        "response_format": {"json_schema": {"schema": _BOOKING}},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": _BOOKING}},
     },
 ]
 

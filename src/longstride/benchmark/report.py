@@ -9,10 +9,10 @@ from longstride import machine
 from longstride.benchmark.drafters import DrafterGain, measure_drafters
 from longstride.benchmark.passes import Speeds, measure_speeds
 from longstride.benchmark.prompts import built_in_cases
-from longstride.cases import Case
 from longstride.errors import RequestError
 from longstride.loading.load import load_model, make_engine
 from longstride.loading.options import EngineOptions
+from longstride.protocols.cases import Case
 
 
 @dataclass(frozen=True)

@@ -55,13 +55,13 @@ class Answer:
         )
 
     def _add(self, piece: "Piece") -> None:
-        self._guessed_by.update(source.drafter for source in piece._sources)
+        self._guessed_by.update(source.drafter for source in piece.sources)
         self.text += piece.text
         self.reasoning += piece.reasoning
         whole = [(piece.text, piece.reasoning, None)]
         parts = [
             (text, reasoning, drafter_style(drafter) if drafter else "")
-            for text, reasoning, drafter in (piece._sources if self._show_drafts else whole)
+            for text, reasoning, drafter in (piece.sources if self._show_drafts else whole)
         ]
         if piece.reasoning and sys.stderr.isatty():
             if not self._thinking:

@@ -28,8 +28,8 @@ def bench(
 ) -> None:
     """Measure prefill, decode, the memory-read limit, and the speed-up from each drafter."""
     from longstride.benchmark.report import measure
-    from longstride.cases import read_cases
     from longstride.loading.options import EngineOptions
+    from longstride.protocols.cases import read_cases
 
     engine_options = EngineOptions(**engine)
     cases = read_cases(read_text(prompts), str(prompts)) if prompts else None

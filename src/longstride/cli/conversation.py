@@ -29,17 +29,16 @@ class Conversation:
         self._llm, self._params, self._show_drafts = llm, params, show_drafts
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._exchanges: list[tuple[dict[str, str], dict[str, str]]] = []
-        self._model = model = llm._engine.model
-        if not model.tokenizer.has_chat_template:
+        if not llm.has_chat_template:
             raise ModelError(
-                f"{model.name} has no chat template. Use its instruct version, "
+                f"{llm.name} has no chat template. Use its instruct version, "
                 "or continue a text with `longstride run --raw`."
             )
         self._request("Hi").close()  # which is checked, and never started
 
     def converse(self, editor: "Editor") -> None:
         """Answers typed messages until the person leaves. A failed turn does not end the chat."""
-        note(f"{self._model.name}, with a context of {self._llm.context} tokens.", DIM)
+        note(f"{self._llm.name}, with a context of {self._llm.context} tokens.", DIM)
         note("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the rest.", DIM)
         editor.introduce()
         while True:

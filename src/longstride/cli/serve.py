@@ -47,8 +47,8 @@ def serve(
     from longstride.cluster.loading import replicas_loader
     from longstride.loading.options import EngineOptions
     from longstride.server import process
-    from longstride.server.local import LocalBackend
     from longstride.server.settings import Settings
+    from longstride.session.session import Session
 
     engine_options = EngineOptions(**engine)
     settings = Settings(
@@ -64,7 +64,7 @@ def serve(
         raise OptionError("--ray-address needs --replicas.")
     try:
         if replicas is None:
-            process.serve(model, settings, lambda _: closing(LocalBackend(model, engine_options)))
+            process.serve(model, settings, lambda _: closing(Session(model, engine_options)))
         else:
             process.serve(model, settings, replicas_loader(model, engine_options, replicas, ray_address))
     except KeyboardInterrupt:  # it has shut down in order, which a supervisor learns from an exit code

@@ -33,10 +33,10 @@ def train_head(
 ) -> None:
     """Train a head that guesses a model's next tokens, for --draft. If stopped, the same command resumes."""
     began = time.monotonic()
-    from longstride.cases import read_cases
     from longstride.cli.training_progress import TrainingProgress
     from longstride.loading.options import EngineOptions
     from longstride.machine import parse_size
+    from longstride.protocols.cases import read_cases
     from longstride.training.job import Job, run
 
     job = Job(

@@ -13,7 +13,8 @@ from itertools import accumulate, count, islice, takewhile
 
 from longstride.cache import PAGE_SLOTS
 from longstride.engine.scheduler import Limits
-from longstride.server.backend import Chat, Prompt, Query, RawText
+from longstride.session.history import template_messages
+from longstride.session.query import Chat, Prompt, Query, RawText
 
 _MAX_MARKS = 4096  # of one prompt
 _REMEMBERED_MARKS = 1 << 16  # for each replica: millions of tokens, in about 7 MB
@@ -33,8 +34,8 @@ def marks_of(query: Query) -> list[int]:
 def _pieces(prompt: Prompt) -> Iterator[Hashable]:
     """Splits a prompt for hashing. Many chats share the first piece, so it gets no mark to draw them by."""
     if isinstance(prompt, Chat):
-        system = list(takewhile(lambda message: message["role"] == "system", prompt.messages))
-        yield repr((system, prompt.tools, prompt.template_kwargs))
+        system = list(takewhile(lambda message: message.role in ("system", "developer"), prompt.messages))
+        yield repr((template_messages(system), prompt.tools, prompt.template_kwargs))
         for message in prompt.messages[len(system) :]:
             text = repr(message)
             yield from (text[start : start + 256] for start in range(0, len(text), 256))

@@ -1,21 +1,22 @@
 """The backend that puts replicas behind the server's interface."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from longstride.cluster.affinity import marks_of
 from longstride.cluster.dispatch import Dispatcher
-from longstride.cluster.jobs import Generation, Job
+from longstride.cluster.jobs import GenerationJob, Job
 from longstride.cluster.roster import Roster
-from longstride.server.backend import Event, Prompt, Query, Stats, Text
-from longstride.server.errors import ApiError
-from longstride.server.local.mailbox import Mailbox
-from longstride.server.local.progress import Progress
-from longstride.server.workers import Workers, size_of
+from longstride.protocols.errors import ApiError
+from longstride.session.backend import Generation, Stats
+from longstride.session.delivery import EventQueue
+from longstride.session.events import Piece, join_pieces
+from longstride.session.query import Prompt, Query
+from longstride.session.workers import Workers, size_of
 
 
 class ClusterBackend:
@@ -28,18 +29,16 @@ class ClusterBackend:
         self._roster = roster
         self._dispatcher = Dispatcher(roster)
         self._workers = Workers()
-        self._relays: dict[asyncio.Task[None], Mailbox[Any]] = {}
+        self._relays: dict[asyncio.Task[None], EventQueue[Any]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
 
-    async def generate(self, query: Query) -> AsyncGenerator[list[Event], None]:
+    @asynccontextmanager
+    async def generate(self, query: Query) -> AsyncIterator[Generation]:
         marks = await self._workers.run(partial(marks_of, query), size_of(query.prompts[0]))
-        async with aclosing(self._batches(Generation(query, marks))) as batches:
-            async for batch in batches:
-                if batch[0].opening:
-                    yield batch.pop(0).events
-                if batch:
-                    yield [event for progress in batch for event in progress.events]
+        async with aclosing(self._batches(GenerationJob(query, marks))) as batches:
+            started, *early = await anext(batches)
+            yield started, _joined(early, batches)
 
     def check_health(self) -> None:
         if not self._roster.usable():
@@ -71,16 +70,16 @@ class ClusterBackend:
         """Yields the job's results in batches: all that have come since it was last asked.
 
         Ray would buffer a stream without limit. So a relay reads it as it comes, and cancels the call once
-        the mailbox is full. When the reader is back, the job goes on as it would after a replica's loss.
+        the queue is full. When the reader is back, the job goes on as it would after a replica's loss.
         """
         self._loop = asyncio.get_running_loop()
-        mailbox: Mailbox[Any] = Mailbox(_weight)
-        relay = self._start_relay(job, mailbox)
+        queue: EventQueue[Any] = EventQueue()
+        relay = self._start_relay(job, queue)
         try:
             while True:
-                if mailbox.full and job.unfinished:
-                    relay = self._start_relay(job, mailbox)
-                results = await mailbox.take()
+                if queue.full and job.unfinished:
+                    relay = self._start_relay(job, queue)
+                results = await queue.take()
                 is_last = not job.unfinished
                 failures = [result for result in results if isinstance(result, Exception)]
                 if news := [result for result in results if not isinstance(result, Exception)]:
@@ -93,35 +92,36 @@ class ClusterBackend:
             if job.unfinished:  # otherwise the call is about to end by itself
                 relay.cancel()
 
-    def _start_relay(self, job: Job, mailbox: Mailbox[Any]) -> asyncio.Task[None]:
+    def _start_relay(self, job: Job, queue: EventQueue[Any]) -> asyncio.Task[None]:
         if self._closed:
             raise _shutting_down()
-        relay = asyncio.create_task(self._relay(job, mailbox))
-        self._relays[relay] = mailbox
+        relay = asyncio.create_task(self._relay(job, queue))
+        self._relays[relay] = queue
         relay.add_done_callback(self._relays.pop)
         return relay
 
-    async def _relay(self, job: Job, mailbox: Mailbox[Any]) -> None:
+    async def _relay(self, job: Job, queue: EventQueue[Any]) -> None:
         try:
             async with aclosing(self._dispatcher.run(job)) as results:
                 async for result in results:
-                    mailbox.put(result)
-                    if mailbox.full:
+                    for event in job.events(result):
+                        queue.put(event)
+                    if queue.full:
                         return
         except Exception as error:
-            mailbox.put(error)
+            queue.put(error)
 
     def _fail_all(self) -> None:
-        for relay, mailbox in self._relays.items():
+        for relay, queue in self._relays.items():
             relay.cancel()
-            mailbox.put(_shutting_down())
+            queue.put(_shutting_down())
 
 
-def _weight(result: object) -> int:
-    if not isinstance(result, Progress):
-        return 0
-    scored = [token for event in result.events if isinstance(event, Text) for token in event.logprobs]
-    return sum(len(place.tokens) for place in result.places.values()) + sum(1 + len(t.top) for t in scored)
+async def _joined(early: list[Piece], later: AsyncIterator[list[Piece]]) -> AsyncIterator[list[Piece]]:
+    if early:
+        yield join_pieces(early)
+    async for pieces in later:
+        yield join_pieces(pieces)
 
 
 def _shutting_down() -> ApiError:

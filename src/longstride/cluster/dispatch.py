@@ -10,7 +10,7 @@ from longstride.cluster.affinity import Affinity
 from longstride.cluster.fleet import ReplicaLostError, ReplicaUnreachedError
 from longstride.cluster.jobs import Job
 from longstride.cluster.roster import Roster
-from longstride.server.errors import ApiError
+from longstride.protocols.errors import ApiError
 
 _log = logging.getLogger("longstride")
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from longstride.errors import LongstrideError
 from longstride.identity import Numerics
 from longstride.loading.options import EngineOptions
-from longstride.server.backend import Stats
+from longstride.session.backend import Stats
 
 # A machine that loses power closes no connection, and Ray takes about a minute to give it up.
 HEARTBEAT = b""

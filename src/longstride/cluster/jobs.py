@@ -1,10 +1,10 @@
 """What the front asks of a replica, and keeps so that it can ask another."""
 
-from dataclasses import replace
 from typing import Any
 
-from longstride.server.backend import Finished, Query
-from longstride.server.local.progress import Bookmark, Progress
+from longstride.session.backend import ResumeState
+from longstride.session.events import Piece, Started
+from longstride.session.query import Query
 
 
 class Job:
@@ -25,30 +25,29 @@ class Job:
         self.unfinished = 0
         return True
 
+    def events(self, result: Any) -> list[Any]:
+        return [result]
 
-class Generation(Job):
+
+class GenerationJob(Job):
     def __init__(self, query: Query, marks: list[int]) -> None:
-        super().__init__("follow", query, marks)
+        super().__init__("generate", query, marks)
         self.unfinished = query.choices
-        self._bookmark: Bookmark | None = None
+        self._resume: ResumeState | None = None
 
     def call(self) -> tuple[Any, ...]:
-        return *super().call(), self._bookmark
+        return *super().call(), self._resume
 
-    def record(self, result: Progress) -> bool:
-        if result.opening:  # every replica opens, but the client hears only the first
-            is_first = self._bookmark is None
-            self._bookmark = self._bookmark or Bookmark(result.opening)
+    def record(self, result: Started | list[Piece]) -> bool:
+        if isinstance(result, Started):  # every replica starts, but the client hears only the first
+            is_first = self._resume is None
+            self._resume = self._resume or ResumeState(result)
             return is_first
-        assert self._bookmark is not None
-        places = self._bookmark.places
-        for index, place in result.places.items():
-            tokens = places[index].tokens if index in places else []
-            tokens += place.tokens
-            places[index] = replace(place, tokens=tokens)
-        for event in result.events:
-            if isinstance(event, Finished):
-                places.pop(event.index, None)
-                self._bookmark.finished.add(event.index)
-                self.unfinished -= 1
+        assert self._resume is not None
+        for piece in result:
+            self._resume.record(piece)
+            self.unfinished -= piece.completion is not None
         return True
+
+    def events(self, result: Started | list[Piece]) -> list[Any]:
+        return [result] if isinstance(result, Started) else result

@@ -13,7 +13,7 @@ from longstride import machine
 from longstride.errors import OptionError
 from longstride.loading.options import EngineOptions
 from longstride.loading.recording import record_model
-from longstride.server.backend import Backend
+from longstride.session.backend import Backend
 
 _MAX_REPLICAS = 1024
 

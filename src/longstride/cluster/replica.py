@@ -14,18 +14,18 @@ from longstride.cluster.fleet import Description, ReplicaUnreachedError, Report,
 from longstride.errors import OptionError, RequestError
 from longstride.identity import Numerics, model_digest
 from longstride.loading.options import EngineOptions
-from longstride.server.errors import ApiError
-from longstride.server.local import LocalBackend
+from longstride.protocols.errors import ApiError
+from longstride.session.session import Session
 
 
 class Replica:
     def __init__(self, name: str, model: str, options: EngineOptions) -> None:
         self.name = name
-        self.backend = backend = LocalBackend(model, options)
-        if backend.is_context_cut:  # where a long answer ends would depend on the machine
-            backend.close()
+        self.session = session = Session(model, options)
+        if session.model.context_advice:  # where a long answer ends would depend on the machine
+            session.close()
             raise OptionError(
-                f"This machine's memory holds a context of {backend.context} tokens, less than the model's. "
+                f"This machine's memory holds a context of {session.context} tokens, less than the model's. "
                 "Replicas must all have the same: set it with --context."
             )
         with closing(open_checkpoint(model, progress=False)) as checkpoint:
@@ -34,8 +34,8 @@ class Replica:
             order_of(model, options),
             numerics,
             version("longstride"),
-            backend.context,
-            backend.has_chat_template,
+            session.context,
+            session.has_chat_template,
         )
         self._serials = count()
 
@@ -51,7 +51,7 @@ class Replica:
 
     async def _work(self, addressee: str, request: bytes, outbox: asyncio.Queue[bytes | None]) -> None:
         async def report(result: object) -> None:
-            await outbox.put(pickle.dumps(Report(result, await self.backend.stats(), next(self._serials))))
+            await outbox.put(pickle.dumps(Report(result, await self.session.stats(), next(self._serials))))
 
         try:
             if addressee != self.name:
@@ -67,14 +67,15 @@ class Replica:
 
     async def _results(self, method: str, *arguments: Any) -> AsyncGenerator[object, None]:
         match method:
-            case "follow":
-                async with aclosing(self.backend.follow(*arguments)) as updates:
-                    async for progress in updates:
-                        yield progress
+            case "generate":
+                async with self.session.generate(*arguments) as (started, batches):
+                    yield started
+                    async for pieces in batches:
+                        yield pieces
             case "tokenize":
-                yield await self.backend.tokenize(*arguments)
+                yield await self.session.tokenize(*arguments)
             case "detokenize":
-                yield await self.backend.detokenize(*arguments)
+                yield await self.session.detokenize(*arguments)
             case "ping":
                 yield None
 

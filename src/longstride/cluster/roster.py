@@ -17,7 +17,7 @@ from longstride.cluster.fleet import (
     ReplicaUnreachedError,
     Report,
 )
-from longstride.server.backend import Stats
+from longstride.session.backend import Stats
 
 _log = logging.getLogger("longstride")
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from longstride.sampling import SamplingParams
 from longstride.sampling.grammar import Constraint, Grammar
 from longstride.text.reasoning import Phase, ReasoningStyle
+from longstride.text.tools import Tool
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class Request:
     starts_text: bool = False  # the answer opens a text, as in a chat, rather than continuing the prompt
     cache_salt: str | None = None
     grammar: Grammar | None = None
-    kept_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for a tool-call parser
+    tools: Sequence[Tool] = ()  # that the answer may call
+    echo: str | None = None  # the prompt's text, if the answer is to open with it
     prediction: Sequence[int] = ()
     style: ReasoningStyle | None = None
     phase: Phase = Phase.CONTENT  # where the prompt leaves off

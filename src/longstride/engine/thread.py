@@ -2,20 +2,19 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from queue import SimpleQueue
 
-from longstride.engine.request import Request
-from longstride.engine.sequence import Listener, Sequence
+from longstride.engine.sequence import Sequence
 from longstride.engine.step import Engine
 from longstride.errors import GenerationError, LongstrideError
-from longstride.loading.model import Model
+from longstride.graph import Program
 
 
 class EngineThread:
-    def __init__(self, model: Model, engine: Engine, after_step: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, engine: Engine, programs: list[Program], after_step: Callable[[], None]) -> None:
         """`after_step` runs on the engine's thread, once listeners have heard all of a step's events."""
-        self.model = model
+        self._programs = programs
         self.engine = engine
         self._after_step = after_step
         # Work for between two steps; None stops the thread. A SimpleQueue may be fed from a finaliser.
@@ -26,16 +25,6 @@ class EngineThread:
         self._thread = threading.Thread(target=self._run, name="longstride-engine", daemon=True)
         self._thread.start()
 
-    def prepare(self, requests: Iterable[Request], listener: Listener, *, streaming: bool) -> list[Sequence]:
-        """A sequence for each sample of each request, numbered in that order. Unless `streaming`, each
-        sends only its last event."""
-        program, tokenizer = self.model.program, self.model.tokenizer
-        samples = [(request, sample) for request in requests for sample in range(request.params.n)]
-        return [
-            Sequence(request, program, tokenizer, listener, sample=sample, index=index, streaming=streaming)
-            for index, (request, sample) in enumerate(samples)
-        ]
-
     def start(self, sequences: list[Sequence]) -> None:
         """Queues new sequences, or paused ones."""
         if os.getpid() != self._process:
@@ -44,7 +33,7 @@ class EngineThread:
             raise LongstrideError("A drafter cannot call the LLM that it drafts for.")
         with self._closing:
             if self._closed:
-                raise LongstrideError("This LLM is closed.")
+                raise LongstrideError("This LLM is closed.", code="closed")
             self._inbox.put((self._queue, sequences))
 
     def pause(self, sequences: list[Sequence]) -> None:
@@ -63,7 +52,7 @@ class EngineThread:
         with self._closing:
             self._closed = True
             self._inbox.put(None)
-        for program in self.model.programs:
+        for program in self._programs:
             program.abandon()
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -82,7 +71,8 @@ class EngineThread:
                 for sequence in sequences:
                     action(sequence)
             else:
-                self._fail([*scheduler.running, *scheduler.waiting], GenerationError("The LLM was closed."))
+                closed = GenerationError("The LLM was closed.", "closed")
+                self._fail([*scheduler.running, *scheduler.waiting], closed)
                 self._after_step()
                 return
 

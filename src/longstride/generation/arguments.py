@@ -10,9 +10,10 @@ from typing import Any
 from longstride.errors import RequestError
 from longstride.generation.unsupported import refuse_unless_idle
 from longstride.generation.values import ArgumentTypeError, loaded_torch, plain, token_id, token_ids
-from longstride.loading.model import BAN, Model
+from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
 from longstride.sampling.sampler import check_token_ids
+from longstride.session.prompt import BAN
 
 # transformers' defaults, for what neither the caller nor the model's generation_config.json sets.
 _DEFAULT_NEW_TOKENS = 20
@@ -86,8 +87,7 @@ def read_settings(
         except RequestError as error:
             if error.param is None or error.param not in names:
                 raise
-            name = names[error.param]
-            raise type(error)(str(error).replace(error.param, name, 1), name) from None
+            raise error.renamed(names[error.param]) from None
 
     ends = {*model.defaults.eos_tokens, *(params.stop_token_ids or ())}
     if given_pad is not None:

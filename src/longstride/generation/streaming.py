@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, runtime_checkable
 
-from longstride.engine.results import Piece
 from longstride.generation.batch import Batch
 from longstride.generation.values import ArgumentTypeError
+from longstride.session.events import Piece
 
 
 @runtime_checkable

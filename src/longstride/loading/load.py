@@ -31,6 +31,7 @@ from longstride.speculation.drafters.recycle import RecycleDrafter
 from longstride.speculation.planner import Planner
 from longstride.speculation.speculator import Speculator
 from longstride.text.reasoning import ReasoningStyle
+from longstride.text.tools import find_tool_format
 
 
 def load_model(
@@ -90,6 +91,7 @@ def pack_model(
         fitted.advice,
         GrammarCompiler(tokenizer, program.vocabulary, defaults.eos_tokens),
         ReasoningStyle.find(tokenizer),
+        find_tool_format(tokenizer),
         draft_model,
         head_program,
     )

@@ -1,1 +1,1 @@
-"""One file per protocol. Each only translates: a body to a query, and events to a reply."""
+"""The wire formats, without HTTP. Each only translates: a body to a query, and events to a reply."""

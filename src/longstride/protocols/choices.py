@@ -5,14 +5,13 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from longstride.protocols.errors import openai_error
+from longstride.protocols import limits
+from longstride.protocols.errors import ApiError, openai_error
 from longstride.protocols.fields import Fields, Json
 from longstride.protocols.formats import Format, ResponseFormat
 from longstride.protocols.generation import GenerationBody, StopStrings
-from longstride.protocols.reply import Choice, Reply
-from longstride.server import limits
-from longstride.server.backend import Event, Finished, Started
-from longstride.server.errors import ApiError
+from longstride.protocols.reply import Reply
+from longstride.session.events import Completion, Piece, Started
 
 
 class StreamOptions(Fields):
@@ -34,33 +33,31 @@ class ChoicesReply(Reply):
     terminator = "data: [DONE]\n\n"
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    last_delta: ClassVar[Json]  # beside the finish reason
 
     def __init__(self, model: str, started: Started, options: StreamOptions) -> None:
         super().__init__(model, started)
-        self.has_logprobs = started.params.logprobs is not None
         self._include_usage = options.include_usage
-        self._unfinished = len(self.choices)
         self._head = {"id": self.id, "object": self.chunk_object, "created": self.created, "model": model}
 
     @abstractmethod
-    def delta(self, event: Event) -> Json:
-        """A streamed choice's own fields, or {} if the event has nothing to show. Its end must show."""
+    def deltas(self, piece: Piece) -> list[Json]:
+        """A streamed choice's own fields, for each chunk that the piece makes."""
 
     @abstractmethod
-    def content(self, choice: Choice) -> Json:
+    def content(self, result: Completion) -> Json:
         """An unstreamed choice's own fields."""
 
     def chunk(self, index: int, fields: Json, finish_reason: str | None = None) -> Json:
         return {**self._head, "choices": [{"index": index, **fields, "finish_reason": finish_reason}]}
 
-    def chunks(self, event: Event) -> list[Json]:
-        assert not isinstance(event, Started)
-        if not isinstance(event, Finished):
-            return [self.chunk(event.index, fields)] if (fields := self.delta(event)) else []
-        self._unfinished -= 1
-        is_last = not (self._unfinished or self._include_usage)
-        last = self.chunk(event.index, self.delta(event), _finish_reason(self.choices[event.index]))
-        return [last | self.extensions() if is_last else last]
+    def chunks(self, piece: Piece) -> list[Json]:
+        chunks = [self.chunk(piece.index, fields) for fields in self.deltas(piece)]
+        if piece.completion:
+            last = self.chunk(piece.index, self.last_delta, piece.finish_reason)
+            is_last = len(self.results) == self.choices and not self._include_usage
+            chunks.append(last | self.extensions() if is_last else last)
+        return chunks
 
     def closing(self) -> list[Json]:
         return [{**self._head, "choices": [], **self._totals()}] if self._include_usage else []
@@ -70,13 +67,13 @@ class ChoicesReply(Reply):
 
     def whole(self) -> Json:
         choices = [
-            {"index": index, **self.content(choice), "finish_reason": _finish_reason(choice)}
-            for index, choice in enumerate(self.choices)
+            {"index": index, **self.content(result), "finish_reason": result.finish_reason}
+            for index, result in sorted(self.results.items())
         ]
         return {**self._head, "object": self.whole_object, "choices": choices, **self._totals()}
 
     def _totals(self) -> Json:
-        usage = self.usage()
+        usage, results = self.usage(), self.results.values()
         counts = {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.generated,
@@ -84,12 +81,8 @@ class ChoicesReply(Reply):
             "prompt_tokens_details": {"cached_tokens": usage.cached},
             "completion_tokens_details": {
                 "reasoning_tokens": usage.reasoning,
-                "accepted_prediction_tokens": sum(c.end.accepted_prediction_tokens for c in self.choices),
-                "rejected_prediction_tokens": sum(c.end.rejected_prediction_tokens for c in self.choices),
+                "accepted_prediction_tokens": sum(result.accepted_prediction_tokens for result in results),
+                "rejected_prediction_tokens": sum(result.rejected_prediction_tokens for result in results),
             },
         }
         return {"usage": counts, **self.extensions()}
-
-
-def _finish_reason(choice: Choice) -> str:
-    return "tool_calls" if choice.calls and choice.end.reason == "stop" else choice.end.reason

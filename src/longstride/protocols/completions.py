@@ -1,6 +1,7 @@
 """OpenAI's text completions."""
 
 from itertools import accumulate
+from math import isnan
 from typing import Annotated, ClassVar
 
 from pydantic import PlainValidator
@@ -8,8 +9,9 @@ from pydantic import PlainValidator
 from longstride.protocols.choices import ChoicesBody, ChoicesReply, StreamOptions
 from longstride.protocols.fields import Json, Unsupported
 from longstride.protocols.generation import TokenCount, TopLogprobs
-from longstride.protocols.reply import Choice
-from longstride.server.backend import Event, Prompt, Query, RawText, ScoredToken, Started, Text
+from longstride.sampling import TokenLogprob
+from longstride.session.events import Completion, Piece, Started
+from longstride.session.query import Prompt, Query, RawText
 
 
 def _is_prompt(value: object) -> bool:
@@ -58,36 +60,36 @@ class CompletionBody(ChoicesBody):
 class CompletionReply(ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    last_delta: ClassVar[Json] = {"text": "", "logprobs": None}
 
     def __init__(self, model: str, started: Started, options: StreamOptions) -> None:
         super().__init__(model, started, options)
-        self._offsets = [0] * len(self.choices)
+        self._offsets = [0] * self.choices
 
     def opening(self) -> list[Json]:
         return []
 
-    def delta(self, event: Event) -> Json:
-        if not isinstance(event, Text):
-            return {"text": "", "logprobs": None}
-        logprobs = self._logprobs(event.logprobs, self._offsets[event.index])
-        self._offsets[event.index] += sum(token.characters for token in event.logprobs)
-        return {"text": event.text, "logprobs": logprobs}
+    def deltas(self, piece: Piece) -> list[Json]:
+        logprobs = self._logprobs(piece.logprobs, self._offsets[piece.index])
+        self._offsets[piece.index] += sum(token.characters for token in piece.logprobs or ())
+        return [{"text": piece.text, "logprobs": logprobs}] if piece.parts or piece.logprobs else []
 
-    def content(self, choice: Choice) -> Json:
-        return {"text": choice.text, "logprobs": self._logprobs(choice.logprobs, 0)}
+    def content(self, result: Completion) -> Json:
+        return {"text": result.text, "logprobs": self._logprobs(result.logprobs, 0)}
 
-    def _logprobs(self, tokens: list[ScoredToken], offset: int) -> Json | None:
-        if not self.has_logprobs:
+    def _logprobs(self, tokens: list[TokenLogprob] | None, offset: int) -> Json | None:
+        """Nothing predicts an echoed prompt's first token, so its logprob is NaN, and null here."""
+        if tokens is None:
             return None
         return {
             "tokens": [token.text for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [None if token.logprob is None else _top(token) for token in tokens],
+            "token_logprobs": [None if isnan(token.logprob) else token.logprob for token in tokens],
+            "top_logprobs": [None if isnan(token.logprob) else _top(token) for token in tokens],
             "text_offset": list(accumulate((token.characters for token in tokens), initial=offset))[:-1],
         }
 
 
-def _top(token: ScoredToken) -> Json:
+def _top(token: TokenLogprob) -> Json:
     """The likeliest tokens and the chosen one. Of two with the same label, the likelier stays."""
     top: Json = {}
     for other in (*token.top, token):

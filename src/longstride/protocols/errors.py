@@ -1,7 +1,12 @@
-"""Each vendor's shape for an error."""
+"""A failed request's HTTP status, and each vendor's shape for it."""
 
-from longstride.protocols.fields import Json
-from longstride.server.errors import ApiError
+import logging
+from typing import Any
+
+from longstride.errors import GenerationError, LongstrideError, RequestError
+from longstride.sampling.sampler import NothingAllowedError
+
+_log = logging.getLogger("longstride")
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -14,16 +19,41 @@ _ANTHROPIC_TYPES = {
 _OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
-def error_body(path: str, error: ApiError) -> Json:
+class ApiError(LongstrideError):
+    """An error as a client is told of it."""
+
+    def __init__(
+        self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message, param, code)
+        self.status = status
+
+    @classmethod
+    def wrapping(cls, error: Exception) -> "ApiError":
+        """Gives any error its status. Failures that are not the client's doing are logged here."""
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, RequestError | NothingAllowedError):  # a retry would fail as well
+            return cls(str(error), param=error.param, code=error.code)
+        if isinstance(error, LongstrideError) and error.code == "closed":
+            return cls("The server is shutting down.", 503)
+        if isinstance(error, GenerationError):
+            _log.error("%s", error, exc_info=error.__cause__)
+            return cls(str(error), 500)
+        _log.error("A request failed.", exc_info=error)
+        return cls("The server failed on this request. Its log has the cause.", 500)
+
+
+def error_body(path: str, error: ApiError) -> dict[str, Any]:
     return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
 
 
-def openai_error(error: ApiError) -> Json:
+def openai_error(error: ApiError) -> dict[str, Any]:
     kind = _OPENAI_TYPES.get(error.status, "invalid_request_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-def anthropic_error(error: ApiError) -> Json:
+def anthropic_error(error: ApiError) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
     # This shape has no code, so clients know by Anthropic's own words when to shorten a conversation.
     opening = "prompt is too long: " if error.code == "context_length_exceeded" else ""

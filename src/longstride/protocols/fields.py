@@ -1,8 +1,9 @@
 """Checks a body's fields, and words what is wrong with them in one sentence that names the field."""
 
 import reprlib
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, get_args
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -15,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from longstride.server.errors import ApiError
+from longstride.errors import FieldError, RequestError
 
 Json: TypeAlias = dict[str, Any]
 Unsupported: TypeAlias = Mapping[str, tuple[object, ...]]
@@ -78,9 +79,17 @@ def by_type(*models: type[Fields], words: tuple[str, ...] = ()) -> PlainValidato
     return PlainValidator(choose)
 
 
+class TextPart(Fields):
+    type: Literal["text"]
+    text: str
+
+
+Content = Annotated[Items[TextPart], string_as(lambda text: {"type": "text", "text": text})]
+
+
 class Body(Fields):
     spelling: ClassVar[Mapping[str, str]] = {}
-    """This protocol's names for the fields that the backend's errors name."""
+    """This protocol's names for the fields that the session's errors name."""
 
     @classmethod
     def read(cls, data: Json) -> Self:
@@ -89,15 +98,27 @@ class Body(Fields):
         except ValidationError as error:
             raise _worded(error.errors(include_url=False)[0]) from None
 
+    def field_names(self) -> Mapping[str, str]:
+        return self.spelling
 
-def _worded(details: ErrorDetails) -> ApiError:
+    @contextmanager
+    def blaming(self) -> Iterator[None]:
+        """Makes the session's errors name their fields as this body did."""
+        try:
+            yield
+        except RequestError as error:
+            name = self.field_names().get(error.param or "")
+            raise error.renamed(name) if name else error from None
+
+
+def _worded(details: ErrorDetails) -> RequestError:
     kind, context = details["type"], details.get("ctx", {})
     steps = (*details["loc"], context["name"]) if kind == "unsupported" else details["loc"]
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
     given = reprlib.repr(details["input"])
     match kind:
         case "unsupported":
-            return ApiError(f"{field} is not supported.", param=field, code="unsupported_parameter")
+            return FieldError("", field, " is not supported.", "unsupported_parameter")
         case "literal_error":
             problem = f"is {given}, but this server supports only {context['expected']}"
         case "missing":
@@ -112,4 +133,4 @@ def _worded(details: ErrorDetails) -> ApiError:
             problem = f"{context['error']}, not {given}"
         case _:
             problem = f"{details['msg'].removeprefix('Input ').removeprefix('String ')}, not {given}"
-    return ApiError(f"{field} {problem}.", param=field)
+    return FieldError("", field, f" {problem}.")

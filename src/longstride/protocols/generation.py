@@ -1,18 +1,19 @@
 """The fields that all four protocols share: sampling, vLLM's extensions and our own."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from longstride.errors import RequestError
+from longstride.protocols import limits
 from longstride.protocols.fields import Body, Items, Unsupported, string_as
 from longstride.protocols.formats import Format, StructuredOutputs
 from longstride.protocols.reply import Reply
 from longstride.sampling import SamplingParams
-from longstride.server import limits
-from longstride.server.backend import Prompt, Query, Started, ToolUse
-from longstride.server.errors import ApiError
+from longstride.session.events import Started
+from longstride.session.query import Prompt, Query
 
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
@@ -78,37 +79,28 @@ class GenerationBody(Body):
         """Every constraint given. A protocol adds those of its own fields."""
         return self.structured_outputs.formats() if self.structured_outputs else []
 
-    def respelled(self, error: ApiError | RequestError) -> ApiError:
-        """An error that blames a constraint, naming the field that it came in."""
-        for field, param, _ in self.formats():
-            if error.param == param:
-                return ApiError(str(error).replace(param, field, 1), param=field)
-        return ApiError.wrapping(error)
+    def field_names(self) -> Mapping[str, str]:
+        return {**self.spelling, **{given.param: given.field for given in self.formats()}}
 
-    def make_query(
-        self, prompts: list[Prompt], *, echo: bool = False, tool_use: ToolUse | None = None, **params: Any
-    ) -> Query:
+    def make_query(self, prompts: list[Prompt], *, echo: bool = False, **params: Any) -> Query:
         """`params` are the SamplingParams that each protocol spells in its own way."""
         if (choices := len(prompts) * params.get("n", 1)) > limits.CHOICES:
             raise RequestError(
                 f"n times the number of prompts is {choices}, but the limit is {limits.CHOICES}.", "n"
             )
         params |= {name: getattr(self, name) for name in _PASSED_ON}
-        params |= self._constraint(tool_use)
+        params |= self._constraint()
         budgets = (self.reasoning_budget, self.thinking_token_budget, params.get("reasoning_budget"))
         params["reasoning_budget"] = min((budget for budget in budgets if budget is not None), default=None)
         if self.logit_bias:
             params["logit_bias"] = {_token_id(key): bias for key, bias in self.logit_bias.items()}
-        return Query(prompts, SamplingParams(**params), self.cache_salt, self.stream, echo, tool_use)
+        return Query(prompts, [SamplingParams(**params)] * len(prompts), self.cache_salt, self.stream, echo)
 
-    def _constraint(self, tool_use: ToolUse | None) -> dict[str, object]:
+    def _constraint(self) -> dict[str, object]:
         formats = self.formats()
         if len(formats) > 1:
             fields = [given.field for given in formats]
             raise RequestError(f"Give one constraint, not {' and '.join(fields)}.", fields[-1])
-        for field, param, _ in formats:
-            if tool_use is not None and param != "json_schema":
-                raise RequestError(f"{field} cannot be used with tools. A JSON format can.", field)
         return {param: value for _, param, value in formats}
 
 

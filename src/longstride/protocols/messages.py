@@ -4,15 +4,24 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from longstride.errors import RequestError
-from longstride.protocols import conversation, tools
-from longstride.protocols.conversation import Content, TextPart
-from longstride.protocols.fields import Body, Fields, Items, Json, Unsupported, by_type, string_as
+from longstride.errors import FieldError
+from longstride.protocols.fields import (
+    Body,
+    Content,
+    Fields,
+    Items,
+    Json,
+    TextPart,
+    Unsupported,
+    by_type,
+    string_as,
+)
 from longstride.protocols.formats import Format, json_format
 from longstride.protocols.generation import GenerationBody, StopStrings, TokenCount
 from longstride.protocols.messages_reply import MessagesReply
-from longstride.protocols.tools import Mode, Offer, ToolName, Tools
-from longstride.server.backend import Chat, Query, Started
+from longstride.protocols.tools import Mode, ToolName, Tools
+from longstride.session.events import Started
+from longstride.session.query import Call, Chat, Message, Query, ToolChoice
 from longstride.text.tools import Tool
 
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -36,11 +45,10 @@ class ToolResultBlock(Fields):
     content: Content = Field(default_factory=list)
     is_error: bool = False
 
-    def message(self) -> Json:
-        """No template has a place for the flag, so the text says it."""
-        text = "".join(part.text for part in self.content)
-        content = f"Error: {text}" if self.is_error else text
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
+    def message(self) -> Message:
+        """The result as a tool's message. No template has a place for the flag, so the text says it."""
+        texts = ["Error: "] * self.is_error + [part.text for part in self.content]
+        return Message("tool", texts, call_id=self.tool_use_id)
 
 
 Block = Annotated[
@@ -49,21 +57,21 @@ Block = Annotated[
 ]
 
 
-class Message(Fields):
+class Turn(Fields):
     role: Literal["system", "user", "assistant"]
     content: Annotated[Items[Block], string_as(lambda text: {"type": "text", "text": text})]
 
-    def messages(self) -> list[Json]:
+    def messages(self) -> list[Message]:
         """Each result is a message of its own, before whatever the user added to them."""
         blocks = self.content
         results = [block.message() for block in blocks if isinstance(block, ToolResultBlock)]
         if results and len(results) == len(blocks):
             return results
-        own = conversation.message(
+        own = Message(
             self.role,
-            (block for block in blocks if isinstance(block, TextPart)),
-            reasoning_content="".join(b.thinking for b in blocks if isinstance(b, ThinkingBlock)),
-            tool_calls=[tools.call(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUseBlock)],
+            [block.text for block in blocks if isinstance(block, TextPart)],
+            "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)),
+            [Call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUseBlock)],
         )
         return [*results, own]
 
@@ -78,9 +86,10 @@ class CustomTool(Fields):
     name: ToolName
     description: str | None = None
     input_schema: Json | None = None
+    strict: bool = False
 
 
-class ToolChoice(Fields):
+class Choice(Fields):
     type: Literal["auto", "none", "any", "tool"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -101,34 +110,24 @@ class CountTokensBody(Body):
     unsupported: ClassVar[Unsupported] = {"mcp_servers": ([],), "container": ()}
     spelling: ClassVar = {"prompt": "messages", "template_kwargs": "chat_template_kwargs"}
 
-    messages: Annotated[Items[Message], Field(min_length=1)]
+    messages: Annotated[Items[Turn], Field(min_length=1)]
     system: Content = Field(default_factory=list)
     thinking: Thinking | None = None
     tools: Tools[CustomTool] = Field(default_factory=list)
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    tool_choice: Choice = Choice(type="auto")
     chat_template_kwargs: Json = Field(default_factory=dict)
 
-    def offer(self) -> Offer:
-        choice, only = self.tool_choice, None
-        if choice.type == "tool":
-            if choice.name is None:
-                raise RequestError("tool_choice.name is required.", "tool_choice.name")
-            only = [choice.name]
-        return tools.offer(
-            [Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools],
-            _MODES[choice.type],
-            parallel=not (choice.disable_parallel_tool_use or only),
-            only=only,
-        )
-
-    def chat(self, offer: Offer | None = None) -> Chat:
-        has_system = any(part.text for part in self.system)
-        messages = [conversation.message("system", self.system)] if has_system else []
-        messages += [part for message in self.messages for part in message.messages()]
-        return conversation.chat(
-            conversation.join_runs(messages, ("user", "assistant")),  # as Anthropic does
+    def chat(self) -> Chat:
+        choice, system = self.tool_choice, [part.text for part in self.system]
+        if choice.type == "tool" and choice.name is None:
+            raise FieldError("", "tool_choice.name", " is required.")
+        names = [choice.name] if choice.type == "tool" and choice.name is not None else None
+        messages = [Message("system", system)] if any(system) else []
+        return Chat(
+            messages + [message for turn in self.messages for message in turn.messages()],
+            [Tool(tool.name, tool.description, tool.input_schema, strict=tool.strict) for tool in self.tools],
+            ToolChoice(_MODES[choice.type], not (choice.disable_parallel_tool_use or names), names),
             self.chat_template_kwargs,
-            (offer or self.offer()).shown,
             thinking=None if self.thinking is None else self.thinking.type != "disabled",
             continues=self.messages[-1].role == "assistant",
         )
@@ -150,14 +149,12 @@ class MessagesBody(CountTokensBody, GenerationBody):
         return formats
 
     def query(self) -> Query:
-        offer = self.offer()
         return self.make_query(
-            [self.chat(offer)],
-            tool_use=offer.use,
+            [self.chat()],
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
         )
 
     def reply(self, model: str, started: Started) -> MessagesReply:
-        return MessagesReply(model, started, self.max_tokens)
+        return MessagesReply(model, started)

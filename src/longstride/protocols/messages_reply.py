@@ -3,47 +3,39 @@
 import json
 from contextlib import suppress
 
-from pydantic_core import from_json
-
 from longstride.protocols.blocks import BlocksReply
-from longstride.protocols.errors import anthropic_error
+from longstride.protocols.errors import ApiError, anthropic_error
 from longstride.protocols.fields import Json
-from longstride.protocols.reply import Part
-from longstride.server.backend import Started
-from longstride.server.errors import ApiError
+from longstride.session.events import Part, Reasoning, Text, ToolCall
 
 _SIGNATURE = "unsigned"  # nothing checks it, but some clients drop thinking that has none
+_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}
 _DELTAS = {
-    "text": ("text_delta", "text"),
-    "reasoning": ("thinking_delta", "thinking"),
-    "call": ("input_json_delta", "partial_json"),
+    Text: ("text_delta", "text"),
+    Reasoning: ("thinking_delta", "thinking"),
+    ToolCall: ("input_json_delta", "partial_json"),
 }
 
 
 class MessagesReply(BlocksReply):
-    call_prefix = "toolu_"
     id_prefix = "msg_"
-
-    def __init__(self, model: str, started: Started, max_tokens: int) -> None:
-        super().__init__(model, started)
-        self._max_tokens = max_tokens
 
     def opening(self) -> list[Json]:
         # The cached share is not known until the prompt is admitted; message_delta corrects this.
-        usage = {"input_tokens": self.started.prompt_tokens[0], "output_tokens": 0}
+        usage = {"input_tokens": len(self.started.prompts[0]), "output_tokens": 0}
         message = self._message([]) | {"stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": message}]
 
     def opened(self, place: int, part: Part) -> list[Json]:
-        return [{"type": "content_block_start", "index": place, "content_block": _empty_block(part)}]
+        return [{"type": "content_block_start", "index": place, "content_block": _block(part)}]
 
-    def added(self, place: int, part: Part, text: str) -> list[Json]:
-        kind, field = _DELTAS[part.kind]
-        return [{"type": "content_block_delta", "index": place, "delta": {"type": kind, field: text}}]
+    def added(self, place: int, part: Part) -> list[Json]:
+        kind, field = _DELTAS[type(part)]
+        return [{"type": "content_block_delta", "index": place, "delta": {"type": kind, field: part.text}}]
 
     def closed(self, place: int, part: Part) -> list[Json]:
         stop = {"type": "content_block_stop", "index": place}
-        if part.kind != "reasoning":
+        if not isinstance(part, Reasoning):
             return [stop]
         delta = {"type": "signature_delta", "signature": _SIGNATURE}
         return [{"type": "content_block_delta", "index": place, "delta": delta}, stop]
@@ -58,7 +50,9 @@ class MessagesReply(BlocksReply):
         return [anthropic_error(error)]
 
     def whole(self) -> Json:
-        message = self._message([_block(part) for part in self.choices[0].parts])
+        message = self._message(
+            [_block(p) | (_input(p) if isinstance(p, ToolCall) else {}) for p in self.parts]
+        )
         return {**message, **self._stop(), "usage": self._usage(), **self.extensions()}
 
     def _message(self, content: list[Json]) -> Json:
@@ -71,14 +65,15 @@ class MessagesReply(BlocksReply):
         }
 
     def _stop(self) -> Json:
-        end = self.choices[0].end
-        if isinstance(end.stop_reason, str):
-            return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_reason}
-        if end.reason == "stop":
-            reason = "tool_use" if self.choices[0].calls else "end_turn"
-        elif end.tokens == self._max_tokens or end.stop_reason is not None:
-            reason = "max_tokens"
-        else:
+        result = self.results[0]
+        if isinstance(result.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": result.stop_reason}
+        reason = _STOP_REASONS[result.finish_reason]
+        if (
+            reason == "max_tokens"
+            and result.stop_reason is None
+            and len(result.token_ids) != self.params.max_tokens
+        ):
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
@@ -94,26 +89,22 @@ class MessagesReply(BlocksReply):
         }
 
 
-def _empty_block(part: Part) -> Json:
-    if part.kind == "call":
-        return {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
-    if part.kind == "reasoning":
-        return {"type": "thinking", "thinking": "", "signature": ""}
-    return {"type": "text", "text": ""}
-
-
 def _block(part: Part) -> Json:
-    if part.kind == "call":
-        return _empty_block(part) | _input(part)
-    if part.kind == "reasoning":
-        return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
+    if isinstance(part, ToolCall):
+        return {
+            "type": "tool_use",
+            "id": "toolu_" + part.id.removeprefix("call_"),
+            "name": part.name,
+            "input": {},
+        }
+    if isinstance(part, Reasoning):
+        return {"type": "thinking", "thinking": part.text, "signature": part.text and _SIGNATURE}
     return {"type": "text", "text": part.text}
 
 
-def _input(call: Part) -> Json:
+def _input(call: ToolCall) -> Json:
     """The protocol wants an object. Where that cannot hold all that was written, the text goes beside it."""
     with suppress(ValueError):
-        value = from_json(call.text, allow_partial="trailing-strings")
-        json.dumps(value, allow_nan=False)  # 1e999 is JSON, but what it is read as is not
-        return {"input": value} if call.is_whole else {"input": value, "partial_json": call.text}
-    return {"input": {}, "partial_json": call.text}
+        json.dumps(value := call.arguments, allow_nan=False)  # 1e999 is JSON, but what it is read as is not
+        return {"input": value} if call.complete else {"input": value, "partial_json": call.text}
+    return {"partial_json": call.text}

@@ -1,17 +1,16 @@
 """OpenAI's Responses API, without its stored state: its requests."""
 
-from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from longstride.protocols import conversation, tools
 from longstride.protocols.fields import Fields, Items, Json, Unsupported, by_type, string_as
 from longstride.protocols.formats import Format, json_format
 from longstride.protocols.generation import GenerationBody, TokenCount, TopLogprobs
 from longstride.protocols.responses_reply import ResponsesReply
-from longstride.protocols.tools import EarlierArguments, Function, Mode, Offer, Tools
-from longstride.server.backend import Query, Started
+from longstride.protocols.tools import Function, Mode, Tools, thinks
+from longstride.session.events import Started
+from longstride.session.query import Call, Chat, Message, Query, ToolChoice
 
 
 class Part(Fields):
@@ -22,10 +21,13 @@ class Part(Fields):
 Content = Annotated[Items[Part], string_as(lambda text: {"type": "input_text", "text": text})]
 
 
-class Message(Fields):
+class MessageItem(Fields):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
+
+    def message(self) -> Message:
+        return Message(self.role, [part.text for part in self.content])
 
 
 class ReasoningPart(Fields):
@@ -37,12 +39,18 @@ class ReasoningItem(Fields):
     content: Items[ReasoningPart] = Field(default_factory=list)
     summary: Items[ReasoningPart] = Field(default_factory=list)
 
+    def message(self) -> Message:
+        return Message("assistant", reasoning="".join(part.text for part in self.content or self.summary))
 
-class Call(Fields):
+
+class CallItem(Fields):
     type: Literal["function_call"]
     call_id: str
     name: str
-    arguments: EarlierArguments
+    arguments: str
+
+    def message(self) -> Message:
+        return Message("assistant", calls=[Call(self.call_id, self.name, self.arguments)])
 
 
 class CallOutput(Fields):
@@ -50,9 +58,14 @@ class CallOutput(Fields):
     call_id: str
     output: Content
 
+    def message(self) -> Message:
+        return Message("tool", [part.text for part in self.output], call_id=self.call_id)
 
+
+# One answer's reasoning, text and calls are separate items here. The session joins them again.
 Item = Annotated[
-    Message | ReasoningItem | Call | CallOutput, by_type(Message, ReasoningItem, Call, CallOutput)
+    MessageItem | ReasoningItem | CallItem | CallOutput,
+    by_type(MessageItem, ReasoningItem, CallItem, CallOutput),
 ]
 
 
@@ -74,7 +87,7 @@ class AllowedTools(Fields):
     tools: Tools[NamedTool]
 
 
-ToolChoice = Annotated[
+Choice = Annotated[
     Mode | NamedTool | AllowedTools, by_type(NamedTool, AllowedTools, words=("auto", "none", "required"))
 ]
 
@@ -124,7 +137,7 @@ class ResponsesBody(GenerationBody):
     metadata: Annotated[dict[str, str], Field(fail_fast=True)] = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
     tools: Tools[FunctionTool] = Field(default_factory=list)
-    tool_choice: ToolChoice = "auto"
+    tool_choice: Choice = "auto"
     parallel_tool_calls: bool = True
 
     def formats(self) -> list[Format]:
@@ -133,18 +146,17 @@ class ResponsesBody(GenerationBody):
         return super().formats() + json_format("text.format", given.type, schema)
 
     def query(self) -> Query:
-        offer = self._offer()
-        system = [Message.model_validate({"role": "system", "content": self.instructions or ""})]
-        chat = conversation.chat(
-            _messages([*system, *self.input] if self.instructions else self.input),
+        system = [Message("system", [self.instructions])] if self.instructions else []
+        chat = Chat(
+            system + [item.message() for item in self.input],
+            [tool.tool() for tool in self.tools],
+            self._tool_choice(),
             self.chat_template_kwargs,
-            offer.shown,
-            thinking=conversation.thinks(self.reasoning.effort),
+            thinks(self.reasoning.effort),
         )
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.make_query(
             [chat],
-            tool_use=offer.use,
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs if has_logprobs else None,
         )
@@ -162,29 +174,10 @@ class ResponsesBody(GenerationBody):
         }
         return ResponsesReply(model, started, echoed)
 
-    def _offer(self) -> Offer:
-        given, choice, parallel = [t.tool() for t in self.tools], self.tool_choice, self.parallel_tool_calls
+    def _tool_choice(self) -> ToolChoice:
+        choice = self.tool_choice
         if isinstance(choice, NamedTool):
-            return tools.offer(given, "required", parallel=False, only=[choice.name])
+            return ToolChoice("required", False, [choice.name])
         if isinstance(choice, AllowedTools):
-            return tools.offer(given, choice.mode, parallel=parallel, only=[t.name for t in choice.tools])
-        return tools.offer(given, choice, parallel=parallel)
-
-
-def _messages(items: Iterable[Message | ReasoningItem | Call | CallOutput]) -> list[Json]:
-    """The reasoning, text and calls of one answer are separate items here, and one message to a template."""
-    return conversation.join_runs(map(_message, items), ("assistant",))
-
-
-def _message(item: Message | ReasoningItem | Call | CallOutput) -> Json:
-    match item:
-        case Message():
-            return conversation.message(item.role, item.content)
-        case ReasoningItem():
-            text = "".join(part.text for part in item.content or item.summary)
-            return conversation.message("assistant", (), reasoning_content=text)
-        case Call():
-            call = tools.call(item.call_id, item.name, item.arguments)
-            return conversation.message("assistant", (), tool_calls=[call])
-        case CallOutput():
-            return conversation.message("tool", item.output, tool_call_id=item.call_id)
+            return ToolChoice(choice.mode, self.parallel_tool_calls, [tool.name for tool in choice.tools])
+        return ToolChoice(choice, self.parallel_tool_calls)

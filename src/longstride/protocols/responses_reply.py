@@ -5,12 +5,12 @@ from itertools import count
 from typing import Any
 
 from longstride.protocols.blocks import BlocksReply
+from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
-from longstride.protocols.reply import Part, token_logprobs
-from longstride.server.backend import Started
-from longstride.server.errors import ApiError
+from longstride.protocols.reply import token_logprobs
+from longstride.session.events import Part, Reasoning, Started, Text, ToolCall
 
-_ITEM_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+_ITEM_PREFIXES = {Text: "msg", Reasoning: "rs", ToolCall: "fc"}
 
 
 class ResponsesReply(BlocksReply):
@@ -28,34 +28,36 @@ class ResponsesReply(BlocksReply):
         return [self._event("created", response=response), self._event("in_progress", response=response)]
 
     def opened(self, place: int, part: Part) -> list[Json]:
-        empty = Part(part.kind, part.id, part.name)
-        item = self._item(place, empty) | {"status": "in_progress"}
-        if part.kind == "call":
+        item = self._item(place, part, "in_progress")
+        if isinstance(part, ToolCall):
             return [self._event("output_item.added", output_index=place, item=item)]
         return [
             self._event("output_item.added", output_index=place, item=item | {"content": []}),
             self._event("content_part.added", **self._place(place, part), part=item["content"][0]),
         ]
 
-    def added(self, place: int, part: Part, text: str) -> list[Json]:
+    def added(self, place: int, part: Part) -> list[Json]:
         where = self._place(place, part)
-        if part.kind == "call":
-            return [self._event("function_call_arguments.delta", **where, delta=text)]
-        if part.kind == "reasoning":
-            return [self._event("reasoning_text.delta", **where, delta=text)]
-        scored = self.choices[0].logprobs
+        if isinstance(part, ToolCall):
+            return [self._event("function_call_arguments.delta", **where, delta=part.text)]
+        if isinstance(part, Reasoning):
+            return [self._event("reasoning_text.delta", **where, delta=part.text)]
+        scored = self.logprobs
         logprobs, self._sent_logprobs = token_logprobs(scored[self._sent_logprobs :]), len(scored)
-        return [self._event("output_text.delta", **where, delta=text, logprobs=logprobs)]
+        return [self._event("output_text.delta", **where, delta=part.text, logprobs=logprobs)]
 
     def closed(self, place: int, part: Part) -> list[Json]:
-        item, where = self._item(place, part), self._place(place, part)
-        if part.kind == "call":
+        item, where = (
+            self._item(place, part, self._status(place, part, is_closed=True)),
+            self._place(place, part),
+        )
+        if isinstance(part, ToolCall):
             chunks = [
                 self._event("function_call_arguments.done", **where, name=part.name, arguments=part.text)
             ]
         else:
             [content] = item["content"]
-            scored = {"logprobs": content["logprobs"]} if part.kind == "text" else {}
+            scored = {"logprobs": content["logprobs"]} if isinstance(part, Text) else {}
             chunks = [
                 self._event(f"{content['type']}.done", **where, text=content["text"], **scored),
                 self._event("content_part.done", **where, part=content),
@@ -73,7 +75,7 @@ class ResponsesReply(BlocksReply):
         return [self._event("failed", response=response)]
 
     def whole(self) -> Json:
-        status = "incomplete" if self.choices[0].end.reason == "length" else "completed"
+        status = "incomplete" if self.results[0].finish_reason == "length" else "completed"
         usage = self.usage()
         return self._response(status) | {
             "completed_at": int(time.time()) if status == "completed" else None,
@@ -92,29 +94,35 @@ class ResponsesReply(BlocksReply):
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
     def _item_id(self, place: int, part: Part) -> str:
-        return f"{_ITEM_PREFIXES[part.kind]}_{self.id.removeprefix(self.id_prefix)}{place}"
+        return f"{_ITEM_PREFIXES[type(part)]}_{self.started.id}{place}"
 
     def _place(self, place: int, part: Part) -> Json:
         where = {"item_id": self._item_id(place, part), "output_index": place}
-        return where if part.kind == "call" else where | {"content_index": 0}
+        return where if isinstance(part, ToolCall) else where | {"content_index": 0}
 
-    def _item(self, place: int, part: Part) -> Json:
-        item = {"id": self._item_id(place, part), "status": "completed" if part.is_whole else "incomplete"}
-        if part.kind == "call":
+    def _status(self, place: int, part: Part, *, is_closed: bool) -> str:
+        """Only the last part can have been cut short, by the token limit or by a failure."""
+        is_cut = self.results and self.results[0].finish_reason == "length" and place == len(self.parts) - 1
+        is_whole = part.complete if isinstance(part, ToolCall) else is_closed and not is_cut
+        return "completed" if is_whole else "incomplete"
+
+    def _item(self, place: int, part: Part, status: str) -> Json:
+        item = {"id": self._item_id(place, part), "status": status}
+        if isinstance(part, ToolCall):
             call = {"call_id": part.id, "name": part.name, "arguments": part.text}
             return {"type": "function_call", **item, **call}
-        if part.kind == "reasoning":
+        if isinstance(part, Reasoning):
             content = [{"type": "reasoning_text", "text": part.text}]
             return {"type": "reasoning", **item, "summary": [], "content": content}
         # Tokens do not divide where items do, so the first message has the logprobs of them all.
-        [choice] = self.choices
-        is_first = part is next(other for other in choice.parts if other.kind == "text")
-        logprobs = token_logprobs(choice.logprobs) if is_first else []
+        is_first = status != "in_progress" and not any(isinstance(p, Text) for p in self.parts[:place])
+        logprobs = token_logprobs(self.logprobs) if is_first else []
         text = {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprobs}
         return {"type": "message", **item, "role": "assistant", "content": [text]}
 
     def _response(self, status: str) -> Json:
-        params = self.started.params
+        params, parts = self.params, self.parts
+        closed = len(parts) if self.results else len(parts) - 1
         return {
             "id": self.id,
             "object": "response",
@@ -123,7 +131,10 @@ class ResponsesReply(BlocksReply):
             "status": status,
             "error": None,
             "incomplete_details": None,
-            "output": [self._item(place, part) for place, part in enumerate(self.choices[0].parts)],
+            "output": [
+                self._item(at, part, self._status(at, part, is_closed=at < closed))
+                for at, part in enumerate(parts)
+            ],
             **self._echoed,
             "temperature": 1.0 if params.temperature is None else params.temperature,
             "top_p": 1.0 if params.top_p is None else params.top_p,

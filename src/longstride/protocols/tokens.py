@@ -5,15 +5,15 @@ from typing import ClassVar
 from pydantic import Field
 
 from longstride.errors import RequestError
-from longstride.protocols.chat import ChatFields, Message
+from longstride.protocols.chat import ChatFields, ChatMessage
 from longstride.protocols.fields import Body, Items
-from longstride.server.backend import Prompt, RawText
+from longstride.session.query import Prompt, RawText
 
 
-class TokenizeBody(ChatFields, Body):
+class TokenizeBody(ChatFields):
     spelling: ClassVar = {"template_kwargs": "chat_template_kwargs"}
 
-    messages: Items[Message] = Field(default_factory=list)
+    messages: Items[ChatMessage] = Field(default_factory=list)
     prompt: str | None = None
     add_special_tokens: bool = True
 

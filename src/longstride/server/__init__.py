@@ -1,5 +1,1 @@
-"""The HTTP server: one file per protocol, over one async streaming interface.
-
-A protocol turns a body into a `Query` and events into a reply. A `Backend` turns a query into events.
-Only `local/` imports the engine.
-"""
+"""The HTTP server: routes, the key, limits and metrics. It joins the protocols to a session or replicas."""

@@ -14,15 +14,15 @@ from starlette.types import ASGIApp
 
 from longstride.protocols.chat import ChatBody
 from longstride.protocols.completions import CompletionBody
+from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.protocols.messages import CountTokensBody, MessagesBody
 from longstride.protocols.responses import ResponsesBody
 from longstride.protocols.tokens import DetokenizeBody, TokenizeBody
 from longstride.server.auth import RequireKey
-from longstride.server.backend import Prompt
-from longstride.server.errors import ApiError
 from longstride.server.exchange import Endpoint, Exchange, error_response, generate, json_response
 from longstride.server.service import Service
+from longstride.session.query import Prompt
 
 
 def make_app(service: Service) -> ASGIApp:

@@ -5,7 +5,7 @@ from hashlib import sha256
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from longstride.server.errors import ApiError
+from longstride.protocols.errors import ApiError
 from longstride.server.exchange import error_response
 
 

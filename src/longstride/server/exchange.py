@@ -4,22 +4,21 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from longstride.errors import RequestError
-from longstride.protocols.errors import error_body
+from longstride.protocols import limits
+from longstride.protocols.body import parse_json
+from longstride.protocols.errors import ApiError, error_body
 from longstride.protocols.fields import Body, Json
 from longstride.protocols.generation import GenerationBody
 from longstride.protocols.reply import Reply
-from longstride.server.backend import Event, Started
-from longstride.server.body import parse_json, read_body
-from longstride.server.errors import ApiError
 from longstride.server.service import Service
+from longstride.session.events import Piece
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
@@ -58,7 +57,11 @@ class Exchange:
         self._last_write = time.monotonic()
 
     async def read(self, model: type[B]) -> B:
-        raw = await read_body(self._request)
+        declared, raw = self._request.headers.get("content-length", ""), bytearray()
+        _check_size(int(declared) if declared.isdecimal() else 0)
+        async for chunk in self._request.stream():
+            raw += chunk
+            _check_size(len(raw))
         self._body_bytes = len(raw)
         return await self.off_loop(lambda: model.read(parse_json(raw)))
 
@@ -83,13 +86,13 @@ class Exchange:
         await response(self._request.scope, self._request.receive, self._send)
         self.status = response.status_code
 
-    async def stream(self, reply: Reply, batches: AsyncIterator[list[Event]]) -> None:
+    async def stream(self, reply: Reply, batches: AsyncIterator[list[Piece]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         keeping_alive = asyncio.create_task(self._keep_alive())
         try:
             await self._write(_frames(reply, reply.opening()))
-            async for events in batches:
-                if chunks := [chunk for event in events for chunk in reply.stream(event)]:
+            async for pieces in batches:
+                if chunks := [chunk for piece in pieces for chunk in reply.stream(piece)]:
                     await self._write(_frames(reply, chunks))
             status, last = 200, reply.closing()
         except _StalledError:
@@ -133,44 +136,38 @@ class Endpoint(Generic[B]):
         try:
             self._service.ready()
             self._service.check_room()
-            await exchange.while_connected(self._handle(exchange, await exchange.read(self._model)))
+            body = await exchange.read(self._model)
+            with body.blaming():
+                await exchange.while_connected(self._handle(exchange, body))
         except (ClientDisconnect, _StalledError):
             pass
         except Exception as cause:
-            error = ApiError.wrapping(cause)
-            error.param = error.param and self._model.spelling.get(error.param, error.param)
-            await exchange.respond(error_response(scope["path"], error))
+            await exchange.respond(error_response(scope["path"], ApiError.wrapping(cause)))
         finally:
             self._service.metrics.requests.labels(scope["path"], exchange.status).inc()
 
 
 async def generate(exchange: Exchange, body: GenerationBody) -> None:
     """Serves every protocol, streamed or not. No header goes out until the query has been accepted."""
-    try:
-        await _generate(exchange, body)
-    except (ApiError, RequestError) as error:
-        raise body.respelled(error) from None
-
-
-async def _generate(exchange: Exchange, body: GenerationBody) -> None:
     service = exchange.service
-    async with aclosing(service.generate(await exchange.off_loop(body.query))) as batches:
-        [started] = await anext(batches)
-        assert isinstance(started, Started)
+    async with service.generate(await exchange.off_loop(body.query)) as (started, batches):
         reply = body.reply(service.ready().name, started)
         if body.stream:
             await exchange.stream(reply, batches)
             return
-        async for events in batches:
-            for event in events:
-                reply.record(event)
-    logprobs = sum(1 + len(token.top) for choice in reply.choices for token in choice.logprobs)
+        await reply.collect(batches)
+    logprobs = sum(1 + len(token.top) for result in reply.results.values() for token in result.logprobs or ())
     response = await service.workers.run(lambda: json_response(reply.whole()), logprobs * _LOGPROB_BYTES)
     await exchange.respond(response)
 
 
 class _StalledError(Exception):
     """The client has stopped reading. Leaving the reply unfinished closes its connection."""
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise ApiError(f"The body is over the limit of {limits.BODY_BYTES} bytes.", 413)
 
 
 def _frames(reply: Reply, chunks: Iterable[Json]) -> str:

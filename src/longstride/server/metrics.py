@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from longstride.server.backend import Finished, Stats
+from longstride.session.backend import Stats
+from longstride.session.events import Completion
 
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300)
 _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
@@ -50,11 +51,11 @@ class Metrics:
             "longstride_cached_prompt_tokens", "Those that came from the prefix cache.", registry=registry
         )
 
-    def record(self, finished: Finished, prompt_tokens: int) -> None:
-        self._prompt_tokens.inc(prompt_tokens)
-        self._cached_tokens.inc(finished.cached_tokens)
-        if finished.tokens > 1:
-            self._per_token.observe(finished.decode_seconds / (finished.tokens - 1))
+    def record(self, result: Completion, decode_seconds: float) -> None:
+        self._prompt_tokens.inc(len(result.prompt_token_ids))
+        self._cached_tokens.inc(result.cached_tokens)
+        if len(result.token_ids) > 1:
+            self._per_token.observe(decode_seconds / (len(result.token_ids) - 1))
 
     def render(self, stats: Stats | None) -> bytes:
         self._stats = stats

@@ -19,9 +19,9 @@ import uvicorn
 
 from longstride.errors import LongstrideError
 from longstride.server.app import make_app
-from longstride.server.backend import Backend
 from longstride.server.service import Service
 from longstride.server.settings import Settings
+from longstride.session.backend import Backend
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first

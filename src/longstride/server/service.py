@@ -1,14 +1,16 @@
 """What every route shares: the backend once it has loaded, the queue limit and the metrics."""
 
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
-from longstride.server.backend import Backend, Event, Finished, Query, Started
-from longstride.server.errors import ApiError
+from longstride.protocols.errors import ApiError
 from longstride.server.metrics import Metrics
 from longstride.server.settings import Settings
-from longstride.server.workers import Workers
+from longstride.session.backend import Backend, Generation
+from longstride.session.events import Piece
+from longstride.session.query import Query
+from longstride.session.workers import Workers
 
 
 class Service:
@@ -44,19 +46,23 @@ class Service:
         finally:
             self._queue_length -= count
 
-    async def generate(self, query: Query) -> AsyncGenerator[list[Event], None]:
-        """The backend's events, under the queue limit and measured."""
-        accepted: float | None = time.perf_counter()
+    @asynccontextmanager
+    async def generate(self, query: Query) -> AsyncIterator[Generation]:
+        """The backend's answer, under the queue limit and measured."""
+        accepted = time.perf_counter()
         with self.places(query.choices):
-            async with aclosing(self.ready().generate(query)) as batches:
-                [started] = await anext(batches)
-                assert isinstance(started, Started)
-                yield [started]
-                async for events in batches:
-                    if accepted is not None:
-                        self.metrics.first_token.observe(time.perf_counter() - accepted)
-                        accepted = None
-                    for event in events:
-                        if isinstance(event, Finished):
-                            self.metrics.record(event, started.prompt_tokens[event.index // query.params.n])
-                    yield events
+            async with self.ready().generate(query) as (started, batches):
+                yield started, self._measured(batches, accepted)
+
+    async def _measured(
+        self, batches: AsyncIterator[list[Piece]], accepted: float
+    ) -> AsyncIterator[list[Piece]]:
+        is_first = True
+        async for pieces in batches:
+            if is_first:
+                self.metrics.first_token.observe(time.perf_counter() - accepted)
+                is_first = False
+            for piece in pieces:
+                if piece.completion:
+                    self.metrics.record(piece.completion, piece.decode_seconds)
+            yield pieces

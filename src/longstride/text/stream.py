@@ -1,6 +1,6 @@
 """Turns generated tokens into text, one token at a time."""
 
-from codecs import utf_8_decode
+from codecs import getincrementaldecoder
 from collections.abc import Container, Sequence
 
 from longstride.text.stops import StopMatcher
@@ -21,22 +21,20 @@ class TextStream:
         stop: Sequence[str] = (),
         *,
         starts_text: bool = False,
-        keep: Container[int] = (),
+        keep: Container[int | None] = (),
     ) -> None:
         self._keep = keep
         self.stopped_by: str | None = None
         self._tokenizer = tokenizer
         self._stops = StopMatcher([stop] if isinstance(stop, str) else stop) if stop else None
         self._strip_space = starts_text and tokenizer.strips_leading_space
-        self._unfinished = b""
+        self._decoder = getincrementaldecoder("utf-8")("replace")
 
     def push(self, token: int, *, may_stop: bool = True) -> str:
         """The text that is now safe to show. A stop completed while `may_stop` is false is ordinary text."""
         if self.stopped_by is not None or (self._tokenizer.is_special(token) and token not in self._keep):
             return ""
-        data = self._unfinished + self._tokenizer.token_bytes(token)
-        text, used = utf_8_decode(data, "replace", False)
-        self._unfinished = data[used:]
+        text = self._decoder.decode(self._tokenizer.token_bytes(token))
         if self._strip_space and text:
             self._strip_space = False
             text = text.removeprefix(" ")
@@ -48,5 +46,4 @@ class TextStream:
         """What was held back, once no token will follow. An unfinished character becomes U+FFFD."""
         if self.stopped_by is not None:
             return ""
-        unfinished, self._unfinished = self._unfinished, b""
-        return (self._stops.flush() if self._stops else "") + unfinished.decode(errors="replace")
+        return (self._stops.flush() if self._stops else "") + self._decoder.decode(b"", final=True)

@@ -10,7 +10,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from longstride.errors import ModelError, RequestError
+from longstride.errors import FieldError, ModelError, RequestError
 
 
 class ChatTemplate:
@@ -35,25 +35,26 @@ class ChatTemplate:
         self.tool_source = sources.get("tool_use", sources.get("default", ""))
 
     def render(
-        self, messages: object, tools: object, add_generation_prompt: bool, extra: dict[str, Any]
+        self, messages: object, tools: object, add_generation_prompt: bool, extra: dict[str, Any], marker: str
     ) -> str:
+        """A failure may quote a message, so its text is shown without the guard's `marker`."""
         if shadowed := sorted(self._reserved.intersection(extra)):
-            raise RequestError(
-                f"template_kwargs cannot set {shadowed[0]!r}: it is reserved.", "template_kwargs"
-            )
+            raise FieldError("", "template_kwargs", f" cannot set {shadowed[0]!r}: it is reserved.")
         name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise RequestError("None of this model's chat templates is named 'default'.", "messages")
         variables = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
             return self._templates[name].render({"documents": None} | extra | variables)
-        except RequestError:
-            raise
         except Exception as error:  # a template is a program, and can fail in any way
-            cause = f"{type(error).__name__}: {error}"
-            raise RequestError(
-                f"The chat template failed on these messages ({cause}).", "messages"
-            ) from error
+            said = f"{error}".replace(marker, "")
+            failed = f"failed on these messages ({type(error).__name__}: {said})."
+            problem = f"refused these messages: {said}" if isinstance(error, _RefusalError) else failed
+            raise RequestError(f"The chat template {problem}", "messages") from error
+
+
+class _RefusalError(Exception):
+    """The template has called `raise_exception`."""
 
 
 class _GenerationTag(Extension):
@@ -73,7 +74,7 @@ def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = Non
 
 
 def _refuse(message: object) -> NoReturn:
-    raise RequestError(f"The chat template refused these messages: {message}", "messages")
+    raise _RefusalError(message)
 
 
 def _format_now(format: str) -> str:

@@ -100,7 +100,8 @@ class Tokenizer:
         """
         if self._template is None:
             raise RequestError(
-                "This model has no chat template. Give it a raw prompt, with `--raw` or `complete`.",
+                "This model has no chat template. Give it a raw prompt, with `--raw` or `complete`, or at "
+                "/v1/completions.",
                 "messages",
             )
         if tools is not None:
@@ -110,15 +111,13 @@ class Tokenizer:
 
         marker = new_marker()
         mark = partial(self._guard.mark, marker=marker)
-        try:
-            prompt = self._template.render(
-                map_strings(normalise_messages(messages), mark, "messages"),
-                map_strings(tools, mark, "tools"),
-                add_generation_prompt,
-                map_strings(template_kwargs or {}, mark, "template_kwargs"),
-            )
-        except RequestError as error:  # a template's refusal may quote a message
-            raise RequestError(str(error).replace(marker, ""), error.param) from error.__cause__
+        prompt = self._template.render(
+            map_strings(normalise_messages(messages), mark, "messages"),
+            map_strings(tools, mark, "tools"),
+            add_generation_prompt,
+            map_strings(template_kwargs or {}, mark, "template_kwargs"),
+            marker,
+        )
         if answer_start and "</think>" not in answer_start and prompt.endswith("<think>\n"):
             prompt += "\n</think>\n\n"  # or the model would take the answer for the start of its reasoning
         return self._guard.encode(check_text(prompt + mark(answer_start), "messages"), marker)

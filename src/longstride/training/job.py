@@ -9,11 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
-from longstride.cases import Case
 from longstride.errors import LongstrideError, OptionError
 from longstride.loading.options import EngineOptions
 from longstride.loading.recording import Target, open_target
 from longstride.models import trained_head
+from longstride.protocols.cases import Case
 from longstride.training.budget import Budget
 from longstride.training.folder import HeadFolder
 from longstride.training.prompts import Prompts

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from longstride.cases import Case
 from longstride.engine.request import Request
 from longstride.errors import RequestError
 from longstride.loading.model import Model
+from longstride.protocols.cases import Case
 from longstride.sampling import SamplingParams
+from longstride.session.prompt import encode, make_request
+from longstride.session.query import Chat, Message, Query
 from longstride.training.samples import CANDIDATES
 
 _ROUNDS = 4  # answers to each of the user's prompts
@@ -54,7 +56,7 @@ class Prompts:
         start = self.opening + tokenizer.encode(words, add_special_tokens=False)
         most = min(_PROMPT_TOKENS, (self._model.context - len(start)) // 2)
         params = _plain(temperature=1, seed=2 * number, max_tokens=max(most, 1))
-        return self._model.request(start, replace(params, min_tokens=min(4, params.max_tokens or 0)))
+        return make_request(self._model, start, replace(params, min_tokens=min(4, params.max_tokens or 0)))
 
     def asked(self, tokens: list[int]) -> list[int] | None:
         """Returns the prompt that the model wrote, after the opening, or None if its template refuses it."""
@@ -72,7 +74,7 @@ class Prompts:
         """Returns the request for an answer. Held-out ones are greedy, to show the engine's acceptance."""
         temperature = 0 if self.is_held_out(number) else 0.6
         params = _plain(temperature=temperature, seed=2 * number + 1, max_tokens=_ANSWER_TOKENS)
-        return self._model.request(prompt, replace(params, logprobs=CANDIDATES))
+        return make_request(self._model, prompt, replace(params, logprobs=CANDIDATES))
 
     def _opening(self) -> list[int]:
         """Returns the tokens that come before a user's first word."""
@@ -82,7 +84,7 @@ class Prompts:
         return shared_start(self._chat("A"), self._chat("z"))
 
     def _chat(self, text: str) -> list[int]:
-        return self._model.tokenizer.encode_chat([{"role": "user", "content": text}])
+        return encode(self._model, Chat([Message("user", [text])]))
 
 
 def shared_start(one: list[int], other: list[int]) -> list[int]:
@@ -91,10 +93,12 @@ def shared_start(one: list[int], other: list[int]) -> list[int]:
 
 def _unanswered(case: Case) -> Case:
     """Drops the answer with which a log or a fine-tuning set ends a chat, for the model to write again."""
-    messages = list(case.messages)
-    while len(messages) > 1 and messages[-1].get("role") == "assistant":
+    [chat] = case.query.prompts
+    assert isinstance(chat, Chat)
+    messages = list(chat.messages)
+    while len(messages) > 1 and messages[-1].role == "assistant":
         messages.pop()
-    return replace(case, messages=messages, params=SamplingParams())
+    return replace(case, query=Query([replace(chat, messages=messages, continues=False)], [SamplingParams()]))
 
 
 def _is_held_out(number: int) -> bool:

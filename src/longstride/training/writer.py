@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from longstride.engine.request import Request
-from longstride.engine.results import Piece
-from longstride.engine.sequence import Failure, Sequence
+from longstride.engine.sequence import Sequence
+from longstride.session.answer import AnswerParser
+from longstride.session.events import Failure, Piece
 from longstride.training.prompts import Prompts, shared_start
 from longstride.training.samples import CANDIDATES, MAX_ROWS, Sample, SampleStore
 from longstride.training.teacher import Teacher
@@ -76,10 +77,7 @@ class SampleWriter:
         return self._next < self._last_try or self._store.usable()
 
     def _start(self, number: int, request: Request) -> None:
-        model = self._teacher.model
-        sequence = Sequence(
-            request, model.program, model.tokenizer, self._hear, sample=0, index=number, streaming=True
-        )
+        sequence = AnswerParser(self._teacher.model, request, self._hear, index=number).sequence()
         self._running[number] = _Running(sequence, [] if request.params.logprobs else None)
         self._teacher.engine.add(sequence)
 

@@ -1,14 +1,24 @@
 """Holds a query's answers to its tools."""
 
+from dataclasses import dataclass
+
 from longstride.errors import RequestError
 from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
 from longstride.sampling.grammar import GrammarSource, grammar_source
-from longstride.server.backend import ToolUse
-from longstride.text.tools import Tool, ToolFormat
+from longstride.text.tools import Tool
 
 
-def tool_constraint(model: Model, form: ToolFormat, use: ToolUse, params: SamplingParams) -> GrammarSource:
+@dataclass(frozen=True)
+class ToolUse:
+    """The calls that an answer may make."""
+
+    tools: list[Tool]
+    required: bool
+    parallel: bool
+
+
+def tool_constraint(model: Model, use: ToolUse, params: SamplingParams) -> GrammarSource:
     """Compiles it too, so that a refusal can blame the response format or the one tool at fault."""
     schema = None if use.required else params.json_schema
     assert isinstance(schema, dict | None)
@@ -16,7 +26,7 @@ def tool_constraint(model: Model, form: ToolFormat, use: ToolUse, params: Sampli
         model.grammars.compile(alone)
 
     def written(tools: list[Tool]) -> GrammarSource:
-        text = form.grammar(
+        text = model.tool_format.grammar(
             tools,
             required=use.required,
             parallel=use.parallel,

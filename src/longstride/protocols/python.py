@@ -1,0 +1,95 @@
+"""The Python API's arguments. Messages and tools are OpenAI's, and are read by the server's own code."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias, TypedDict
+
+from longstride.errors import FieldError, RequestError
+from longstride.protocols.chat import ChatFields
+from longstride.sampling import SamplingParams
+from longstride.session.prompt import numbered
+from longstride.session.query import Chat, Query, RawText
+from longstride.text.messages import check_text, map_strings
+
+Prompt: TypeAlias = str | Sequence[int]
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+
+class ChatOptions(TypedDict, total=False):
+    """The keywords of `chat` and `stream`, each as in OpenAI's chat completions."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    continue_final_message: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+    cache_salt: str | None
+
+
+def text_query(prompts: Any, params: Params, cache_salt: str | None) -> Query:
+    items = _listed(prompts, "prompts")
+    is_one = isinstance(items, str) or (len(items) > 0 and not _is_list(items[0]))
+    return _query([items] if is_one else items, params, {"cache_salt": cache_salt}, are_chats=False)
+
+
+def chat_query(conversations: Any, params: Params, options: ChatOptions) -> Query:
+    if isinstance(conversations, str):
+        raise RequestError('chat takes messages, as in [{"role": "user", "content": "Hi"}].', "messages")
+    items = _listed(conversations, "messages")
+    is_one = len(items) == 0 or not isinstance(items[0], list | tuple)
+    return _query([items] if is_one else items, params, options, are_chats=True)
+
+
+def stream_query(prompt_or_messages: Any, params: Params, options: ChatOptions) -> Query:
+    items = _listed(prompt_or_messages, "prompt")
+    is_chat = len(items) > 0 and isinstance(items[0], Mapping)
+    return replace(_query([items], params, options, are_chats=is_chat), streamed=True)
+
+
+def _query(items: Sequence[Any], params: Params, options: ChatOptions, *, are_chats: bool) -> Query:
+    for name, value in options.items():
+        if name not in ChatOptions.__annotations__:
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
+        if value and not are_chats and name != "cache_salt":
+            raise FieldError("", name, " needs messages, not a raw prompt.")
+    each: Sequence[Any] = (
+        params
+        if isinstance(params, list | tuple)
+        else [SamplingParams() if params is None else params] * len(items)
+    )
+    if len(each) != len(items):
+        raise RequestError(
+            f"Give one SamplingParams, or one for each of the {len(items)} prompts, not {len(each)}."
+        )
+    fields = {name: map_strings(value, str, name) for name, value in options.items()}
+    prompts = []
+    for index, (item, own) in enumerate(zip(items, each, strict=True)):
+        with numbered(index, items):
+            if not isinstance(own, SamplingParams):
+                raise FieldError("", "params", f" must be a SamplingParams, not {reprlib.repr(own)}.")
+            prompts.append(_chat(item, fields) if are_chats else _text(item))
+    salt = fields.get("cache_salt")
+    return Query(prompts, list(each), None if salt is None else check_text(salt, "cache_salt"))
+
+
+def _chat(messages: object, fields: dict[str, Any]) -> Chat:
+    return ChatFields.read(fields | {"messages": map_strings(messages, str, "messages")}).chat()
+
+
+def _text(prompt: object) -> RawText | Sequence[int]:
+    items = _listed(prompt, "prompt")
+    return RawText(items) if isinstance(items, str) else items
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def _listed(value: Any, name: str) -> Sequence[Any]:
+    """A string or a list. Arrays and tensors become lists."""
+    if not _is_list(value) or isinstance(value, bytes | bytearray):
+        raise FieldError("", name, f" must be a string or a list, not {reprlib.repr(value)}.")
+    return value if isinstance(value, Sequence) else list(value.tolist())

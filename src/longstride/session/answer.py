@@ -1,0 +1,227 @@
+"""The only place where an answer is parsed: its reasoning, its stops, its calls and why it ended.
+
+This runs on the engine's thread, a token at a time, since a stop string must end the walk down a draft.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from hashlib import sha256
+
+from longstride.engine.request import Request
+from longstride.engine.sequence import Sequence
+from longstride.errors import GenerationError
+from longstride.loading.model import Model
+from longstride.sampling import TokenLogprob, read_logprob
+from longstride.sampling.logprobs import count_characters, described
+from longstride.session.events import (
+    Completion,
+    Failure,
+    FinishReason,
+    Part,
+    Piece,
+    Reasoning,
+    Speculation,
+    Text,
+    TokenSource,
+    ToolCall,
+    join_parts,
+    text_of,
+)
+from longstride.speculation.drafters.prediction import count_accepted
+from longstride.text import TextStream
+from longstride.text.reasoning import Phase, ReasoningText
+from longstride.text.tools import CallArguments, CallEnd, CallStart, Content
+
+Send = Callable[[Piece | Failure], None]  # called on the engine's thread, so it must be quick
+
+
+class AnswerParser:
+    """Turns one sequence's tokens into pieces. It is that sequence's listener."""
+
+    def __init__(
+        self, model: Model, request: Request, send: Send, *, index: int = 0, query_id: str = ""
+    ) -> None:
+        params, tokenizer, form = request.params, model.tokenizer, model.tool_format
+        self.finished = False
+        self._model, self._request, self._send = model, request, send
+        self._index, self._query_id = index, query_id
+        self.constraint = request.new_constraint()
+        self._stop_tokens = frozenset(params.stop_token_ids or ())
+        self._stop_reason: str | int | None = None
+        self._stream = TextStream(
+            tokenizer,
+            params.stop or (),
+            starts_text=request.starts_text and not params.constrained,  # a grammar has judged every byte
+            keep={tokenizer.token_id(marker) for marker in form.markers} if request.tools else (),
+        )
+        self._reasoning_stream = TextStream(tokenizer)
+        self._reasoning_text = ReasoningText(request.style.label if request.style else "")
+        self._tool_parser = form.parser(request.tools) if request.tools else None
+        self._content: list[str] = []  # this and the next have an entry for every token
+        self._reasoning: list[str] = []
+        self._reasoning_tokens = 0
+        self._calls: list[ToolCall] = []  # each with no text
+        self._logprobs: list[TokenLogprob] = []
+        self._prompt_logprobs: list[TokenLogprob] = []  # from the prompt's second token on
+        self._parts: list[Part] = []  # all that has been sent
+        self._sent_tokens = self._sent_logprobs = 0
+        self._first_token_time: float | None = None
+
+    def sequence(self, sample: int = 0) -> Sequence:
+        """The sequence whose tokens this parses, for the engine."""
+        return Sequence(self._request, self._model.program, sample, self.constraint, self)
+
+    def resume(self, sequence: Sequence, earlier: Piece) -> None:
+        """Before it starts, takes over an answer of which another engine has sent `earlier`."""
+        counts = earlier.speculation
+        sequence.inherit(earlier.token_ids, earlier.cached_tokens, counts.steps, counts.drafted)
+        self._new_parts()  # which the reader has had
+        self._parts, self._logprobs = list(earlier.parts), list(earlier.logprobs or ())
+        self._sent_logprobs = len(self._logprobs)
+        self._first_token_time = time.perf_counter() - earlier.decode_seconds
+
+    def score(self, token: int, row: int) -> None:
+        self._prompt_logprobs.append(self._logprob(token, row, self._request.params.prompt_logprobs))
+
+    def add(self, token: int, row: int | None) -> None:
+        params, constraint, content, reasoning = self._request.params, self.constraint, "", ""
+        logprob = (
+            None if row is None or params.logprobs is None else self._logprob(token, row, params.logprobs)
+        )
+        if token in self._stop_tokens:
+            self._stop_reason = token
+        elif (part := constraint.accept(token) if constraint else Phase.CONTENT) is Phase.CONTENT:
+            content = self._stream.push(token, may_stop=len(self._content) >= (params.min_tokens or 0))
+            self._stop_reason = self._stream.stopped_by
+        else:
+            self._reasoning_tokens += 1
+            stream = self._reasoning_stream
+            reasoning = self._reasoning_text.push(stream.push(token) if part else stream.flush())
+        self._content.append(content)
+        self._reasoning.append(reasoning)
+        self._logprobs += [logprob] if logprob else []
+        is_full = len(self._content) == self._request.max_tokens
+        if self._stop_reason is not None or is_full or (constraint and constraint.must_end):
+            self.finish()
+
+    def finish(self) -> None:
+        self.finished = True
+        if self._content:
+            self._content[-1] += self._stream.flush()
+            self._reasoning[-1] += self._reasoning_text.push(self._reasoning_stream.flush())
+
+    def report(self, sequence: Sequence) -> None:
+        now, start, parts = time.perf_counter(), self._sent_tokens, self._new_parts()
+        if self._first_token_time is None:
+            self._first_token_time = now
+            parts = join_parts([*self._echo(), *parts])
+        self._parts += parts
+        logprobs, self._sent_logprobs = self._logprobs[self._sent_logprobs :], len(self._logprobs)
+        speculation = Speculation(sequence.steps, sequence.drafted, sequence.accepted)
+        piece = Piece(
+            self._index,
+            parts,
+            sequence.tokens[sequence.prompt_length + start :],
+            None if self._request.params.logprobs is None else logprobs,
+            self._completion(sequence, speculation) if self.finished else None,
+            [
+                TokenSource(self._content[place], self._reasoning[place], sequence.guessed_by.get(place))
+                for place in range(start, len(self._content))
+            ],
+            speculation,
+            sequence.cached_tokens or 0,
+            now - self._first_token_time,
+        )
+        self._send(piece)
+
+    def fail(self, sequence: Sequence, error: GenerationError) -> None:
+        if len(self._content) > self._sent_tokens:  # plain decoding would have sent these in earlier steps
+            self.report(sequence)
+            if self.finished:
+                return
+        self._send(Failure(self._index, error))
+
+    def _new_parts(self) -> list[Part]:
+        """What the tokens that have not been sent add. Reasoning always comes before content."""
+        start, self._sent_tokens = self._sent_tokens, len(self._content)
+        reasoning, text = "".join(self._reasoning[start:]), "".join(self._content[start:])
+        parts: list[Part] = [Reasoning(reasoning)] if reasoning else []
+        if self._tool_parser:
+            return parts + join_parts(self._text_and_calls(text))
+        return [*parts, Text(text)] if text else parts
+
+    def _text_and_calls(self, text: str) -> Iterator[Part]:
+        parser, calls = self._tool_parser, self._calls
+        assert parser is not None
+        for event in parser.push(text) + (parser.flush() if self.finished else []):
+            match event:
+                case Content():
+                    yield Text(event.text)
+                case CallStart():  # its id is derived, so that another engine would give it the same
+                    digest = sha256(f"{self._query_id} {self._index} {len(calls)}".encode()).hexdigest()
+                    calls.append(ToolCall(f"call_{digest[:24]}", event.name, ""))
+                    yield calls[-1]
+                case CallArguments():
+                    yield replace(calls[-1], text=event.json_fragment)
+                case CallEnd():
+                    calls[-1] = replace(calls[-1], complete=True)
+                    yield calls[-1]
+
+    def _finish_reason(self) -> FinishReason:
+        """Under a grammar, anything but "length" promises a whole answer."""
+        constraint, stop = self.constraint, self._stop_reason
+        if stop is None:
+            is_cut = len(self._content) == self._request.max_tokens and not (
+                constraint and constraint.must_end
+            )
+        elif isinstance(stop, str) and self._request.params.constrained:
+            is_cut = True  # the stop string was part of what the grammar allowed, and is left out
+        else:
+            is_cut = constraint is not None and not constraint.may_end
+        if is_cut or not all(call.complete for call in self._calls):
+            return "length"
+        return "tool_calls" if self._calls else "stop"
+
+    def _completion(self, sequence: Sequence, speculation: Speculation) -> Completion:
+        request, parts = self._request, join_parts(self._parts)
+        tokens = sequence.tokens[sequence.prompt_length :]
+        predicted = count_accepted(request.prediction, tokens)
+        return Completion(
+            text=text_of(parts, Text),
+            reasoning=text_of(parts, Reasoning) or None,
+            tool_calls=[part for part in parts if isinstance(part, ToolCall)],
+            parts=parts,
+            reasoning_tokens=self._reasoning_tokens,
+            token_ids=tokens,
+            logprobs=None if request.params.logprobs is None else self._logprobs,
+            finish_reason=self._finish_reason(),
+            stop_reason=self._stop_reason,
+            seed=request.seed,
+            speculation=speculation,
+            prompt_token_ids=list(request.prompt),
+            prompt_logprobs=None
+            if request.params.prompt_logprobs is None or request.echo is not None
+            else [None, *self._prompt_logprobs],
+            cached_tokens=sequence.cached_tokens or 0,
+            accepted_prediction_tokens=predicted,
+            rejected_prediction_tokens=len(request.prediction) - predicted,
+        )
+
+    def _echo(self) -> list[Part]:
+        """The prompt's text, if the answer is to open with it. Its logprobs then go before the answer's."""
+        request, tokenizer = self._request, self._model.tokenizer
+        if request.echo is not None and request.params.prompt_logprobs is not None:
+            scored = [described(tokenizer, request.prompt[0], math.nan), *self._prompt_logprobs]
+            lengths = [count_characters(token.data) for token in scored]
+            excess = sum(lengths) - len(request.echo)  # a BOS or a space that the tokenizer put first
+            for place, length in enumerate(lengths):
+                scored[place] = replace(scored[place], characters=length - min(length, max(excess, 0)))
+                excess -= length
+            self._logprobs[:0] = scored
+        return [Text(request.echo)] if request.echo else []
+
+    def _logprob(self, token: int, row: int, top: int | None) -> TokenLogprob:
+        program = self._model.program
+        return read_logprob(program.runtime, self._model.tokenizer, program.logits, row, token, top or 0)

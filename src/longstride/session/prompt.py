@@ -1,0 +1,160 @@
+"""The only place where a prompt is made: from a query to checked requests, so the engine meets no bad input.
+
+Long prompts and new grammars take a while, so none of this runs on an event loop or on the engine's thread.
+"""
+
+import reprlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+
+from longstride.engine.request import Request
+from longstride.errors import FieldError, RequestError
+from longstride.loading.model import Model
+from longstride.sampling import SamplingParams
+from longstride.sampling.grammar import grammar_source
+from longstride.sampling.params import CONSTRAINTS
+from longstride.sampling.sampler import check_token_ids
+from longstride.session.history import template_messages
+from longstride.session.query import Chat, Prompt, Query, RawText
+from longstride.session.tool_grammar import ToolUse, tool_constraint
+from longstride.text.messages import check_text
+from longstride.text.reasoning import Phase
+from longstride.text.tools import check_names
+
+BAN = -100.0  # the strongest logit bias
+
+
+def encode(model: Model, prompt: Prompt) -> list[int]:
+    if isinstance(prompt, RawText):
+        return model.tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
+    if not isinstance(prompt, Chat):
+        return [token if type(token) is int else _as_token(token) for token in prompt]
+    messages, answer_start = template_messages(prompt.messages), ""
+    if prompt.continues:
+        if len(messages) < 2 or messages[-1]["role"] != "assistant":
+            raise RequestError("To be continued, the last message must be an assistant's reply.", "messages")
+        if "tool_calls" in messages[-1]:
+            raise RequestError("The last message has tool calls, so their results must follow.", "messages")
+        answer_start = messages.pop()["content"]
+    switches = {} if prompt.thinking is None else {"enable_thinking": prompt.thinking}
+    return model.tool_format.encode_chat(
+        messages,
+        prompt.tools if _tool_use(prompt) else [],
+        add_generation_prompt=prompt.add_generation_prompt or prompt.continues,
+        template_kwargs=switches | prompt.template_kwargs,
+        answer_start=answer_start,
+    )
+
+
+def encode_all(model: Model, query: Query) -> list[list[int]]:
+    encoded = []
+    for index, prompt in enumerate(query.prompts):
+        with numbered(index, query.prompts):
+            encoded.append(encode(model, prompt))
+    return encoded
+
+
+def make_requests(model: Model, query: Query, encoded: list[list[int]] | None = None) -> list[Request]:
+    """A request for each prompt. `encoded` has their tokens, if those have been made already."""
+    requests = []
+    for index, tokens in enumerate(encoded or encode_all(model, query)):
+        prompt = query.prompts[index]
+        chat = prompt if isinstance(prompt, Chat) else None
+        with numbered(index, query.prompts):
+            request = make_request(
+                model,
+                tokens,
+                query.params[index],
+                starts_text=chat is not None and not (chat.continues and any(chat.messages[-1].parts)),
+                cache_salt=query.cache_salt,
+                use=_tool_use(chat) if chat else None,
+            )
+        if query.echo:
+            text = prompt.text if isinstance(prompt, RawText) else model.tokenizer.decode(tokens)
+            request = replace(request, echo=text)
+        requests.append(request)
+    return requests
+
+
+def make_request(
+    model: Model,
+    tokens: list[int],
+    params: SamplingParams,
+    *,
+    starts_text: bool = False,
+    cache_salt: str | None = None,
+    use: ToolUse | None = None,
+) -> Request:
+    if not tokens:
+        raise RequestError("The prompt is empty.", "prompt")
+    for name in CONSTRAINTS if use else ():
+        if name != "json_schema" and getattr(params, name) is not None:
+            raise FieldError("", name, " cannot be used with tools. A JSON format can.")
+    params = model.defaults.fill(params)
+    if model.suppressed:
+        params = replace(
+            params, logit_bias={**dict.fromkeys(model.suppressed, BAN), **(params.logit_bias or {})}
+        )
+    room = model.context - len(tokens)
+    if room < (params.max_tokens != 0):
+        problem = "but the context holds" if room else "which leaves no room for an answer in a context of"
+        message = f"The prompt has {len(tokens)} tokens, {problem} {model.context}.{model.context_advice}"
+        raise RequestError(message, "prompt", "context_length_exceeded")
+    check_token_ids(tokens, model.program.vocabulary, "prompt")
+    source = tool_constraint(model, use, params) if use else grammar_source(params)
+    style = model.reasoning_style if starts_text else None
+    assert params.seed is not None
+    return Request(
+        tokens,
+        params,
+        params.seed,
+        room if params.max_tokens is None else min(params.max_tokens, room),
+        starts_text,
+        cache_salt,
+        grammar=model.grammars.compile(source) if source else None,
+        tools=use.tools if use else (),
+        prediction=_encode_prediction(model, params.prediction) if params.prediction else [],
+        style=style,
+        phase=style.phase_after(tokens, model.tokenizer) if style else Phase.CONTENT,
+    )
+
+
+@contextmanager
+def numbered(index: int, prompts: Sequence[object]) -> Iterator[None]:
+    """Says which prompt an error is in, if there are several."""
+    try:
+        yield
+    except RequestError as error:
+        raise error.located(f"Prompt {index}") if len(prompts) > 1 else error from None
+
+
+def _tool_use(chat: Chat) -> ToolUse | None:
+    """The calls that the answer may make. Without any, the prompt shows no tools."""
+    choice, known = chat.tool_choice, {tool.name for tool in chat.tools}
+    check_names(chat.tools)
+    for name in choice.names or ():
+        if name not in known:
+            raise RequestError(f"tool_choice names {name!r}, which is not in tools.", "tool_choice")
+    allowed = [tool for tool in chat.tools if choice.names is None or tool.name in choice.names]
+    if choice.mode == "required" and not allowed:
+        raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
+    if choice.mode == "none" or not allowed:
+        return None
+    return ToolUse(allowed, choice.mode == "required", choice.parallel)
+
+
+def _encode_prediction(model: Model, text: str) -> list[int]:
+    tokens = model.tokenizer.encode(check_text(text, "prediction"), add_special_tokens=False)
+    if len(tokens) > model.context:
+        message = f"The prediction has {len(tokens)} tokens, but the context holds {model.context}."
+        raise RequestError(message, "prediction")
+    check_token_ids(tokens, model.program.vocabulary, "prediction")
+    return tokens
+
+
+def _as_token(token: object) -> int:
+    if isinstance(token, Integral) and not isinstance(token, bool):
+        return int(token)
+    raise RequestError(f"The prompt holds {reprlib.repr(token)}, which is not a token id.", "prompt")

@@ -1,0 +1,85 @@
+"""The one request type. It is plain data that pickles, so it can travel to a replica."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from longstride.sampling import SamplingParams
+from longstride.text.tools import Tool
+
+
+@dataclass(frozen=True)
+class Call:
+    """A tool call in the history. Its arguments are an object, or the JSON text of one."""
+
+    id: str
+    name: str
+    arguments: str | dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    """One message, as the client sent it. `parts` is its content, which is all text so far."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    parts: Sequence[str] = ()
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
+    call_id: str | None = None  # of the call that a tool's message answers
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    """The calls that an answer may make. `names` narrows them and not the prompt, which then stays cached."""
+
+    mode: Literal["auto", "none", "required"] = "auto"
+    parallel: bool = True
+    names: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation to answer. If it `continues`, its last message is the start of the answer."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    thinking: bool | None = None  # None leaves it to the template
+    continues: bool = False
+    add_generation_prompt: bool = True
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice.mode != "none"
+
+
+@dataclass(frozen=True)
+class RawText:
+    """A text to continue as it is, with no template."""
+
+    text: str
+    add_special_tokens: bool = True
+
+
+Prompt: TypeAlias = Chat | RawText | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Query:
+    """A request from any door. Its choices are numbered by prompt, and then by sample."""
+
+    prompts: Sequence[Prompt]
+    params: Sequence[SamplingParams]  # one for each prompt
+    cache_salt: str | None = None
+    streamed: bool = False  # if not, the pieces between a choice's first and last may be held back
+    echo: bool = False  # each choice opens with its prompt
+
+    @property
+    def choices(self) -> int:
+        return sum(params.n for params in self.params)
+
+    @property
+    def uses_tools(self) -> bool:
+        return any(isinstance(prompt, Chat) and prompt.uses_tools for prompt in self.prompts)
