@@ -62,13 +62,32 @@ def test_a_prompt_longer_than_the_context_gives_both_numbers_before_any_stream_b
 
 
 @pytest.mark.parametrize(
-    "messages",
-    ["hi", [], ["hi"], HI[0], [{"content": "hi"}], [{"role": "user", "content": 1}], [HI, 1]],
+    ("messages", "message"),
+    [
+        ("hi", "chat takes messages"),
+        ([], "messages is empty"),
+        (["hi"], r"messages\[0\] should be an object"),
+        (HI[0], "messages must be a string or a list"),
+        ([{"content": "hi"}], "role is required"),
+        ([{"role": "user"}], "content is required"),
+        ([{"role": "user", "content": 1}], "content should be a string or a list"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], r"content\[0\].type is 'image_url'"),
+        ([{"role": "user", "content": [{"type": "text", "text": 3}]}], "text should be a valid string"),
+        ([{"role": "assistant", "tool_calls": [{"id": "a"}]}], "function is required"),
+        ([HI, 1], "^Prompt 1: messages should be a valid list"),
+    ],
     ids=repr,
 )
-def test_a_bad_conversation(llm, messages):
-    with refused(RequestError, "message"):
+def test_a_bad_conversation(llm, messages, message):
+    with refused(RequestError, message):
         llm.chat(messages, SHORT)
+
+
+def test_an_assistants_absent_content_is_empty(llm):
+    spellings = [
+        [*HI, {"role": "assistant", **content}, *HI] for content in ({}, {"content": None}, {"content": ""})
+    ]
+    assert len({tuple(result.prompt_token_ids) for result in llm.chat(spellings, SHORT)}) == 1
 
 
 def test_chat_without_a_template_points_to_raw_prompts(tmp_path):

@@ -14,6 +14,7 @@ Json = dict[str, Any]
 # Some coding agents open the system prompt with this line. It changes on each request, so with it the
 # prefix cache would never hit.
 _BILLING_HEADER = "x-anthropic-billing-header"
+_REASONING_KEYS = ("reasoning_content", "thinking")  # templates differ in where they look for it
 
 
 def template_messages(messages: Sequence[Message]) -> list[Json]:
@@ -37,7 +38,7 @@ def _plain(message: Message) -> Json | None:
                 return None
     fields = {
         "name": message.name,
-        "reasoning_content": message.reasoning,
+        **dict.fromkeys(_REASONING_KEYS, message.reasoning),
         "tool_calls": [_plain_call(call) for call in message.calls],
         "tool_call_id": message.call_id,
     }
@@ -62,7 +63,7 @@ def _closed(arguments: str) -> object:
 
 def _joined(run: list[Json]) -> Json:
     texts = {
-        key: "\n\n".join(filter(None, (m.get(key) for m in run))) for key in ("content", "reasoning_content")
+        key: "\n\n".join(filter(None, (m.get(key) for m in run))) for key in ("content", *_REASONING_KEYS)
     }
     calls = [call for message in run for call in message.get("tool_calls", ())]
     return run[0] | {key: value for key, value in (*texts.items(), ("tool_calls", calls)) if value}

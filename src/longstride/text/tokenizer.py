@@ -15,7 +15,7 @@ from longstride.text.detokenizer import Detokenizer
 from longstride.text.files import read_folder
 from longstride.text.gguf_tokenizer import read_gguf
 from longstride.text.guard import SpecialTokenGuard, new_marker
-from longstride.text.messages import check_text, check_tools, map_strings, normalise_messages
+from longstride.text.messages import check_text, map_strings
 from longstride.text.template import ChatTemplate
 
 # Some publishers leave role markers of this shape unflagged, though a message could forge a turn with one.
@@ -104,15 +104,10 @@ class Tokenizer:
                 "/v1/completions.",
                 "messages",
             )
-        if tools is not None:
-            check_tools(tools)
-        if not isinstance(template_kwargs, Mapping | None):
-            raise RequestError("template_kwargs must map names to values.", "template_kwargs")
-
         marker = new_marker()
         mark = partial(self._guard.mark, marker=marker)
         prompt = self._template.render(
-            map_strings(normalise_messages(messages), mark, "messages"),
+            map_strings(messages, mark, "messages"),
             map_strings(tools, mark, "tools"),
             add_generation_prompt,
             map_strings(template_kwargs or {}, mark, "template_kwargs"),

@@ -69,7 +69,10 @@ class Model:
             {"id": f"id{n}", "function": {"name": name, "arguments": json.dumps(arguments)}}
             for n, (name, arguments) in enumerate(calls)
         ]
-        history = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "tool_calls": made}]
+        history = [
+            {"role": "user", "content": "QUESTION"},
+            {"role": "assistant", "content": "", "tool_calls": made},
+        ]
         text = self.prompt(history, []).partition("QUESTION")[2]
         text = text[text.index('{"name"' if self.name == "llama" else self.format.opener) :]
         return text[: min(text.index(end) for end in ENDS if end in text)]

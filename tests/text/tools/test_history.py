@@ -19,7 +19,7 @@ def call(call_id="a", arguments="{}"):
 
 
 def calling(*calls):
-    return {"role": "assistant", "content": None, "tool_calls": list(calls)}
+    return {"role": "assistant", "content": "", "tool_calls": list(calls)}
 
 
 def result(call_id="a", content="ok"):
@@ -31,7 +31,7 @@ HISTORY = [
     USER,
     calling(call("call_1", '{"city": "Oslo"}'), call("call_2", '{"city": "Lima"}')) | {"content": "Wait."},
     result("call_2", "sunny"),
-    result("call_1", [{"type": "text", "text": "rainy"}]),
+    result("call_1", "rainy"),
 ]
 
 
@@ -121,7 +121,6 @@ def test_the_generic_format_suits_a_strict_template(wrap):
         ([calling(call(arguments='{"a'))], "not valid JSON"),
         ([calling(call(arguments="[1]"))], "must be a JSON object"),
         ([calling(call(arguments='{"a": "\\ud800"}'))], "surrogate"),
-        ([calling({"id": "a"})], "function with a name"),
         ([USER | {"tool_calls": [call()]}], "from the assistant"),
     ],
 )

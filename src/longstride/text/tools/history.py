@@ -2,11 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from longstride.errors import RequestError
-from longstride.text.messages import map_strings, normalise_messages
 
 Message = dict[str, Any]
 
@@ -22,15 +21,14 @@ class Turn(NamedTuple):
         return list(self.message.get("tool_calls", ()))
 
 
-def read_turns(messages: object) -> list[Turn]:
+def read_turns(messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
     """Arguments become objects, and each result gets its tool's name.
 
     Errors go by a call's id where they can, since other protocols number their messages differently.
     """
     turns: list[Turn] = []
     waiting: dict[str, str] = {}
-    for index, message in enumerate(normalise_messages(messages)):
-        where = f"messages[{index}]"
+    for index, message in enumerate(map(dict, messages)):
         if message["role"] == "tool":
             call_id = message.get("tool_call_id")
             if not (isinstance(call_id, str) and call_id in waiting):
@@ -43,9 +41,9 @@ def read_turns(messages: object) -> list[Turn]:
             continue
         waiting = {}
         if calls := message.pop("tool_calls", None):
-            if message["role"] != "assistant" or not isinstance(calls, list | tuple):
-                raise RequestError(f"{where}.tool_calls must be a list, from the assistant.", "messages")
-            calls = [_read_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
+            if message["role"] != "assistant":
+                raise RequestError(f"messages[{index}].tool_calls must be from the assistant.", "messages")
+            calls = list(map(_read_call, calls))
             waiting = {call["id"]: call["function"]["name"] for call in calls}
             if len(waiting) < len(calls):
                 [(twice, _)] = Counter(call["id"] for call in calls).most_common(1)
@@ -60,13 +58,8 @@ def _in_call_order(turn: Turn) -> Turn:
     return Turn(turn.message, [results[call["id"]] for call in turn.calls if call["id"] in results])
 
 
-def _read_call(call: object, where: str) -> dict[str, Any]:
-    match call:
-        case {"id": str(call_id), "function": {"name": str(name), **others}}:
-            arguments = others.get("arguments") or {}
-        case _:
-            raise RequestError(f"{where} needs an id, and a function with a name.", "messages")
-    where = f"call {call_id!r}"
+def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    where, arguments = f"call {call['id']!r}", call["function"]["arguments"] or {}
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
@@ -74,5 +67,4 @@ def _read_call(call: object, where: str) -> dict[str, Any]:
             raise RequestError(f"The arguments of {where} are not valid JSON: {error}.", "messages") from None
     if not isinstance(arguments, Mapping):
         raise RequestError(f"The arguments of {where} must be a JSON object.", "messages")
-    checked = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-    return dict(map_strings(checked, str, "messages"))
+    return {**call, "function": call["function"] | {"arguments": arguments}}
