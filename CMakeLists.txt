@@ -11,6 +11,7 @@ find_package(Threads REQUIRED)
 
 # One answer everywhere: the compiler may neither fuse nor reorder arithmetic, whatever CXXFLAGS says.
 add_compile_options(-fno-fast-math -ffp-contract=off -fno-math-errno)
+add_compile_options(-Werror=switch)  # a new weight format must be handled everywhere
 include_directories(kernels)
 if(LONGSTRIDE_SANITIZE)
   add_compile_definitions(LONGSTRIDE_SANITIZE)

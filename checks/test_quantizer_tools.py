@@ -49,7 +49,7 @@ def assert_matrices_equal(folder, expected):
     checkpoint = open_checkpoint(folder)
     for name, weights in expected.items():
         tensor = checkpoint.tensor(f"{name}.weight", tuple(weights.shape))
-        assert tensor.grid is not None
+        assert tensor.scheme is not None
         assert np.array_equal(packed_weights(tensor), tensor.to_float32())
         assert torch.equal(torch.from_numpy(packed_weights(tensor)).to(weights.dtype), weights), name
 

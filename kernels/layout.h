@@ -38,12 +38,51 @@ LS_INLINE constexpr T round_up(T n, T unit) {
 //   bf16  32 inputs of 16 words: channel c in the low half, c + 16 in the high
 enum class Format { q8, q4, bf16 };
 
-LS_INLINE constexpr int value_bytes(Format format) {
-  return kPanel * kGroup * (format == Format::q4 ? 4 : format == Format::q8 ? 8 : 16) / 8;
-}
-LS_INLINE constexpr int weight_offset(Format format) { return format == Format::q4 ? 8 : 128; }
+struct FormatTraits {
+  const char* name;
+  int bits;      // of a weight's code
+  bool integer;  // codes are levels, with a `Scaling`, and multiply int8 activations
+  bool rounds;   // our quantiser writes it, so users may ask for it. The others only hold imported schemes
+};
 
-// What turns codes into weights. Our own quantiser writes `half`; the others hold imported grids exactly.
+// The one table of weight formats, in the enum's order. Python reads it too. Code that differs by format
+// switches with no default or goes through `with_format`, so a new one does not build until all handle it.
+constexpr FormatTraits kFormats[] = {{"q8", 8, true, true}, {"q4", 4, true, true}, {"bf16", 16, false, true}};
+
+LS_INLINE constexpr FormatTraits traits(Format format) { return kFormats[int(format)]; }
+LS_INLINE constexpr int value_bytes(Format format) { return kPanel * kGroup * traits(format).bits / 8; }
+LS_INLINE constexpr int weight_offset(Format format) { return 1 << (traits(format).bits - 1); }
+
+// Returns visit.operator()<format>(), for code that is compiled once for each format.
+template <class Visit>
+LS_INLINE auto with_format(Format format, Visit visit) {
+  switch (format) {
+    case Format::q8:
+      return visit.template operator()<Format::q8>();
+    case Format::q4:
+      return visit.template operator()<Format::q4>();
+    case Format::bf16:
+      return visit.template operator()<Format::bf16>();
+  }
+  __builtin_unreachable();
+}
+
+// The bits of one weight among a group's `values`.
+LS_INLINE constexpr uint32_t code_at(Format format, const uint8_t* values, int channel, int input) {
+  const int step = input / kStep, i = input % kStep;
+  switch (format) {
+    case Format::q8:
+      return values[step * 128 + channel * kStep + i];
+    case Format::q4:
+      return values[step * 64 + channel % 16 * kStep + i] >> (channel / 16 * 4) & 15;
+    case Format::bf16:
+      values += input * kLine + channel % 16 * 4 + channel / 16 * 2;
+      return values[0] | values[1] << 8;
+  }
+  __builtin_unreachable();
+}
+
+// What turns codes into weights. Our own quantiser writes `half`; the others hold imported schemes exactly.
 enum class Scaling {
   half,          // scale * level
   single,        // the same, with a float32 scale
@@ -65,7 +104,7 @@ struct Layout {
     return scaling != Scaling::half && scaling != Scaling::single;
   }
   LS_INLINE constexpr int halves() const {
-    if (format == Format::bf16 || scaling == Scaling::single || scaling == Scaling::single_zero) return 0;
+    if (!traits(format).integer || scaling == Scaling::single || scaling == Scaling::single_zero) return 0;
     return scaling == Scaling::half ? 1 : 2;
   }
   LS_INLINE constexpr int words() const {

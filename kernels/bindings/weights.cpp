@@ -5,7 +5,11 @@ namespace longstride {
 void bind_weights(nb::module_& m) {
   m.attr("PANEL") = kPanel;
   m.attr("GROUP") = kGroup;
-  nb::enum_<Format>(m, "Format").value("q8", Format::q8).value("q4", Format::q4).value("bf16", Format::bf16);
+  nb::enum_<Format> formats(m, "Format");
+  for (size_t i = 0; i < std::size(kFormats); ++i) formats.value(kFormats[i].name, Format(i));
+  formats.def_prop_ro("bits", [](Format self) { return traits(self).bits; })
+      .def_prop_ro("integer", [](Format self) { return traits(self).integer; })
+      .def_prop_ro("rounds", [](Format self) { return traits(self).rounds; });
   nb::enum_<Scaling>(m, "Scaling")
       .value("half", Scaling::half)
       .value("single", Scaling::single)
@@ -39,14 +43,14 @@ void bind_weights(nb::module_& m) {
           },
           "first_row"_a, "data"_a.noconvert(), "dtype"_a, WithoutGil())
       .def(
-          "pack_grid",
+          "pack_quantized",
           [](Matrix& self, int first_row, int rows, const Array<uint8_t>& codes,
              const std::vector<std::pair<int, Array<int32_t>>>& fields, int shift,
              const Array<uint8_t>& scaling) {
-            GridRows source{rows, span_of(codes), {}, shift, span_of(scaling)};
+            QuantizedRows source{rows, span_of(codes), {}, shift, span_of(scaling)};
             for (const auto& [bits, positions] : fields) source.fields.push_back({bits, span_of(positions)});
             const nb::gil_scoped_release released;
-            self.pack_grid(first_row, source);
+            self.pack_quantized(first_row, source);
           },
           "first_row"_a, "rows"_a, "codes"_a.noconvert(), "fields"_a, "shift"_a, "scaling"_a.noconvert())
       .def("unpack_row", [](const Matrix& self, int row) {

@@ -4,7 +4,7 @@
 // Prefetches therefore issue at an even pace whatever the row count, and arithmetic hides behind them.
 #pragma once
 
-#include "ops/grid.h"
+#include "ops/scaling.h"
 #include "ops/tile.h"
 
 namespace longstride {
@@ -15,7 +15,7 @@ namespace {
 constexpr int kWindowGroups = 64;  // 70 KB in q8: two windows fit the smallest L2
 constexpr int kRuns = 4;
 
-// Tiles multiply levels by scales. What a grid adds to every weight of a group is one more term, times the
+// Tiles multiply levels by scales. What a scheme adds to every weight of a group is one more term, times the
 // sum of the group's activations. The terms of this many groups follow their products.
 constexpr int kOffsetGroups = 8;
 constexpr int kOffsetTileRows = kLanes == 16 ? 4 : 2;  // at least eight sums in flight
@@ -39,10 +39,10 @@ struct GroupReader {
     }
     LS_UNROLL for (int c = 0; c < kPanel; c += kLanes) {
       constexpr float kMiddle = weight_offset(kFormat);
-      const Grid grid = read_grid({kFormat, layout.scaling}, scaling, within, c);
-      store(scales + c, grid.scale);
+      const QuantParams params = read_params({kFormat, layout.scaling}, scaling, within, c);
+      store(scales + c, params.scale);
       // The weight at level 0, over the factor by which `Activations::start` exceeds the sum.
-      store(offsets + c, fma(kMiddle - grid.zero, grid.scale, grid.minimum) * (-1 / kMiddle));
+      store(offsets + c, fma(kMiddle - params.zero, params.scale, params.minimum) * (-1 / kMiddle));
     }
     within = within + 1 == layout.span ? 0 : within + 1;
     return group;
@@ -134,10 +134,13 @@ __attribute__((noinline)) void multiply_panel(const uint8_t* panel, Layout layou
 
 void multiply_quantized(const uint8_t* panel, Layout layout, int columns, const Activations* x, int rows,
                         float* out, size_t out_stride, const uint8_t* next_panel) {
-  const auto q8 = layout.plain() ? multiply_panel<Format::q8, true> : multiply_panel<Format::q8, false>;
-  const auto q4 = layout.plain() ? multiply_panel<Format::q4, true> : multiply_panel<Format::q4, false>;
-  (layout.format == Format::q8 ? q8 : q4)(panel, layout, ceil_div(columns, kGroup), x, rows, out, out_stride,
-                                          next_panel ? next_panel : panel);
+  with_format(layout.format, [&]<Format kFormat>() {
+    if constexpr (traits(kFormat).integer) {
+      (layout.plain() ? multiply_panel<kFormat, true>
+                      : multiply_panel<kFormat, false>)(panel, layout, ceil_div(columns, kGroup), x, rows,
+                                                        out, out_stride, next_panel ? next_panel : panel);
+    }
+  });
 }
 
 void multiply_bf16(const uint8_t* panel, int columns, const float* x, int rows, float* out,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "ops/grid.h"
+#include "ops/scaling.h"
 
 namespace longstride {
 namespace {
@@ -134,9 +134,14 @@ bool pack_panel(const SourceRows& source, Format format, uint8_t* group) {
     Block block;
     read_block(source, column, block);
     if (!in_range(block)) return false;
-    if (format == Format::q8) pack_levels<Format::q8>(block, group);
-    if (format == Format::q4) pack_levels<Format::q4>(block, group);
-    if (format == Format::bf16) pack_bf16(block, group);
+    with_format(format, [&]<Format kFormat>() {
+      if constexpr (kFormat == Format::bf16) {
+        pack_bf16(block, group);
+      } else if constexpr (traits(kFormat).rounds) {
+        static_assert(kFormat == Format::q8 || kFormat == Format::q4);
+        pack_levels<kFormat>(block, group);
+      }
+    });
   }
   return true;
 }
@@ -144,20 +149,15 @@ bool pack_panel(const SourceRows& source, Format format, uint8_t* group) {
 LS_INLINE void unpack_group(const uint8_t* panel, Layout layout, int group, int channel, float* weights) {
   const uint8_t* values = panel + layout.values_at(group);
   if (layout.format == Format::bf16) {
-    for (int i = 0; i < kGroup; ++i) {
-      store(weights + i, uint32_t(load<uint16_t>(values + i * kLine + channel % 16 * 4 + channel / 16 * 2))
-                             << 16);
-    }
+    for (int i = 0; i < kGroup; ++i) store(weights + i, code_at(layout.format, values, channel, i) << 16);
     return;
   }
   const int lane = channel % kLanes;
-  const Grid grid = read_grid(layout, panel + layout.scaling_at(group), group % layout.span, channel - lane);
+  const QuantParams params =
+      read_params(layout, panel + layout.scaling_at(group), group % layout.span, channel - lane);
   for (int i = 0; i < kGroup; ++i) {
-    const int code =
-        layout.format == Format::q8
-            ? values[i / kStep * 128 + channel * kStep + i % kStep]
-            : values[i / kStep * 64 + channel % 16 * kStep + i % kStep] >> (channel / 16 * 4) & 15;
-    weights[i] = (float(code) - grid.zero[lane]) * grid.scale[lane] + grid.minimum[lane];
+    const uint32_t code = code_at(layout.format, values, channel, i);
+    weights[i] = (float(code) - params.zero[lane]) * params.scale[lane] + params.minimum[lane];
   }
 }
 

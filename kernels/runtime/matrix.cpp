@@ -40,7 +40,7 @@ Matrix::Matrix(std::shared_ptr<Runtime> runtime, Layout layout, int rows, int co
 size_t Matrix::packed_bytes(Layout layout, int rows, int packed_columns) {
   require(rows > 0 && packed_columns > 0 && rows <= kLargest && packed_columns <= kLargest,
           "a matrix must have between 1 and 2^24 rows and columns");
-  require(layout.span > 0 && layout.span <= kLargest && (layout.format != Format::bf16 || layout.plain()) &&
+  require(layout.span > 0 && layout.span <= kLargest && (traits(layout.format).integer || layout.plain()) &&
               (layout.scaling != Scaling::two_level || layout.span == kTwoLevelSpan),
           "there is no such layout");
   return ceil_div(rows, kPanel) * layout.values_at(ceil_div(packed_columns, kGroup));
@@ -53,7 +53,8 @@ void Matrix::require_rows(int first_row, size_t rows) const {
 
 bool Matrix::pack(int first_row, const uint8_t* data, size_t bytes, Dtype dtype) {
   const size_t row_bytes = size_t(columns_) * (dtype == Dtype::f32 ? 4 : 2);
-  require(layout_.plain() && order_.empty(), "floats are packed only into plain layouts");
+  require(traits(layout_.format).rounds && layout_.plain() && order_.empty(),
+          "floats are packed only into plain layouts");
   require(bytes % row_bytes == 0, "the data is not a whole number of the matrix's rows");
   require_rows(first_row, bytes / row_bytes);
   const int rows = int(bytes / row_bytes);
@@ -77,7 +78,7 @@ void Matrix::unpack_row(int row, float* out) const {
 void Matrix::prepare(const float* x, uint8_t* block, int row, int rows, int first_group,
                      int most_groups) const {
   const int end = std::min(packed_columns(), (first_group + most_groups) * kGroup);
-  const bool quantized = layout_.format != Format::bf16;
+  const bool quantized = traits(layout_.format).integer;
   const int each = quantized && order_.empty() ? kLargest : kGroup;
   for (int at = first_group * kGroup; at < end; at += each) {
     const int count = std::min(each, end - at);
@@ -97,14 +98,17 @@ void Matrix::prepare(const float* x, uint8_t* block, int row, int rows, int firs
 void Matrix::multiply(int index, const uint8_t* block, int rows, float* out, size_t out_stride,
                       const uint8_t* next_panel) const {
   const Kernels& kernels = runtime_->kernels;
-  if (layout_.format == Format::bf16) {
-    kernels.multiply_bf16(panel(index), packed_columns(), reinterpret_cast<const float*>(block), rows, out,
-                          out_stride);
-  } else {
-    kernels.multiply_quantized(panel(index), layout_, packed_columns(),
-                               reinterpret_cast<const Activations*>(block), rows, out, out_stride,
-                               next_panel);
-  }
+  with_format(layout_.format, [&]<Format kFormat>() {
+    if constexpr (traits(kFormat).integer) {
+      kernels.multiply_quantized(panel(index), layout_, packed_columns(),
+                                 reinterpret_cast<const Activations*>(block), rows, out, out_stride,
+                                 next_panel);
+    } else {
+      static_assert(kFormat == Format::bf16);
+      kernels.multiply_bf16(panel(index), packed_columns(), reinterpret_cast<const float*>(block), rows, out,
+                            out_stride);
+    }
+  });
 }
 
 double time_reading(Runtime& runtime, const std::vector<std::shared_ptr<Matrix>>& matrices, int streams) {

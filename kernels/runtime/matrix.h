@@ -16,7 +16,7 @@ struct BitField {
 };
 
 // Rows that a checkpoint has already quantised.
-struct GridRows {
+struct QuantizedRows {
   int rows;
   std::span<const uint8_t> codes;    // [row][any bytes]
   std::vector<BitField> fields;      // from a code's low bits up
@@ -36,8 +36,8 @@ class Matrix {
   // Fills rows from `first_row`, which starts a panel, with row-major `data`. Only for plain layouts.
   // Returns false if a weight is not finite, or too large for the format.
   bool pack(int first_row, const uint8_t* data, size_t bytes, Dtype dtype);
-  // The same, rounding nothing.
-  void pack_grid(int first_row, const GridRows& source);
+  // Fills rows that a checkpoint has already quantised, and rounds nothing.
+  void pack_quantized(int first_row, const QuantizedRows& source);
 
   void unpack_row(int row, float* out) const;
 
@@ -63,7 +63,7 @@ class Matrix {
 
   int packed_columns() const { return order_.empty() ? columns_ : int(order_.size()); }
   size_t prepared_group_bytes() const {
-    return layout_.format == Format::bf16 ? kGroup * sizeof(float) : sizeof(Activations);
+    return traits(layout_.format).integer ? sizeof(Activations) : kGroup * sizeof(float);
   }
   void require_rows(int first_row, size_t rows) const;
 

@@ -101,6 +101,7 @@ LS_INLINE void multiply_tile(const uint8_t* group, const float* scales, const Ac
   if constexpr (kFormat == Format::q8) {
     multiply_q8<kRows>(group, scales, x, totals);
   } else {
+    static_assert(kFormat == Format::q4);
     multiply_q4<kRows>(group, scales, x, totals);
   }
 }

@@ -45,6 +45,7 @@ LS_INLINE void multiply_tile(const uint8_t* group, const float* scales, const Ac
       weights[0] = load<Words>(group + step * 128);
       weights[1] = load<Words>(group + step * 128 + 64);
     } else {
+      static_assert(kFormat == Format::q4);
       const Words bytes = load<Words>(group + step * 64);
       weights[0] = bytes & 0x0F0F0F0Fu;
       weights[1] = (bytes >> 4) & 0x0F0F0F0Fu;

@@ -53,6 +53,7 @@ LS_INLINE void add_step(const uint8_t* step, const int8x16_t* inputs, int32x4_t 
     if constexpr (kFormat == Format::q8) {
       weights = veorq_u8(vld1q_u8(step + kLane * 128 + v / 2 * 64 + v % 2 * 16), vdupq_n_u8(128));
     } else {
+      static_assert(kFormat == Format::q4);
       const uint8x16_t bytes = vld1q_u8(step + kLane * 64 + v % 2 * 16);
       weights = v < 2 ? vandq_u8(bytes, vdupq_n_u8(15)) : vshrq_n_u8(bytes, 4);
     }

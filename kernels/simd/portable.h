@@ -45,13 +45,10 @@ template <Format kFormat, int kRows>
 LS_INLINE void multiply_tile(const uint8_t* group, const float* scales, const Activations* x, float* totals) {
   int32_t sums[kPanel];
   for (int32_t& sum : sums) sum = x->start;
-  for (int step = 0; step < kSteps; ++step) {
+  for (int step = 0; step < kGroup; step += kStep) {
     for (int c = 0; c < kPanel; ++c) {
-      for (int i = 0; i < kStep; ++i) {
-        const int weight = kFormat == Format::q8 ? group[step * 128 + c * kStep + i]
-                                                 : group[step * 64 + c % 16 * kStep + i] >> (c / 16 * 4) & 15;
-        sums[c] += weight * x->values[step * kStep + i];
-      }
+      for (int i = 0; i < kStep; ++i)
+        sums[c] += int(code_at(kFormat, group, c, step + i)) * x->values[step + i];
     }
   }
   for (int c = 0; c < kPanel; c += kLanes) add_scaled(totals + c, load<Ints>(sums + c), scales + c, x->scale);

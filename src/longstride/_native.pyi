@@ -34,6 +34,12 @@ class Format(enum.Enum):
     q8 = 0
     q4 = 1
     bf16 = 2
+    @property
+    def bits(self) -> int: ...
+    @property
+    def integer(self) -> bool: ...
+    @property
+    def rounds(self) -> bool: ...
 
 class Scaling(enum.Enum):
     half = 0
@@ -73,7 +79,7 @@ class Matrix:
     @staticmethod
     def packed_bytes(layout: Layout, rows: int, packed_columns: int, /) -> int: ...
     def pack(self, first_row: int, data: NDArray[np.uint8], dtype: Dtype) -> bool: ...
-    def pack_grid(
+    def pack_quantized(
         self,
         first_row: int,
         rows: int,

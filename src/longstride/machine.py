@@ -23,7 +23,7 @@ _SIZE = re.compile(rf"(\d{{1,20}}(?:\.\d{{0,20}})?|\.\d{{1,20}}) *(?:([{_UNIT_LE
 
 
 def usable_threads(root: Path = _ROOT) -> int:
-    """One per physical core, within the quota: a throttled worker would stall the rest at each barrier."""
+    """Counts the physical cores within the CPU quota. A throttled worker would stall all the others."""
     cores = _physical_cores(root)
     quota = cpu_quota(root)
     return max(1, cores if quota is None else min(cores, int(quota)))
@@ -60,7 +60,7 @@ def available_memory(root: Path = _ROOT) -> int:
 
 
 def parse_size(value: float | str) -> int:
-    """Bytes, from a count or from text such as "512MB", "2GiB" or "1.5g". Every unit is a power of 1024."""
+    """Reads bytes from a count, or from text such as "512MB" or "1.5g". Units are powers of 1024."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     match = _SIZE.fullmatch(str(value).strip().upper())
@@ -74,7 +74,7 @@ def parse_size(value: float | str) -> int:
 
 
 def format_size(size: int) -> str:
-    """A short form in the units that `parse_size` reads."""
+    """Writes a size briefly, in the units that `parse_size` reads."""
     amount, unit = float(size), "B"
     for letter in _UNIT_LETTERS:
         if abs(round(amount, 1)) < 1024:
@@ -95,7 +95,7 @@ def _physical_cores(root: Path) -> int:
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Total and available bytes under each limit: the host's, every cgroup's and the address space's."""
+    """Yields the total and available bytes of the host, of every cgroup and of the address space."""
     host = _read_counters(root / "proc/meminfo")
     if "MemTotal" in host and "MemAvailable" in host:
         yield host["MemTotal"] * 1024, host["MemAvailable"] * 1024
@@ -159,7 +159,7 @@ def _read_counters(path: Path) -> dict[str, int]:
 
 
 def _sysctl(key: str) -> str:
-    """A macOS system setting; empty elsewhere, or where this Mac lacks it."""
+    """Reads a macOS system setting, which is empty elsewhere, or where this Mac lacks it."""
     if sys.platform != "darwin":
         return ""
     try:

@@ -52,7 +52,7 @@ def random_tensor(name, rows=70, blocks=3):
 
 
 @pytest.mark.parametrize(("name", "bits"), KEPT.items())
-def test_a_grid_reaches_the_kernels_unrounded(name, bits):
+def test_a_scheme_reaches_the_kernels_unrounded(name, bits):
     tensor, values = random_tensor(name)
     assert np.array_equal(tensor.to_float32(), values)
     assert np.array_equal(packed_weights(tensor), values)
@@ -119,7 +119,7 @@ def test_rows_and_columns_are_chosen_as_in_numpy(name):
     ("name", "requested", "bits"),
     [("Q4_1", "q4", 5), ("Q4_1", "q8", 5), ("Q4_1", "bf16", 16), ("Q5_1", "q8", 9), ("Q5_1", "q4", 4.5)],
 )
-def test_a_requested_format_rounds_only_a_grid_that_does_not_fit(name, requested, bits):
+def test_a_requested_format_rounds_only_a_scheme_that_does_not_fit(name, requested, bits):
     assert bits_per_weight(random_tensor(name, rows=32)[0], Format[requested]) == bits
 
 

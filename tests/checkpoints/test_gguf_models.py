@@ -111,7 +111,7 @@ def test_nvfp4_has_a_scale_for_each_matrix(tmp_path):
         assert np.array_equal(logits(path, weights=weights), logits(floats, weights=weights))
 
 
-def test_a_quantised_file_keeps_its_size_and_grid(tmp_path):
+def test_a_quantised_file_keeps_its_size_and_scheme(tmp_path):
     folder = random_model(tmp_path / "a")
     q4, q8 = (convert(folder, f"{kind.name}.gguf", kind=kind) for kind in (Quant.Q4_0, Quant.Q8_0))
     assert load(q4).program.weight_bytes < 0.6 * load(q8).program.weight_bytes

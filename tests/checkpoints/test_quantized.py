@@ -54,7 +54,7 @@ def assert_holds(tensor, weights):
     ],
     ids=str,
 )
-def test_the_checkpoints_own_grid_reaches_the_kernels(tmp_path, scheme):
+def test_the_checkpoints_own_scheme_reaches_the_kernels(tmp_path, scheme):
     rounded = scheme.round(random_weights((96, 160)))
     tensor = read(write(tmp_path, scheme.parts(rounded), scheme.config), (96, 160))
     assert_holds(tensor, rounded.weights)

@@ -6,9 +6,9 @@ from statistics import median
 import numpy as np
 
 from longstride import _native
+from longstride.checkpoints.scheme import WEIGHT_FORMATS
 from longstride.graph import Span
 
-FORMATS = ("q4", "q8", "bf16")
 READ_STREAMS = (1, 2, 4)  # which is fastest depends on the processor
 
 _MAX_BYTES = 640 << 20  # far more than a processor's caches hold
@@ -37,12 +37,12 @@ def weight_bytes(parameters: int, weights: str) -> int:
 
 def measure_bandwidth(runtime: _native.Runtime, memory: int) -> Bandwidth:
     """Measures the rates in about `memory` bytes. The formats take turns, to push each other out of cache."""
-    one_of_each = sum(weight_bytes(_MATRIX_ROWS * _COLUMNS, weights) for weights in FORMATS)
+    one_of_each = sum(weight_bytes(_MATRIX_ROWS * _COLUMNS, weights) for weights in WEIGHT_FORMATS)
     count = max(1, min(memory, _MAX_BYTES) // one_of_each)
-    products = {weights: _Products(runtime, weights, count) for weights in FORMATS}
+    products = {weights: _Products(runtime, weights, count) for weights in WEIGHT_FORMATS}
     matrices = [matrix for each in products.values() for matrix in each.matrices]
     reads: dict[int, list[float]] = {streams: [] for streams in READ_STREAMS}
-    passes: dict[str, list[float]] = {weights: [] for weights in FORMATS}
+    passes: dict[str, list[float]] = {weights: [] for weights in WEIGHT_FORMATS}
     for _ in range(_ROUNDS):
         for streams, times in reads.items():
             times.append(runtime.time_reading(matrices, streams))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from longstride.checkpoints import layout
 from longstride.checkpoints.config import Config
-from longstride.checkpoints.quantized import present_tensors, read_scheme
+from longstride.checkpoints.quantized import present_tensors, read_method
 from longstride.checkpoints.safetensors_file import SafetensorsFile
 from longstride.checkpoints.tensor import Tensor
 from longstride.errors import ModelError
@@ -15,7 +15,7 @@ TensorSource = Mapping[str, Callable[[], Tensor]]
 
 
 class Checkpoint:
-    """Settings and tensors under transformers' names. `name` is the model as the user wrote it."""
+    """A model's settings and tensors, under transformers' names. `name` is the model as the user wrote it."""
 
     def __init__(
         self,
@@ -35,14 +35,14 @@ class Checkpoint:
 
     @property
     def tensor_names(self) -> list[str]:
-        """All but the spare tensors, which a model may read or leave."""
+        """The names of the tensors that a model must read. It may read or leave the spare ones."""
         return [name for name in self._tensors if name not in self._spare]
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        """To be packed, it must have the `shape` that the config implies: native code meets no other."""
+        """Finds a tensor, and checks that it has `shape`. Native code must never meet an unchecked one."""
         if name not in self:
             raise ModelError(
                 f"{self.name} has no tensor '{name}', which its config implies with shape {shape}."
@@ -60,23 +60,23 @@ class Checkpoint:
 
 
 def read_config(folder: Path) -> Config:
-    """A folder's config, unless it describes weights that cannot be read."""
+    """Reads a folder's config, and refuses one that describes weights that cannot be read."""
     config = Config.read(folder / layout.CONFIG)
-    read_scheme(config, folder)
+    read_method(config, folder)
     return config
 
 
 def open_folder(name: str, folder: Path) -> Checkpoint:
-    """A model in the transformers format. Only JSON and safetensors are read, so nothing in it runs."""
+    """Opens a model in the transformers format. Only JSON and safetensors are read: nothing in it runs."""
     path = folder / layout.GENERATION_CONFIG
     generation_config = Config.read(path) if path.exists() else Config({}, str(path))
     config = Config.read(folder / layout.CONFIG)
-    tensors, spare = present_tensors(name, read_scheme(config, folder), _open_weights(folder))
+    tensors, spare = present_tensors(name, read_method(config, folder), _open_weights(folder))
     return Checkpoint(name, folder, config, generation_config, tensors, spare)
 
 
 def _open_weights(folder: Path) -> dict[str, SafetensorsFile]:
-    """The file that holds each tensor."""
+    """Opens a folder's weight files, and returns the file that holds each tensor."""
     listing = [path.name for path in folder.iterdir()]
     names = layout.weight_files(folder, listing)
     files = {name: SafetensorsFile(folder / name) for name in names}

@@ -50,7 +50,7 @@ class Config:
         return len(self._values)
 
     def get(self, key: str) -> object:
-        """The unchecked value, or None."""
+        """Returns a key's value unchecked, or None."""
         return self._values.get(key)
 
     @overload
@@ -65,7 +65,7 @@ class Config:
         return self._as_integer(key, self.get(key), minimum)
 
     def integers(self, key: str, *, minimum: int = 0) -> list[int]:
-        """One integer or a list of them, as token ids are written; empty if absent."""
+        """Reads one integer or a list of them, as token ids are written; empty if absent."""
         value = self._values.get(key, [])
         items = value if isinstance(value, list) else [value]
         return [self._as_integer(key, item, minimum) for item in items]
@@ -77,13 +77,13 @@ class Config:
     def number(
         self, key: str, default: float | _Default | None = _Default.REQUIRED, *, minimum: float | None = None
     ) -> float | None:
-        """A finite number: at least `minimum` if that is given, otherwise above zero."""
+        """Reads a finite number: at least `minimum` if that is given, otherwise above zero."""
         if key not in self:
             return self._fall_back(key, default)
         return self._as_number(key, self.get(key), minimum)
 
     def numbers(self, key: str, count: int) -> list[float] | None:
-        """Exactly `count` finite numbers above zero, or None if absent."""
+        """Reads exactly `count` finite numbers above zero, or None if absent."""
         value = self.get(key)
         if value is None:
             return None
@@ -122,14 +122,14 @@ class Config:
         raise self._invalid(key, "a list of strings", value)
 
     def section(self, key: str) -> "Config":
-        """A nested object; empty if absent."""
+        """Reads a nested object, which is empty if absent."""
         value = self._values.get(key, {})
         if isinstance(value, Mapping):
             return Config(value, self.source, prefix=f"{self._prefix}{key}.")
         raise self._invalid(key, "an object", value)
 
     def under(self, prefix: str) -> "Config":
-        """The keys that start with `prefix`, without it: a section of a flat file."""
+        """Reads a section of a flat file: the keys that start with `prefix`, without it."""
         values = {key[len(prefix) :]: value for key, value in self._values.items() if key.startswith(prefix)}
         return Config(values, self.source, prefix=self._prefix + prefix)
 

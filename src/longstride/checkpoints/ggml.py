@@ -10,8 +10,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from longstride._native import GROUP, Format, Scaling
-from longstride.checkpoints.grid import Grid
+from longstride._native import GROUP, Scaling
+from longstride.checkpoints.scheme import QuantScheme, format_for
 from longstride.checkpoints.tensor import Bytes, DType, FloatTensor, RowMajorTensor, Rows, Tensor
 from longstride.errors import ModelError
 
@@ -29,7 +29,7 @@ class _Block:
     shift: int = 0  # symmetric codes are centred on the kernels' level 0
 
 
-# The types whose grid the kernels hold. The others have groups of 16, or levels that are not evenly spaced.
+# The types whose scheme the kernels hold. The others have groups of 16, or levels that are not evenly spaced.
 _BLOCKS = {
     Type.Q4_0: _Block(4, Scaling.half, 2),
     Type.Q4_1: _Block(4, Scaling.half_minimum, 4),
@@ -49,7 +49,7 @@ def ggml_tensor(
     mapping: mmap.mmap | None = None,
     offset: int = 0,
 ) -> Tensor:
-    """`shape` is row-major, as in NumPy. `data` starts at `offset` in `mapping`, if it is a view of one."""
+    """Wraps a GGUF tensor of row-major `shape`. `data` starts at `offset` in `mapping`, if there is one."""
     try:
         kind = Type(ggml_type)
     except ValueError:
@@ -80,10 +80,10 @@ class _BlockTensor(RowMajorTensor):
         return "f32", values.view(np.uint8)
 
     @property
-    def grid(self) -> Grid | None:
-        return _grid(self.kind, self.shape[-1]) if self.kind in _BLOCKS else None
+    def scheme(self) -> QuantScheme | None:
+        return _scheme(self.kind, self.shape[-1]) if self.kind in _BLOCKS else None
 
-    def read_grid(self, rows: Rows) -> tuple[Bytes, Bytes]:
+    def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
         data, size = self.read_bytes(rows), _BLOCKS[self.kind].scaling_bytes
         blocks = data.reshape(len(data), -1, gguf.GGML_QUANT_SIZES[self.kind][1])
         # As one element each, the scalings are copied several times faster than as bytes.
@@ -91,7 +91,7 @@ class _BlockTensor(RowMajorTensor):
 
 
 @cache
-def _grid(kind: Type, columns: int) -> Grid:
+def _scheme(kind: Type, columns: int) -> QuantScheme:
     block, (weights, size) = _BLOCKS[kind], gguf.GGML_QUANT_SIZES[kind]
     number, i = np.divmod(np.arange(columns, dtype=np.int32), weights)
     start = 8 * (number * size + block.scaling_bytes)
@@ -105,12 +105,11 @@ def _grid(kind: Type, columns: int) -> Grid:
     else:
         fifth_bits = i if weights == GROUP else 8 * (i % GROUP) + i // GROUP
         fields = [(4, start + weights + nibbles), (1, start + fifth_bits)]
-    kept_as = Format.q4 if block.bits == 4 else Format.q8
-    return Grid(kept_as, block.scaling, weights // GROUP, tuple(fields), block.shift)
+    return QuantScheme(format_for(block.bits), block.scaling, weights // GROUP, tuple(fields), block.shift)
 
 
 def _decode_q6_k(data: Bytes) -> NDArray[np.float32]:
-    """The gguf package's values, several times sooner: nearly every quantised file has Q6_K matrices.
+    """Decodes Q6_K, which nearly every quantised file has, several times sooner than the gguf package.
 
     A block is 128 bytes of low nibbles, 64 of high pairs of bits, 16 signed scales, and their unit.
     """

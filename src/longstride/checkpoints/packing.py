@@ -8,7 +8,7 @@ import numpy as np
 
 from longstride import _native
 from longstride._native import Format
-from longstride.checkpoints.grid import Grid
+from longstride.checkpoints.scheme import QuantScheme
 from longstride.checkpoints.tensor import Tensor, widen
 from longstride.errors import ModelError
 
@@ -21,12 +21,12 @@ def whole_panels(rows: int) -> int:
 class StackedWeights:
     """Matrices that read the same input, stacked so that one pass streams them all. Each starts a panel.
 
-    With a `grid`, they keep their own grids, which its layout holds. Without, they are rounded to `format`.
+    With a `scheme`, they keep their own codes, which its layout holds. Without, they are rounded to `format`.
     """
 
     tensors: tuple[Tensor, ...]
     format: Format
-    grid: Grid | None = None
+    scheme: QuantScheme | None = None
 
     @property
     def starts(self) -> list[int]:
@@ -40,67 +40,71 @@ class StackedWeights:
     @property
     def packed_bytes(self) -> int:
         rows, columns = self.shape
-        if self.grid and self.grid.order is not None:
-            columns = len(self.grid.order)
+        if self.scheme and self.scheme.order is not None:
+            columns = len(self.scheme.order)
         return _native.Matrix.packed_bytes(self._layout, rows, columns)
 
     def pack(self, runtime: _native.Runtime, advance: Callable[[float], None]) -> _native.Matrix:
-        """`advance` is told of each further share of `packed_bytes` that is done."""
-        order = self.grid.order.tolist() if self.grid and self.grid.order is not None else []
+        """Builds the native matrix, and tells `advance` of each share of `packed_bytes` as it is done."""
+        order = self.scheme.order.tolist() if self.scheme and self.scheme.order is not None else []
         matrix = _native.Matrix(runtime, self._layout, *self.shape, order)
         row_bytes = self.packed_bytes / self.shape[0]
         for tensor, start in zip(self.tensors, self.starts, strict=True):
-            grid = self.grid and tensor.grid
+            scheme = self.scheme and tensor.scheme
             for rows in tensor.blocks():
-                if not self._pack_block(tensor, grid, rows, matrix, start + rows.start):
+                if not self._pack_block(tensor, scheme, rows, matrix, start + rows.start):
                     raise damaged(tensor)
                 advance(row_bytes * (rows.stop - rows.start))
             tensor.release()
         return matrix
 
     def _pack_block(
-        self, tensor: Tensor, grid: Grid | None, rows: slice, matrix: _native.Matrix, at: int
+        self, tensor: Tensor, scheme: QuantScheme | None, rows: slice, matrix: _native.Matrix, at: int
     ) -> bool:
-        if grid is None:
+        if scheme is None:
             dtype, data = tensor.read_floats(rows)
             return matrix.pack(at, data.reshape(-1), _native.Dtype[dtype])
-        codes, scaling = tensor.read_grid(rows)
-        if not grid.is_sound(scaling):
+        codes, scaling = tensor.read_quantized(rows)
+        if not scheme.is_sound(scaling):
             return False
-        if self.grid and self.grid.scaling is not grid.scaling:
+        if self.scheme and self.scheme.scaling is not scheme.scaling:
             scaling = widen("f16", scaling).view(np.uint8)
-        matrix.pack_grid(at, len(codes), codes.reshape(-1), grid.fields, grid.shift, scaling.reshape(-1))
+        matrix.pack_quantized(
+            at, len(codes), codes.reshape(-1), scheme.fields, scheme.shift, scaling.reshape(-1)
+        )
         return True
 
     @property
     def _layout(self) -> _native.Layout:
-        if self.grid is None:
+        if self.scheme is None:
             return _native.Layout(self.format, _native.Scaling.half, 1)
-        return _native.Layout(self.format, self.grid.scaling, self.grid.span)
+        return _native.Layout(self.format, self.scheme.scaling, self.scheme.span)
 
 
 def stack(
     tensors: Sequence[Tensor], requested: Format | None, *, vocabulary: bool = False
 ) -> list[StackedWeights]:
-    """Matrices that read the same input, in order, in as few stacks as their formats allow.
+    """Groups matrices that read the same input, in order, in as few stacks as their formats allow.
 
-    A tensor keeps its grid unless fewer bits, or bf16, are requested. Any other is rounded, by default to q8.
+    A tensor keeps its scheme unless fewer bits, or bf16, are requested. Others are rounded, by default to q8.
     """
     # At 4 bits the vocabulary's matrices cost far more accuracy than they save time.
     if requested is None or (vocabulary and requested is Format.q4):
         requested = Format.q8
-    runs: list[tuple[Grid | None, list[Tensor]]] = []
+    runs: list[tuple[QuantScheme | None, list[Tensor]]] = []
     for tensor in tensors:
-        grid = tensor.grid
-        if grid and requested not in (Format.q8, grid.format):
-            grid = None
+        scheme = tensor.scheme
+        if scheme and not (requested.integer and scheme.format.bits <= requested.bits):
+            scheme = None
         last = runs[-1][0] if runs else None
-        shared = last.shared_with(grid) if last and grid else None
-        if shared or (runs and not last and not grid):
+        shared = last.shared_with(scheme) if last and scheme else None
+        if shared or (runs and not last and not scheme):
             runs[-1] = (shared, [*runs[-1][1], tensor])
         else:
-            runs.append((grid, [tensor]))
-    return [StackedWeights(tuple(run), grid.format if grid else requested, grid) for grid, run in runs]
+            runs.append((scheme, [tensor]))
+    return [
+        StackedWeights(tuple(run), scheme.format if scheme else requested, scheme) for scheme, run in runs
+    ]
 
 
 def damaged(tensor: Tensor) -> ModelError:

@@ -28,7 +28,7 @@ _LFS_POINTER_START = b"version https://git-lfs"
 
 
 class SafetensorsFile:
-    """The file is unmapped once this object and all of its tensors are gone."""
+    """A mapped safetensors file, which is unmapped once this object and all of its tensors are gone."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

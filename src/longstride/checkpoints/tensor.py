@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride import _native
-from longstride.checkpoints.grid import Grid
+from longstride.checkpoints.scheme import QuantScheme
 
 DType = Literal["f32", "f16", "bf16"]
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -31,7 +31,7 @@ class Tensor(ABC):
     shape: tuple[int, ...]
 
     def to_float32(self) -> NDArray[np.float32]:
-        """An exact copy, aligned and writable."""
+        """Returns an exact copy of the values, aligned and writable."""
         return widen(*self.read_floats(slice(None))).reshape(self.shape)
 
     def rows(self, chosen: Rows) -> "Tensor":
@@ -40,7 +40,7 @@ class Tensor(ABC):
         return _SomeRows(self.name, (len(kept), self.shape[-1]), self, kept)
 
     def columns(self, order: NDArray[np.intp]) -> "Tensor":
-        """The tensor whose column j is this one's column order[j]. Copies nothing, and keeps a grid."""
+        """The tensor whose column j is this one's column order[j]. Copies nothing, and keeps a scheme."""
         if not np.array_equal(np.sort(order), np.arange(self.shape[-1])):
             raise ValueError("The order must name each column once.")
         return _ReorderedColumns(self.name, self.shape, self, order)
@@ -56,32 +56,32 @@ class Tensor(ABC):
 
     @abstractmethod
     def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
-        """Exact values as little-endian bytes, contiguous with a row for each row, and possibly unaligned."""
+        """Reads the exact values of some rows, as contiguous little-endian bytes that may be unaligned."""
 
     @property
-    def grid(self) -> Grid | None:
+    def scheme(self) -> QuantScheme | None:
         """How the kernels hold a quantised tensor without rounding it again, if they can."""
         return None
 
-    def read_grid(self, rows: Rows) -> tuple[Bytes, Bytes]:
-        """The codes and the scaling of a tensor that has a grid, each contiguous with a row for each row."""
-        raise TypeError(f"Tensor '{self.name}' has no grid.")
+    def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
+        """Reads the codes and the scaling of some rows, each contiguous. The tensor must have a scheme."""
+        raise TypeError(f"Tensor '{self.name}' has no scheme.")
 
     @property
     def row_count(self) -> int:
         return math.prod(self.shape[:-1])
 
     def blocks(self) -> Iterator[slice]:
-        """All the rows, a few megabytes at a time. Each block starts a panel."""
+        """Splits the rows into blocks of a few megabytes, each of which starts a panel."""
         each = max(1, _BLOCK_WEIGHTS // (max(1, self.shape[-1]) * _native.PANEL)) * _native.PANEL
         return (slice(row, min(row + each, self.row_count)) for row in range(0, self.row_count, each))
 
 
 @dataclass(frozen=True, eq=False)
 class RowMajorTensor(Tensor):
-    """`data` is the rows' bytes in order: read-only, and possibly unaligned.
+    """A tensor stored row after row in `data`, which is read-only and possibly unaligned.
 
-    Where it is a view of a file, it starts at `offset` in `mapping` and keeps that mapping alive.
+    Where `data` is a view of a file, it starts at `offset` in `mapping` and keeps that mapping alive.
     """
 
     data: Bytes = field(repr=False)
@@ -129,11 +129,11 @@ class _SomeRows(Tensor):
         return self.source.read_floats(self._in_source(rows))
 
     @property
-    def grid(self) -> Grid | None:
-        return self.source.grid
+    def scheme(self) -> QuantScheme | None:
+        return self.source.scheme
 
-    def read_grid(self, rows: Rows) -> tuple[Bytes, Bytes]:
-        return self.source.read_grid(self._in_source(rows))
+    def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
+        return self.source.read_quantized(self._in_source(rows))
 
     def _in_source(self, rows: Rows) -> Rows:
         if not isinstance(self.kept, range):
@@ -156,12 +156,12 @@ class _ReorderedColumns(Tensor):
         return dtype, data.view("<u4" if dtype == "f32" else "<u2").take(self.order, axis=1).view(np.uint8)
 
     @property
-    def grid(self) -> Grid | None:
-        grid = self.source.grid
-        return grid and grid.with_columns(self.order)
+    def scheme(self) -> QuantScheme | None:
+        scheme = self.source.scheme
+        return scheme and scheme.with_columns(self.order)
 
-    def read_grid(self, rows: Rows) -> tuple[Bytes, Bytes]:
-        return self.source.read_grid(rows)
+    def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
+        return self.source.read_quantized(rows)
 
 
 def widen(dtype: DType, data: Bytes) -> NDArray[np.float32]:

@@ -53,7 +53,8 @@ def doctor(
 
 
 def forecast(bandwidth: "Bandwidth", sizes: dict[str, int], available: int) -> list[str]:
-    from longstride.benchmark.bandwidth import FORMATS, weight_bytes
+    from longstride.benchmark.bandwidth import weight_bytes
+    from longstride.checkpoints.scheme import WEIGHT_FORMATS
     from longstride.machine import format_size
 
     def cell(parameters: int, weights: str) -> str:
@@ -62,13 +63,13 @@ def forecast(bandwidth: "Bandwidth", sizes: dict[str, int], available: int) -> l
         return f"{figure:>10} {f'({format_size(size)})' + '*' * (size > available):<11}"
 
     rows = [
-        f"{name:>10}" + "".join(cell(parameters, weights) for weights in FORMATS).rstrip()
+        f"{name:>10}" + "".join(cell(parameters, weights) for weights in WEIGHT_FORMATS).rstrip()
         for name, parameters in sizes.items()
     ]
     return [
         "Tokens a second to expect, and the size of the weights:",
         "",
-        "parameters" + "".join(f"{weights:>10}{'':12}" for weights in FORMATS).rstrip(),
+        "parameters" + "".join(f"{weights:>10}{'':12}" for weights in WEIGHT_FORMATS).rstrip(),
         *rows,
         *(["", "* More than the available memory."] if any("*" in row for row in rows) else []),
         "",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from longstride import _native, machine
+from longstride.checkpoints.scheme import WEIGHT_FORMATS
 from longstride.errors import OptionError
 from longstride.speculation.drafters.callable import DraftFunction
 
@@ -25,7 +26,7 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         """Refuses bad options before anything is downloaded."""
-        if self.weights not in ("auto", "q8", "q4", "bf16"):
+        if self.weights not in ("auto", *WEIGHT_FORMATS):
             raise OptionError(f"weights must be auto, q8, q4 or bf16, not {self.weights!r}.")
         for name, low, high in (("threads", 1, 1024), ("context", 2, 1 << 30), ("max_draft", 0, 128)):
             value = getattr(self, name)

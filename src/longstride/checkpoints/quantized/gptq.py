@@ -95,7 +95,7 @@ class Gptq:
         )
 
     def check(self, modules: Sequence[Module]) -> None:
-        """Asymmetric zeros do not tell their version, but weights do: they average 0, not a whole step."""
+        """Refuses asymmetric zeros of the wrong version, whose weights average a whole step and not 0."""
         if self.symmetric:
             return
         other = replace(self, version=self._other_version)

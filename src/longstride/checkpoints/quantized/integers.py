@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from longstride._native import GROUP, Format, Scaling
-from longstride.checkpoints.grid import Grid
+from longstride._native import GROUP, Scaling
 from longstride.checkpoints.quantized.module import Module
+from longstride.checkpoints.scheme import QuantScheme, centring_shift, format_for
 from longstride.checkpoints.tensor import Bytes, DType, Rows, Tensor, widen
 
 Words: TypeAlias = NDArray[np.uint32]
@@ -40,20 +40,20 @@ class IntegerMatrix(Tensor):
         return "f32", values.view(np.uint8)
 
     def levels(self, rows: Indices) -> NDArray[np.int16]:
-        """Codes less their zeros."""
+        """The signed levels of some rows: their codes less their zeros."""
         codes = unpack(self.codes(rows), self.bits, np.arange(self.shape[1])).astype(np.int16)
         codes -= self.zeros(rows)[:, self.group_of] if self.zeros else 1 << (self.bits - 1)
         return codes
 
     @property
-    def grid(self) -> Grid | None:
-        return self._grid
+    def scheme(self) -> QuantScheme | None:
+        return self._scheme
 
-    def read_grid(self, rows: Rows) -> tuple[Bytes, Bytes]:
+    def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
         chosen, groups = np.arange(self.row_count)[rows], self._spans.groups
         numbers = [self.scales[rows] if self.scales.dtype == np.float16 else _as_float32(self.scales[rows])]
         if self.zeros:
-            numbers.append(self.zeros(chosen) + np.uint8(self._shift))
+            numbers.append(self.zeros(chosen) + np.uint8(centring_shift(self.bits)))
         scaling = np.empty((len(chosen), len(groups), len(numbers)), "<f2" if self._fits_halves else "<f4")
         for at, values in enumerate(numbers):
             scaling[..., at] = values[:, groups]
@@ -61,7 +61,7 @@ class IntegerMatrix(Tensor):
         return codes.view(np.uint8), scaling.reshape(len(chosen), -1).view(np.uint8)
 
     @cached_property
-    def _grid(self) -> Grid | None:
+    def _scheme(self) -> QuantScheme | None:
         order = self._spans.order
         if order is not None and len(order) > 2 * self.shape[1]:
             return None  # groups so small that their padding would take more memory than q8
@@ -75,8 +75,9 @@ class IntegerMatrix(Tensor):
             scaling = Scaling.half_zero if self._fits_halves else Scaling.single_zero
         else:
             scaling = Scaling.half if self._fits_halves else Scaling.single
-        kept_as = Format.q4 if self.bits <= 4 else Format.q8
-        return Grid(kept_as, scaling, self._spans.span, fields, self._shift, order)
+        return QuantScheme(
+            format_for(self.bits), scaling, self._spans.span, fields, centring_shift(self.bits), order
+        )
 
     @cached_property
     def _spans(self) -> "_Spans":
@@ -90,14 +91,9 @@ class IntegerMatrix(Tensor):
         with np.errstate(all="ignore"):
             return np.array_equal(scales.astype(np.float16), scales)
 
-    @property
-    def _shift(self) -> int:
-        """Moves the middle code to the kernels' level 0."""
-        return (8 if self.bits <= 4 else 128) - (1 << (self.bits - 1))
-
 
 def unpack(words: Words, bits: int, fields: Indices) -> Bytes:
-    """Some fields of each row's stream of bits."""
+    """Extracts some fields of each row's stream of bits."""
     word, shift = np.divmod((fields * bits).astype(np.uint32), _WORD_BITS)
     values = words.take(word, axis=1) >> shift
     if len(straddling := np.flatnonzero(shift + bits > _WORD_BITS)):

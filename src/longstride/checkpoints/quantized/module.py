@@ -1,4 +1,4 @@
-"""What the schemes share: a quantised module's stored parts, and what a scheme does with them."""
+"""What the methods share: a quantised module's stored parts, and what a method does with them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -17,7 +17,7 @@ FLOATS = ("F16", "BF16", "F32")
 
 
 class Module:
-    """The tensors named `<name>.<part>`."""
+    """One quantised linear layer, stored as the tensors named `<name>.<part>`."""
 
     def __init__(self, model: str, name: str, file_of: Mapping[str, SafetensorsFile]) -> None:
         self.name = name
@@ -31,7 +31,7 @@ class Module:
     def array(
         self, part: str, dtypes: Sequence[str], shape: tuple[int | None, ...] | None = None
     ) -> NDArray[Any]:
-        """A view of the file. None in `shape` allows any size but 0."""
+        """Returns one part as a view of its file. None in `shape` allows any size but 0."""
         if part not in self:
             raise self.damaged(f"has no tensor '{part}'")
         name = f"{self.name}.{part}"
@@ -71,7 +71,9 @@ class Module:
         )
 
 
-class Scheme(Protocol):
+class QuantMethod(Protocol):
+    """A way of storing quantised modules, as a config's `quant_method` names it."""
+
     @property
     def parts(self) -> Sequence[str]:
         """What a module may store in place of `weight`."""

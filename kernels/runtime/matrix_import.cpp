@@ -24,7 +24,7 @@ void transpose(const uint8_t* from, size_t row_bytes, int rows, size_t count, vo
 }
 
 // `words` is [word of a row][32 channels].
-void pack_step(const GridRows& source, const uint32_t* words, int column, int columns, Format format,
+void pack_step(const QuantizedRows& source, const uint32_t* words, int column, int columns, Format format,
                uint8_t* to) {
   uint32_t step[kPanel] = {};
   const uint32_t largest = 2 * weight_offset(format) - 1;
@@ -40,15 +40,21 @@ void pack_step(const GridRows& source, const uint32_t* words, int column, int co
     }
     for (int c = 0; c < kPanel; ++c) step[c] |= (codes[c] & largest) << 8 * i;
   }
-  if (format == Format::q8) return void(std::memcpy(to, step, sizeof step));
-  for (int c = 0; c < kPanel / 2; ++c) step[c] |= step[c + kPanel / 2] << 4;
-  std::memcpy(to, step, sizeof step / 2);
+  switch (format) {
+    case Format::q4:
+      for (int c = 0; c < kPanel / 2; ++c) step[c] |= step[c + kPanel / 2] << 4;
+      return void(std::memcpy(to, step, sizeof step / 2));
+    case Format::q8:
+      return void(std::memcpy(to, step, sizeof step));
+    case Format::bf16:  // holds no codes
+      return;
+  }
 }
 
 }  // namespace
 
-void Matrix::pack_grid(int first_row, const GridRows& source) {
-  require(layout_.format != Format::bf16, "bf16 holds no grid");
+void Matrix::pack_quantized(int first_row, const QuantizedRows& source) {
+  require(traits(layout_.format).integer, "the format holds no codes");
   require(source.rows > 0 && source.codes.size() % source.rows == 0, "the codes are not whole rows");
   require_rows(first_row, source.rows);
   const size_t row_bytes = source.codes.size() / source.rows, span_bytes = layout_.scaling_bytes() / kPanel;
@@ -56,7 +62,7 @@ void Matrix::pack_grid(int first_row, const GridRows& source) {
   require(source.scaling.size() == source.rows * scaling_bytes, "the scaling does not fit the layout");
   int bits = 0;
   for (const BitField& field : source.fields) {
-    require(field.bits > 0 && field.bits <= (layout_.format == Format::q8 ? 8 : 4) - bits,
+    require(field.bits > 0 && field.bits <= traits(layout_.format).bits - bits,
             "the codes do not fit the format");
     bits += field.bits;
     const auto inside = [&](int32_t at) {

@@ -1,4 +1,4 @@
-// Imported grids: packed without rounding, and multiplied in one order.
+// Imported schemes: packed without rounding, and multiplied in one order.
 #include "runtime/matrix.h"
 #include "tests/harness.h"
 #include "tests/inputs.h"
@@ -7,7 +7,7 @@
 namespace longstride::testing {
 namespace {
 
-std::vector<Layout> grid_layouts() {
+std::vector<Layout> scheme_layouts() {
   std::vector<Layout> layouts;
   for (Format format : {Format::q4, Format::q8}) {
     layouts.insert(layouts.end(), {{format},
@@ -53,13 +53,13 @@ struct ImportedMatrix {
     std::vector<int32_t> low, high;
     for (int i = 0; i < packed; ++i) low.push_back(8 * i + 7), high.push_back(8 * i);
     Matrix matrix(std::make_shared<Runtime>(kernels, threads), layout, rows, columns, order);
-    matrix.pack_grid(0, {rows, bytes, {{1, low}, {bits - 1, high}}, kShift, scaling});
+    matrix.pack_quantized(0, {rows, bytes, {{1, low}, {bits - 1, high}}, kShift, scaling});
     return matrix;
   }
 
   int input(int column) const { return order.empty() ? column : order[column]; }
   float weight(int row, int column) const {
-    const Group& group = grids[row * groups + column / kGroup];
+    const Group& group = params[row * groups + column / kGroup];
     return (float(codes[row * packed + column]) - group.zero) * group.scale + group.minimum;
   }
 
@@ -78,11 +78,11 @@ struct ImportedMatrix {
           sums[g - first] += value;
           ideal += double(weight(row, i)) * value * x[g].scale;
         }
-        total = std::fma(float(dot), grids[row * groups + g].scale * x[g].scale, total);
+        total = std::fma(float(dot), params[row * groups + g].scale * x[g].scale, total);
       }
       for (int g = first; g < end && layout.has_offsets(); ++g) {
-        const Group& grid = grids[row * groups + g];
-        const float offset = std::fma(float(middle) - grid.zero, grid.scale, grid.minimum);
+        const Group& group = params[row * groups + g];
+        const float offset = std::fma(float(middle) - group.zero, group.scale, group.minimum);
         total = std::fma(float(sums[g - first]) * x[g].scale, offset, total);
       }
     }
@@ -101,7 +101,7 @@ struct ImportedMatrix {
   int rows, columns, middle, packed, groups;
   Random random{44};
   std::vector<int32_t> order, codes;
-  std::vector<Group> grids;  // [row][group]
+  std::vector<Group> params;  // [row][group]
   std::vector<uint8_t> scaling;
 
  private:
@@ -120,14 +120,14 @@ struct ImportedMatrix {
       group.zero = add_number(float(random.below(2 * middle)));
     }
     if (layout.scaling == Scaling::half_minimum) group = {group.scale, 0, add_number(random.bell())};
-    if (!two_level) return void(grids.insert(grids.end(), count, group));
+    if (!two_level) return void(params.insert(params.end(), count, group));
 
     const float minimum_unit = add_number(random.bell() / 32);
     uint8_t bytes[12] = {};
     for (int g = 0; g < count; ++g) {
       const int a = random.below(64);
       const int b = random.below(64);
-      grids.push_back({group.scale * float(a), 0, -(minimum_unit * float(b))});
+      params.push_back({group.scale * float(a), 0, -(minimum_unit * float(b))});
       bytes[g % 4] |= g < 4 ? a : a / 16 * 64;
       bytes[4 + g % 4] |= g < 4 ? b : b / 16 * 64;
       if (g >= 4) bytes[4 + g] = uint8_t(a % 16 + b % 16 * 16);
@@ -136,16 +136,16 @@ struct ImportedMatrix {
   }
 };
 
-void describe_grid(const ImportedMatrix& source, int rows = 0) {
+void describe_scheme(const ImportedMatrix& source, int rows = 0) {
   describe("%s, scaling %d, span %d, %d of %d columns, %d rows", name_of(source.layout.format),
            int(source.layout.scaling), source.layout.span, source.columns, source.packed, rows);
 }
 
-TEST_EACH_SET(an_imported_grid_unpacks_to_its_own_weights) {
-  for (Layout layout : grid_layouts()) {
+TEST_EACH_SET(an_imported_scheme_unpacks_to_its_own_weights) {
+  for (Layout layout : scheme_layouts()) {
     for (auto [columns, shuffled] : {std::pair{1, false}, {301, false}, {283, true}}) {
       const ImportedMatrix source(layout, 37, columns, shuffled);
-      describe_grid(source);
+      describe_scheme(source);
       const Matrix matrix = source.pack(kernels, 2);
       for (int row = 0; row < source.rows; ++row) {
         std::vector<float> got(columns + 1, kUntouched), expected = got;
@@ -160,12 +160,12 @@ TEST_EACH_SET(an_imported_grid_unpacks_to_its_own_weights) {
 }
 
 // The long ones take several windows.
-TEST(products_of_imported_grids_are_exact_for_any_row_count) {
-  for (Layout layout : grid_layouts()) {
+TEST(products_of_imported_schemes_are_exact_for_any_row_count) {
+  for (Layout layout : scheme_layouts()) {
     for (auto [columns, shuffled, most] :
          {std::tuple{45, false, kRowBlock}, {333, true, 9}, {4200, false, 2}}) {
       const ImportedMatrix source(layout, kPanel - 1, columns, shuffled);
-      describe_grid(source);
+      describe_scheme(source);
       const std::vector<float> x = Random(45).floats(most * columns);
       std::vector<float> expected(most * kPanel);
       for (int row = 0; row < most; ++row) {
@@ -180,7 +180,7 @@ TEST(products_of_imported_grids_are_exact_for_any_row_count) {
         const Matrix matrix = source.pack(*kernels);
         for (int rows : {1, 2, 3, 4, 5, 6, 7, 9, kRowBlock}) {
           if (rows > most) break;
-          describe_grid(source, rows);
+          describe_scheme(source, rows);
           const int first = most - rows;
           std::vector<uint8_t> block(rows * matrix.prepared_bytes());
           for (int row = 0; row < rows; ++row) {
@@ -196,7 +196,7 @@ TEST(products_of_imported_grids_are_exact_for_any_row_count) {
   }
 }
 
-TEST(a_grid_that_does_not_fit_its_matrix_is_refused) {
+TEST(a_scheme_that_does_not_fit_its_matrix_is_refused) {
   const auto runtime = std::make_shared<Runtime>(portable(), 1);
   for (Layout layout : {Layout{Format::bf16, Scaling::single},
                         {Format::q4, Scaling::half, 0},
@@ -210,16 +210,16 @@ TEST(a_grid_that_does_not_fit_its_matrix_is_refused) {
   const uint8_t bytes[8] = {};
   const std::span codes(bytes, 5), scaling(bytes, 4);
   const int32_t first[] = {0}, two[] = {0, 4};
-  matrix.pack_grid(0, {1, codes, {{4, first}}, 0, scaling});
+  matrix.pack_quantized(0, {1, codes, {{4, first}}, 0, scaling});
   CHECK_REFUSED(matrix.pack(0, bytes, 4, Dtype::f32));
-  CHECK_REFUSED(matrix.pack_grid(kPanel, {1, codes, {{4, first}}, 0, scaling}));
-  CHECK_REFUSED(matrix.pack_grid(0, {2, bytes, {{4, first}}, 0, bytes}));
-  CHECK_REFUSED(matrix.pack_grid(0, {0, codes, {{4, first}}, 0, scaling}));
-  CHECK_REFUSED(matrix.pack_grid(0, {1, codes, {{4, first}}, 0, codes}));
-  CHECK_REFUSED(matrix.pack_grid(0, {1, codes, {{4, two}}, 0, scaling}));
-  CHECK_REFUSED(matrix.pack_grid(0, {1, codes, {{4, first}, {1, first}}, 0, scaling}));
+  CHECK_REFUSED(matrix.pack_quantized(kPanel, {1, codes, {{4, first}}, 0, scaling}));
+  CHECK_REFUSED(matrix.pack_quantized(0, {2, bytes, {{4, first}}, 0, bytes}));
+  CHECK_REFUSED(matrix.pack_quantized(0, {0, codes, {{4, first}}, 0, scaling}));
+  CHECK_REFUSED(matrix.pack_quantized(0, {1, codes, {{4, first}}, 0, codes}));
+  CHECK_REFUSED(matrix.pack_quantized(0, {1, codes, {{4, two}}, 0, scaling}));
+  CHECK_REFUSED(matrix.pack_quantized(0, {1, codes, {{4, first}, {1, first}}, 0, scaling}));
   for (int32_t position : {-1, 30, 37, 1 << 30}) {
-    CHECK_REFUSED(matrix.pack_grid(0, {1, codes, {{4, {&position, 1}}}, 0, scaling}));
+    CHECK_REFUSED(matrix.pack_quantized(0, {1, codes, {{4, {&position, 1}}}, 0, scaling}));
   }
 }
 

@@ -7,14 +7,14 @@ namespace longstride {
 namespace {
 
 // weight = (code - zero) * scale + minimum, for a vector of channels.
-struct Grid {
+struct QuantParams {
   Floats scale;
   Floats zero;
   Floats minimum;
 };
 
-// The grid of group `within` of the span whose scaling is at `from`, for the channels from `channel`.
-LS_INLINE Grid read_grid(Layout layout, const uint8_t* from, int within, int channel) {
+// The parameters of group `within` of the span whose scaling is at `from`, for the channels from `channel`.
+LS_INLINE QuantParams read_params(Layout layout, const uint8_t* from, int within, int channel) {
   const auto half = [=](int field) __attribute__((always_inline)) {
     return load_halves(from + (field * kPanel + channel) * sizeof(Half));
   };

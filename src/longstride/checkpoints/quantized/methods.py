@@ -1,4 +1,4 @@
-"""Finds a checkpoint's scheme from its config, and presents each quantised module as one matrix."""
+"""Reads a checkpoint's quantisation method, and presents each quantised module as one matrix."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,23 +8,23 @@ from longstride.checkpoints.config import Config
 from longstride.checkpoints.quantized.awq import Awq
 from longstride.checkpoints.quantized.compressed_tensors import CompressedTensors
 from longstride.checkpoints.quantized.gptq import Gptq
-from longstride.checkpoints.quantized.module import Module, Scheme, unsupported
+from longstride.checkpoints.quantized.module import Module, QuantMethod, unsupported
 from longstride.checkpoints.safetensors_file import SafetensorsFile
 from longstride.checkpoints.tensor import Tensor
 
 # Where older checkpoints keep what is not in config.json, and the method that each file implies.
 QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
-_READERS: dict[str, Callable[[Config], Scheme]] = {
+_READERS: dict[str, Callable[[Config], QuantMethod]] = {
     "gptq": Gptq.read,
     "awq": Awq.read,
     "compressed-tensors": CompressedTensors.read,
 }
-_CACHE_SCALES = (".k_scale", ".v_scale")  # for an 8-bit cache, where ours has 16
+_CACHE_SCALES = (".k_scale", ".v_scale")  # for another engine's 8-bit cache
 
 
-def read_scheme(config: Config, folder: Path) -> Scheme | None:
-    """None for a model that is not quantised. Needs no weights, so a refusal spares their download."""
+def read_method(config: Config, folder: Path) -> QuantMethod | None:
+    """Reads a model's quantisation method, if it has one. A refusal comes before the weights download."""
     for parent in (config, config.section("text_config")):
         for key in ("quantization_config", "compression_config"):
             if key in parent:
@@ -36,35 +36,35 @@ def read_scheme(config: Config, folder: Path) -> Scheme | None:
 
 
 def present_tensors(
-    model: str, scheme: Scheme | None, file_of: Mapping[str, SafetensorsFile]
+    model: str, method: QuantMethod | None, file_of: Mapping[str, SafetensorsFile]
 ) -> tuple[dict[str, Callable[[], Tensor]], set[str]]:
-    """How to make each tensor, with `<module>.weight` for a module's parts; and the names of spare ones."""
+    """Returns a maker of each tensor (`<module>.weight` for a module's parts), and the spare ones' names."""
     tensors: dict[str, Callable[[], Tensor]] = {}
     modules: dict[str, Module] = {}
     for name, file in file_of.items():
         prefix, _, part = name.rpartition(".")
         # Scales beside an ordinary weight are not a quantised module's, unless its codes are there too.
         if (
-            scheme
-            and part in scheme.parts
-            and (f"{prefix}.weight" not in file_of or f"{prefix}.{scheme.parts[0]}" in file_of)
+            method
+            and part in method.parts
+            and (f"{prefix}.weight" not in file_of or f"{prefix}.{method.parts[0]}" in file_of)
         ):
             modules.setdefault(prefix, Module(model, prefix, file_of))
         else:
             tensors[name] = partial(file.tensor, name)
-    if scheme is None:
+    if method is None:
         return tensors, set()
-    scheme.check(list(modules.values()))
+    method.check(list(modules.values()))
     spare = {name for name in tensors if name.endswith(_CACHE_SCALES)}
     for prefix, module in modules.items():
-        tensors[f"{prefix}.weight"] = partial(scheme.matrix, module)
+        tensors[f"{prefix}.weight"] = partial(method.matrix, module)
         # AutoGPTQ gave a bias of zeros to modules that had none.
         if "bias" in module and not tensors[f"{prefix}.bias"]().to_float32().any():
             spare.add(f"{prefix}.bias")
     return tensors, spare
 
 
-def _read(settings: Config, default_method: str) -> Scheme:
+def _read(settings: Config, default_method: str) -> QuantMethod:
     method = settings.text("quant_method", settings.text("method", default_method))
     if method.lower() not in _READERS:
         raise unsupported(settings, method)
