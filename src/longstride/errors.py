@@ -56,6 +56,23 @@ class FieldError(RequestError):
         return f"{self.place}{self.args[0]}{self.param}{self.args[2]}"
 
 
+class ContextError(RequestError):
+    """A prompt leaves no room in the context. Each protocol words this as its clients look for it."""
+
+    def __init__(self, tokens: int, context: int, advice: str) -> None:
+        super().__init__("", "prompt", "context_length_exceeded")
+        self.args = tokens, context, advice
+
+    def __str__(self) -> str:
+        tokens, context, advice = self.args
+        problem = (
+            "but the context holds"
+            if tokens > context
+            else "which leaves no room for an answer in a context of"
+        )
+        return f"{self.place}The prompt has {tokens} tokens, {problem} {context}.{advice}"
+
+
 class GenerationError(LongstrideError):
     """A valid request failed while it ran.
 

@@ -81,6 +81,11 @@ class LLM:
         return self._session.context
 
     @property
+    def default_params(self) -> SamplingParams:
+        """What the model's generation_config.json sets."""
+        return self._session.model.defaults.params
+
+    @property
     def has_chat_template(self) -> bool:
         return self._session.has_chat_template
 

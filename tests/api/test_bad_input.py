@@ -73,7 +73,6 @@ def test_a_prompt_longer_than_the_context_gives_both_numbers_before_any_stream_b
         ([{"role": "user", "content": 1}], "content should be a string or a list"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], r"content\[0\].type is 'image_url'"),
         ([{"role": "user", "content": [{"type": "text", "text": 3}]}], "text should be a valid string"),
-        ([{"role": "assistant", "tool_calls": [{"id": "a"}]}], "function is required"),
         ([HI, 1], "^Prompt 1: messages should be a valid list"),
     ],
     ids=repr,

@@ -19,7 +19,7 @@ BODIES = [
     (RESPONSES, {"input": "hi", "max_output_tokens": 5, "metadata": {"a": "b"}}),
     (CHAT, {"messages": user("a" * 600)}),
     (CHAT, {"messages": user("hi"), "response_format": BAD_FORMAT}),
-    (CHAT, {"messages": user("\ud800")}),
+    (CHAT, {"messages": user("hi"), "stop": "\ud800"}),
     (COMPLETIONS, {"prompt": "hi", "temperature": "hot"}),
     (RESPONSES, {"input": "hi", "previous_response_id": "x"}),
 ]

@@ -10,10 +10,10 @@ def start(tmp_path):
     """Starts the command, offline and with an empty cache, and makes sure that it is gone afterwards."""
     processes = []
 
-    def start(*arguments, python=(), env=None):
+    def start(*arguments, python=(), env=None, stdin=subprocess.PIPE):
         offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "cache")}
         command = [sys.executable, *python, "-m", "longstride", *map(str, arguments)]
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         processes.append(
             subprocess.Popen(command, env=os.environ | offline | (env or {}), cwd=tmp_path, **pipes)
         )

@@ -10,7 +10,7 @@ import pytest
 
 from longstride import LLM, SamplingParams
 from tests.server.harness import COMMAND
-from tests.support.models import chain, scripted_model
+from tests.support.models import chain, random_model, scripted_model
 
 SUMMARY = re.compile(
     r"(\d+) tokens, [\d.]+ tokens/s, [\d.]+ tokens per step, [\d.]+ s to first token, seed (\d+)\n"
@@ -93,7 +93,7 @@ def test_a_failure_midway_keeps_the_text_so_far(longstride, folder):
 
 
 def test_a_closed_pipe_ends_it_quietly(start, folder):
-    process = start("run", folder, "--raw", "-p", "a")
+    process = start("run", folder, "--raw", "-p", "a", stdin=subprocess.DEVNULL)
     assert process.stdout.read(4) == b"baba"
     process.stdout.close()
     assert process.wait(60) == 141
@@ -107,7 +107,7 @@ def test_closed_streams_leave_the_answer_exact(folder):
 
 
 def test_ctrl_c_ends_it_by_its_signal_so_that_a_shells_loop_stops(start, folder):
-    process = start("run", folder, "--raw", "-p", "a")
+    process = start("run", folder, "--raw", "-p", "a", stdin=subprocess.DEVNULL)
     assert process.stdout.read(4) == b"baba"
     process.send_signal(signal.SIGINT)
     _, err = process.communicate(timeout=60)
@@ -133,3 +133,31 @@ def test_a_cached_model_runs_with_no_request_to_the_hub_and_without_torch(longst
     imported = set(re.findall(r"\| +(\w+)", err))
     assert "tokenizers" in imported
     assert not imported & {"torch", "transformers"}
+
+
+def test_piped_input_is_appended_to_the_prompt(longstride, tmp_path):
+    folder = random_model(tmp_path / "m", template="{{ raise_exception([messages[0].content]) }}")
+    assert repr(["Review:\n\na\nb"]) in longstride("run", folder, "-p", "Review:", stdin=b"a\r\nb\n")[2]
+    assert repr(["Review:"]) in longstride("run", folder, "-p", "Review:")[2]
+
+
+@pytest.mark.parametrize(
+    ("generation", "flags", "settings"),
+    [
+        ({}, [], {"temperature": 0.8, "top_k": 40, "min_p": 0.05}),
+        ({}, ["--top-p", 0.99], {"top_p": 0.99}),
+        ({"temperature": 1.5}, [], {}),
+    ],
+)
+def test_usual_settings_apply_only_where_nobody_has_chosen_any(
+    longstride, tmp_path, generation, flags, settings
+):
+    folder = random_model(tmp_path / "m", generation=generation)
+    with LLM(folder) as llm:
+        [result] = llm.chat(
+            [{"role": "user", "content": "hi"}], SamplingParams(seed=1, max_tokens=40, **settings)
+        )
+    flags = [*flags, "--seed", 1, "--max-tokens", 40]
+    assert longstride("run", folder, "-p", "hi", *flags)[1] == result.text
+    if not generation:
+        assert longstride("chat", folder, *flags, stdin=b"hi\n")[1] == result.text + "\n"

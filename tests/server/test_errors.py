@@ -40,7 +40,7 @@ def test_broken_bodies(server, route):
         (b'{"seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
         (b'{"tools": [{"default": -1e999}]}', "number in tools is too large"),
         (b"[]", "must be a JSON object"),
-        (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', "lone surrogate (U+D800) in messages"),
+        (b'{"stop": ["\\ud800"]}', "lone surrogate (U+D800) in stop"),
         (b'{"\\udc00": 1}', "lone surrogate"),
         (f'{{"a": {nested}}}'.encode(), "nested more than 64"),
         (b"[" * 100_000, "nested more than 64"),
@@ -70,22 +70,19 @@ def test_a_body_over_the_limit(server, route):
         (CHAT, {"messages": user(5)}, "messages[0].content", "a string or a list"),
         (CHAT, {"messages": user(None)}, "messages[0].content", "is required"),
         (CHAT, {"messages": [{"role": "user\nhi", "content": ""}]}, "messages[0].role", "supports only"),
-        (CHAT, {"messages": [{"role": "tool", "content": ""}]}, "messages", "no unanswered call"),
-        (
-            CHAT,
-            {"messages": [{"role": "assistant", "tool_calls": TOOLS}]},
-            "messages[0].tool_calls[0].id",
-            "is required",
-        ),
-        (CHAT, {"messages": [{"role": "assistant", "content": "x"}]}, "messages", "A user must speak first."),
         (CHAT, {"messages": user([IMAGE])}, "messages[0].content[0].type", "'image_url'"),
         (CHAT, {"messages": user([{"type": "input_audio"}])}, "messages[0].content[0].type", "'input_audio'"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities", "not supported"),
         (CHAT, {"functions": TOOLS}, "functions", "not supported"),
-        (CHAT, {"tools": TOOLS * 2}, "tools", "Two tools are named 'f'"),
+        (
+            CHAT,
+            {"tools": [*TOOLS, {"function": {"name": "f", "description": "Another."}}]},
+            "tools",
+            "Two tools are named 'f'",
+        ),
         (CHAT, {"tools": TOOLS * 257}, "tools", "limit is 256"),
-        (CHAT, {"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name", "not 'a b'"),
-        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type", "'custom'"),
+        (CHAT, {"tools": [{"function": {"name": "a>b"}}]}, "tools[0].function.name", "not 'a>b'"),
+        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].custom", "is required"),
         (CHAT, {"tools": TOOLS, "tool_choice": {"function": {"name": "g"}}}, "tool_choice", "'g'"),
         (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
         (CHAT, {"tool_choice": "any"}, "tool_choice", "not 'any'"),
@@ -95,19 +92,19 @@ def test_a_body_over_the_limit(server, route):
         (CHAT, {"structured_outputs": {"json": "{"}}, "structured_outputs.json", "outputs.json is not JSON"),
         (CHAT, {"structured_outputs": {"choice": []}}, "structured_outputs.choice", "one string or more"),
         (CHAT, {"prediction": {"type": "content", "content": "a" * 513}}, "prediction", "513 tokens"),
-        (CHAT, {"thinking_token_budget": -1}, "thinking_token_budget", "greater than or equal to 0"),
+        (CHAT, {"thinking_token_budget": -3}, "thinking_token_budget", "greater than or equal to 0"),
         (COMPLETIONS, {"structured_outputs": {"regex": "("}}, "structured_outputs.regex", "outputs.regex"),
         (CHAT, {"temperature": "hot"}, "temperature", "valid number"),
         (CHAT, {"temperature": -1}, "temperature", "from 0 to 100"),
         (CHAT, {"max_tokens": True}, "max_tokens", "valid integer"),
-        (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens", "greater than or equal to 0"),
+        (CHAT, {"max_completion_tokens": -3}, "max_completion_tokens", "greater than or equal to 0"),
         (CHAT, {"min_tokens": 9}, "min_tokens", "at most max_tokens"),
         (CHAT, {"n": 129}, "n", "128"),
         (CHAT, {"stop": ["a"] * 33}, "stop", "limit is 32"),
         (CHAT, {"stop": "a" * 257}, "stop[0]", "limit is 256"),
         (CHAT, {"stop_token_ids": list(range(65))}, "stop_token_ids", "limit is 64"),
         (CHAT, {"cache_salt": "a" * 257}, "cache_salt", "limit is 256"),
-        (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+        (CHAT, {"top_logprobs": 2, "logprobs": False}, "top_logprobs", "needs logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs", "20"),
         (CHAT, {"logit_bias": {"a": 1}}, "logit_bias", "not a token id"),
         (CHAT, {"logit_bias": {"300": 1}}, "logit_bias", "outside the vocabulary"),
@@ -120,27 +117,21 @@ def test_a_body_over_the_limit(server, route):
         (COMPLETIONS, {"suffix": "a"}, "suffix", "not supported"),
         (COMPLETIONS, {"best_of": 2}, "best_of", "not supported"),
         (RESPONSES, {"input": []}, "input", "is empty"),
-        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", "not supported"),
-        (RESPONSES, {"store": True}, "store", "not supported"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type", "'web_search'"),
         (RESPONSES, {"tool_choice": {"type": "file_search"}}, "tool_choice.type", "'file_search'"),
-        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "is required"),
-        (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type", "'item_reference'"),
-        (
-            RESPONSES,
-            {"input": [{"type": "function_call_output", "call_id": "c", "output": ""}]},
-            "input",
-            "'c'",
-        ),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format", "or a schema"),
+        (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].id", "is required"),
         (RESPONSES, {"input": user([{"type": "input_image"}])}, "input[0].content[0].type", "'input_image'"),
         (MESSAGES, {"max_tokens": None}, None, "max_tokens is required"),
         (MESSAGES, {"messages": user([{"type": "image"}])}, None, "messages[0].content[0].type is 'image'"),
-        (MESSAGES, {"messages": user([{"type": "tool_result"}])}, None, "content[0].tool_use_id is required"),
-        (MESSAGES, {"tools": [{"type": "bash_20250124"}]}, None, "tools[0].type is 'bash_20250124'"),
         (MESSAGES, {"tool_choice": {"type": "tool"}}, None, "tool_choice.name is required"),
         (MESSAGES, {"thinking": {"type": "hard"}}, None, "thinking.type is 'hard'"),
         (MESSAGES, {"output_config": {"format": {}}}, None, "output_config.format.type is required"),
-        (COUNT, {"tools": [{"name": "f"}] * 2}, None, "Two tools are named 'f'"),
+        (
+            COUNT,
+            {"tools": [{"name": "f"}, {"name": "f", "description": "Another."}]},
+            None,
+            "Two tools are named 'f'",
+        ),
         ("/tokenize", {"prompt": "a"}, "prompt", "either prompt or messages"),
         ("/detokenize", {"tokens": [300]}, "tokens", "outside the vocabulary"),
     ],
@@ -190,8 +181,13 @@ def replaced(data, path, value):
 def test_a_prompt_over_the_context_is_refused_before_the_stream(scripted, route):
     template_tokens = 0 if route == COMPLETIONS else 19
     reply = scripted.send(route, body_for(route, "x" * (129 - template_tokens), stream=True))
-    opening = "prompt is too long: " if route == MESSAGES else ""
-    assert refusal(route, reply) == f"{opening}The prompt has 129 tokens, but the context holds 128."
+    # Clients look for their vendor's words, to know that they should shorten the conversation.
+    assert refusal(route, reply) == (
+        "prompt is too long: 129 tokens > 128 maximum"
+        if route == MESSAGES
+        else "This model's maximum context length is 128 tokens. "
+        "The prompt has 129 tokens, but the context holds 128."
+    )
     assert route == MESSAGES or reply.json["error"]["code"] == "context_length_exceeded"
 
 

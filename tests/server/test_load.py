@@ -3,6 +3,7 @@
 import http.client
 import select
 import time
+from itertools import islice
 
 import anthropic
 import openai
@@ -11,6 +12,8 @@ import pytest
 from tests.server.harness import (
     CHAT,
     COMPLETIONS,
+    MESSAGES,
+    RESPONSES,
     ROUTES,
     STEPPED,
     Reply,
@@ -105,8 +108,10 @@ def test_a_silent_stream_is_kept_alive(model_folder):
     with Server(model_folder, "--threads", "1", command=patched(STEPPED, impatient)) as server:
         bodies = {route: body_for(route, "hi", seed=1) for route in ROUTES}
         streams = {r: server.open(r, body | {"stream": True}).getresponse() for r, body in bodies.items()}
-        for stream in streams.values():
-            assert b": keep-alive\n" in iter(stream.readline, b"")
+        for route, stream in streams.items():  # events, since clients do not count comments
+            sign = {MESSAGES: b"event: ping", RESPONSES: b"event: response.in_progress"}.get(route, b"data: ")
+            signs = (line for line in iter(stream.readline, b"") if line.startswith(sign))
+            assert len(list(islice(signs, 3))) == 3
         options = {"model": "any", "messages": user("hi"), "max_tokens": 8, "extra_body": {"seed": 1}}
         chunks = server.openai.chat.completions.create(stream=True, **options)
         with server.anthropic.messages.stream(**options) as events:

@@ -166,7 +166,7 @@ def test_a_call_that_was_cut_off_can_be_sent_back(family, route):
     sizes = {send(text).json["usage"]["total_tokens"] for text in ('{"city": "Os', '{"city": "Os"}')}
     assert len(sizes) == 1
     for broken in ("{oops", "{} {}", '{"a": 1, oops'):
-        assert "not valid JSON" in send(broken).json["error"]["message"]
+        assert send(broken).status == 200
 
 
 def test_a_stop_string_in_a_call_is_no_normal_finish(family):

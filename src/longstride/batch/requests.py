@@ -18,6 +18,7 @@ from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.protocols.generation import GenerationBody
 from longstride.protocols.responses import ResponsesBody
+from longstride.protocols.spellings import without_data
 from longstride.sampling import SamplingParams
 from longstride.sampling.params import CONSTRAINTS
 from longstride.session.query import Query
@@ -53,7 +54,7 @@ def read_request(item: Item, template: Template | None, raw: bool) -> Request:
         raise RequestError(item.fault)
     if template:
         return _from_prompt(template.fill(item.fields), {}, raw)
-    fields = {key.strip().lower(): value for key, value in item.fields.items() if value is not None}
+    fields = without_data({key.strip().lower(): v for key, v in item.fields.items() if v is not None})
     given = [name for name in ("prompt", "messages") if name in fields]
     if len(given) > 1:
         raise RequestError("It has both prompt and messages. Give one.")
@@ -132,15 +133,8 @@ def _with_flags(
     """Fills in from the flags what a request leaves out. One with a format or tools takes no constraint."""
     params, given = query.params[0], body.model_fields_set
     values = {name: value for name, value in flags.items() if getattr(params, name) is None}
-    if params.constrained or query.uses_tools or _names_a_format(body):
+    if params.constrained or query.uses_tools or "response_format" in given:  # even plain text
         values = {name: value for name, value in values.items() if name not in CONSTRAINTS}
     if request.route is CompletionBody and "max_tokens" not in given:  # the route's own default is 16
         values["max_tokens"] = flags.get("max_tokens", None if request.from_prompt else params.max_tokens)
     return replace(params, **values)
-
-
-def _names_a_format(body: GenerationBody) -> bool:
-    """Whether the body asks for a response format, even plain text."""
-    if isinstance(body, ResponsesBody):
-        return "format" in body.text.model_fields_set
-    return "response_format" in body.model_fields_set

@@ -28,7 +28,7 @@ def chat(
 
     params = SamplingParams(**sampling)
     with LLM(model, **engine) as llm:
-        conversation = Conversation(llm, params, system, show_drafts=show_drafts)
+        conversation = Conversation(llm, options.for_people(params, llm), system, show_drafts=show_drafts)
         if sys.stdin.isatty():
             from longstride.cli.editor import Editor, history_path
 

@@ -2,13 +2,17 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from typer import Argument, Option
 
 from longstride.cli.files import read_text
+
+if TYPE_CHECKING:
+    from longstride import LLM, SamplingParams
 
 Model = Annotated[str, Argument(help="A Hugging Face id, a folder, a GGUF file, or repo:QUANT.")]
 Weights = Annotated[
@@ -64,7 +68,7 @@ def _sampling_options(
     *,
     max_tokens: Annotated[int | None, Option(metavar="N", help="[default: until the answer ends]")] = None,
     temperature: Annotated[
-        float | None, Option(metavar="T", help="0 is greedy. [default: the model's, or 1]")
+        float | None, Option(metavar="T", help="0 is greedy. [default: the model's, or 0.8; in batch, 1]")
     ] = None,
     top_k: Annotated[int | None, Option(metavar="N", help="Pick among the N likeliest tokens.")] = None,
     top_p: Annotated[
@@ -101,6 +105,14 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
 def with_sampling_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the sampling and constraint flags, which it receives together as `sampling`."""
     return _with_flags(command, _sampling_options, "sampling", _sampling_arguments)
+
+
+def for_people(params: "SamplingParams", llm: "LLM") -> "SamplingParams":
+    """Gives usual settings where nobody has chosen any: the whole vocabulary at temperature 1 rambles."""
+    names = ("temperature", "top_k", "top_p", "min_p")
+    if any(getattr(source, name) is not None for source in (params, llm.default_params) for name in names):
+        return params
+    return replace(params, temperature=0.8, top_k=40, min_p=0.05)
 
 
 def _sampling_arguments(flags: dict[str, Any]) -> SamplingArguments:

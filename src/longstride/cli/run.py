@@ -1,6 +1,7 @@
 """`longstride run`: one prompt, one streamed answer."""
 
 import re
+import select
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -11,8 +12,11 @@ from typer import Option
 from longstride.cli import options
 from longstride.cli.answer import Answer
 from longstride.cli.files import decode_text, read_text
+from longstride.cli.terminal import note
 from longstride.defaults import DEFAULT_MODEL
 from longstride.errors import RequestError
+
+_PATIENCE_SECONDS = 3
 
 
 @options.with_engine_options
@@ -21,7 +25,9 @@ def run(
     engine: options.EngineArguments,
     sampling: options.SamplingArguments,
     model: options.Model = DEFAULT_MODEL,
-    prompt: Annotated[str | None, Option("--prompt", "-p", help="[default: standard input]")] = None,
+    prompt: Annotated[
+        str | None, Option("--prompt", "-p", help="Piped input is appended to it. [default: standard input]")
+    ] = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
@@ -33,17 +39,21 @@ def run(
 ) -> None:
     """Stream the answer to one prompt."""
     from longstride import LLM, SamplingParams
+    from longstride.text.messages import check_text
 
     params = SamplingParams(**sampling, prediction=read_text(prediction) if prediction else None)
-    text = _read_prompt(raw) if prompt is None else prompt
+    text = _read_prompt(raw) if prompt is None else check_text(prompt, "the prompt")
+    if prompt is not None and not sys.stdin.isatty():
+        if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:  # as a pipe that nobody closes
+            note("Waiting for standard input, to append it. If there is none, add: < /dev/null")
+        text = ("" if raw else "\n\n").join(filter(None, [text, _read_prompt(raw)]))
     if not text:
         raise RequestError("The prompt is empty. Give one with -p, or on standard input.")
-    with (
-        LLM(model, **engine) as llm,
-        closing(llm.stream(text if raw else [{"role": "user", "content": text}], params)) as pieces,
-    ):
-        answer = Answer(show_drafts=show_drafts)
-        answer.report(answer.stream(pieces), constrained=params.constrained)
+    with LLM(model, **engine) as llm:
+        given = text if raw else [{"role": "user", "content": text}]
+        with closing(llm.stream(given, options.for_people(params, llm))) as pieces:
+            answer = Answer(show_drafts=show_drafts)
+            answer.report(answer.stream(pieces), constrained=params.constrained)
 
 
 def _read_prompt(raw: bool) -> str:

@@ -31,6 +31,7 @@ from longstride.speculation.drafters.recycle import RecycleDrafter
 from longstride.speculation.planner import Planner
 from longstride.speculation.speculator import Speculator
 from longstride.text.reasoning import ReasoningStyle
+from longstride.text.template_traits import end_of_turn
 from longstride.text.tools import find_tool_format
 
 
@@ -114,8 +115,8 @@ def _sampling_defaults(recording: Recording) -> SamplingDefaults:
     generation, config = recording.checkpoint.generation_config, recording.checkpoint.config
     sources = (generation, config, text_config(config))
     eos_tokens = next(filter(None, (source.integers("eos_token_id") for source in sources)), [])
-    if recording.tokenizer.eos_token_id is not None:
-        eos_tokens.append(recording.tokenizer.eos_token_id)
+    ends = recording.tokenizer.eos_token_id, end_of_turn(recording.tokenizer)
+    eos_tokens += [token for token in ends if token is not None]
     return SamplingDefaults.read(generation, eos_tokens, recording.target.graph.outputs["logits"].width)
 
 

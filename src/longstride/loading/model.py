@@ -1,12 +1,14 @@
 """A loaded model: its programs, and all that is known of how it reads and writes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from longstride.graph import Program
 from longstride.sampling import SamplingDefaults
 from longstride.sampling.grammar import GrammarCompiler
 from longstride.text import Tokenizer
 from longstride.text.reasoning import ReasoningStyle
+from longstride.text.template_traits import Traits
 from longstride.text.tools import ToolFormat
 
 
@@ -30,6 +32,15 @@ class Model:
     tool_format: ToolFormat
     draft: DraftModel | None
     head: Program | None  # multi-token prediction, in `program`'s cache
+
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits.find(self.tokenizer, tools=False)
+
+    @cached_property
+    def tool_traits(self) -> Traits:
+        """A template may take other histories when it is given tools."""
+        return Traits.find(self.tokenizer, tools=True)
 
     @property
     def programs(self) -> list[Program]:

@@ -6,7 +6,10 @@ from typing import Any, NoReturn
 
 from longstride.errors import RequestError
 from longstride.protocols import limits
-from longstride.text.messages import check_text
+from longstride.text.messages import check_text, map_strings, mend
+
+# A client that cuts a long text may split a surrogate pair. In these, that must not end the conversation.
+HISTORY_FIELDS = ("messages", "input", "system", "instructions", "tools")
 
 
 def parse_json(body: bytes | bytearray) -> dict[str, Any]:
@@ -20,11 +23,13 @@ def parse_json(body: bytes | bytearray) -> dict[str, Any]:
         raise RequestError("The body must be a JSON object.")
     for name, value in data.items():
         _check_value(value, check_text(name, "a field's name"), depth=2)
+        if name in HISTORY_FIELDS:
+            data[name] = map_strings(value, mend, name)
     return data
 
 
 def _check_value(value: object, field: str, depth: int) -> None:
-    if isinstance(value, str):
+    if isinstance(value, str) and field not in HISTORY_FIELDS:
         check_text(value, field)
     elif isinstance(value, float) and math.isinf(value):  # as 1e999 is read; no reply could repeat it
         raise RequestError(f"A number in {field} is too large.", field)

@@ -8,6 +8,8 @@ from longstride.engine.request import Request
 from longstride.errors import RequestError
 from longstride.loading.model import Model
 from longstride.protocols.chat import ChatBody
+from longstride.protocols.spellings import without_data
+from longstride.session.history import template_messages
 from longstride.session.prompt import make_requests
 from longstride.session.query import Chat, Query, RawText
 
@@ -24,7 +26,7 @@ class Case:
         """A model with no chat template continues the last message."""
         query, [chat] = self.query, self.query.prompts
         if isinstance(chat, Chat) and not model.tokenizer.has_chat_template:
-            query = replace(query, prompts=[RawText("".join(chat.messages[-1].parts))])
+            query = replace(query, prompts=[RawText(template_messages(chat.messages[-1:])[0]["content"])])
         try:
             return make_requests(model, query)[0]
         except RequestError as error:
@@ -54,7 +56,7 @@ def read_case(fields: Any, source: str) -> Case:
     if not (isinstance(fields, dict) and (fields.get("messages") or fields.get("prompt"))):
         raise RequestError('each line must be a JSON object with "prompt", or a list of "messages".')
     messages = fields.get("messages") or [{"role": "user", "content": fields["prompt"]}]
-    query = ChatBody.read(fields | {"messages": messages}).query()
+    query = ChatBody.read(without_data(fields) | {"messages": messages}).query()
     [params] = query.params
     defaults: dict[str, Any] = {k: value for k, value in _DEFAULTS.items() if getattr(params, k) is None}
     return Case(source, messages, replace(query, params=[replace(params, **defaults)]))

@@ -1,37 +1,48 @@
-"""OpenAI's chat completions."""
+"""OpenAI's chat completions: its requests."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from longstride.errors import FieldError, RequestError
-from longstride.protocols.choices import ChoicesBody, ChoicesReply, StreamOptions
-from longstride.protocols.fields import Body, Content, Fields, Items, Json, Unsupported, by_type
-from longstride.protocols.generation import TokenCount, TopLogprobs
-from longstride.protocols.reply import token_logprobs
-from longstride.protocols.tools import Function, Mode, Tools, thinks
-from longstride.sampling import TokenLogprob
-from longstride.session.events import Completion, Piece, Started, Text, ToolCall
+from longstride.protocols.chat_reply import ChatReply
+from longstride.protocols.choices import ChoicesBody
+from longstride.protocols.content import Content, parts_of
+from longstride.protocols.conversation import ConversationBody
+from longstride.protocols.fields import Fields, Items, by_type
+from longstride.protocols.generation import TopLogprobs
+from longstride.protocols.tools import Custom, Function, HostedTool, Mode, Tools, without_hosted
+from longstride.session.events import Started
 from longstride.session.query import Call, Chat, Message, Query, ToolChoice
 
 
 class FunctionTool(Fields):
     type: Literal["function"] = "function"
-    function: Function
+    inner: Function = Field(alias="function")
+
+
+class CustomTool(Fields):
+    type: Literal["custom"]
+    inner: Custom = Field(alias="custom")
 
 
 class Name(Fields):
     name: str
 
 
-class NamedTool(Fields):
+class NamedFunction(Fields):
     type: Literal["function"] = "function"
-    function: Name
+    inner: Name = Field(alias="function")
+
+
+class NamedCustom(Fields):
+    type: Literal["custom"]
+    inner: Name = Field(alias="custom")
 
 
 class Allowed(Fields):
     mode: Literal["auto", "required"]
-    tools: Tools[NamedTool]
+    tools: Tools[Annotated[NamedFunction | NamedCustom, by_type(NamedFunction, NamedCustom)]]
 
 
 class AllowedTools(Fields):
@@ -40,170 +51,91 @@ class AllowedTools(Fields):
 
 
 Choice = Annotated[
-    Mode | NamedTool | AllowedTools, by_type(NamedTool, AllowedTools, words=("auto", "none", "required"))
+    Mode | NamedFunction | NamedCustom | AllowedTools,
+    by_type(NamedFunction, NamedCustom, AllowedTools, words=("auto", "none", "required")),
 ]
 
 
-class Called(Name):
-    arguments: str | Json = ""
+class Called(Fields):
+    name: str = ""
+    arguments: object = ""
+    input: str | None = None  # of a custom tool
 
 
 class ChatCall(Fields):
-    type: Literal["function"] = "function"
-    id: str
-    function: Called
+    id: str = ""
+    function: Called | None = None
+    custom: Called = Called()
 
-
-class Prediction(Fields):
-    type: Literal["content"]
-    content: Content
-
-
-def _as_prediction(value: object) -> object:
-    return {"type": "content", "content": value} if isinstance(value, str) else value
+    def call(self) -> Call:
+        called = self.function or self.custom
+        return Call(
+            self.id, called.name, called.arguments if called.input is None else {"input": called.input}
+        )
 
 
 class ChatMessage(Fields):
-    unsupported: ClassVar[Unsupported] = {"function_call": (), "audio": ()}
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content | None = None
+    refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    tool_calls: Items[ChatCall] | None = None
+    tool_calls: Items[ChatCall] = Field(default_factory=list)
+    function_call: Called | None = None  # the older form of a call, as the role `function` is of a result
     tool_call_id: str | None = None
 
-    def message(self) -> Message:
+    def message(self, field: str) -> Message:
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise FieldError("", f"{field}.content", " is required.")
+        calls = [*self.tool_calls, *([ChatCall(function=self.function_call)] if self.function_call else [])]
         return Message(
-            self.role,
-            [part.text for part in self.content or ()],
+            "tool" if self.role == "function" else self.role,
+            parts_of(self.content or (), f"{field}.content") or [self.refusal],
             self.reasoning_content or self.thinking or self.reasoning or "",
-            [Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()],
+            [call.call() for call in calls],
             self.tool_call_id,
             self.name,
         )
 
 
-class ChatFields(Body):
+class ChatFields(ConversationBody):
     """Everything that shapes the prompt, which /tokenize and the Python API also read."""
 
-    unsupported: ClassVar[Unsupported] = {"functions": ([],)}
-    spelling: ClassVar = {"prompt": "messages", "template_kwargs": "chat_template_kwargs"}
-
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    reasoning_effort: str | None = None
-    tools: Tools[FunctionTool] = Field(default_factory=list)
+    tools: Tools[
+        Annotated[FunctionTool | CustomTool | HostedTool, by_type(FunctionTool, CustomTool, other=HostedTool)]
+    ] = Field(default_factory=list)
     tool_choice: Choice = "auto"
-    parallel_tool_calls: bool = True
 
     def chat(self) -> Chat:
-        for index, message in enumerate(self.messages):
-            if message.content is None and message.role != "assistant":
-                raise FieldError("", f"messages[{index}].content", " is required.")
-        return Chat(
-            [message.message() for message in self.messages],
-            [tool.function.tool() for tool in self.tools],
-            self._tool_choice(),
-            self.chat_template_kwargs,
-            thinks(self.reasoning_effort),
-            self.continue_final_message,
-            self.add_generation_prompt,
-        )
+        messages = [message.message(f"messages[{index}]") for index, message in enumerate(self.messages)]
+        tools: list[FunctionTool | CustomTool] = without_hosted(self.tools)
+        return self.make_chat(messages, [tool.inner.tool() for tool in tools], self._tool_choice())
 
     def _tool_choice(self) -> ToolChoice:
         choice = self.tool_choice
-        if isinstance(choice, NamedTool):
-            return ToolChoice("required", False, [choice.function.name])
         if isinstance(choice, AllowedTools):
-            names = [tool.function.name for tool in choice.allowed_tools.tools]
-            return ToolChoice(choice.allowed_tools.mode, self.parallel_tool_calls, names)
-        return ToolChoice(choice, self.parallel_tool_calls)
+            allowed = choice.allowed_tools
+            return ToolChoice(allowed.mode, names=[tool.inner.name for tool in allowed.tools])
+        return (
+            ToolChoice(choice)
+            if isinstance(choice, str)
+            else ToolChoice("required", False, [choice.inner.name])
+        )
 
 
 class ChatBody(ChatFields, ChoicesBody):
-    unsupported: ClassVar[Unsupported] = {
-        **ChatFields.unsupported,
-        **ChoicesBody.unsupported,
-        "function_call": ("none", "auto"),
-        "modalities": (["text"],),
-        "audio": (),
-        "web_search_options": (),
-        "moderation": (),
-        "echo": (False,),
-    }
-
-    max_completion_tokens: TokenCount | None = None
-    max_tokens: TokenCount | None = None
-    logprobs: bool = False
+    logprobs: bool | None = None
     top_logprobs: TopLogprobs = 0
-    prediction: Annotated[Prediction | None, BeforeValidator(_as_prediction)] = None
 
     def query(self) -> Query:
-        if self.top_logprobs and not self.logprobs:
+        if self.top_logprobs and self.logprobs is False:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        return self.make_query(
-            [self.chat()],
-            prediction="".join(part.text for part in self.prediction.content) if self.prediction else None,
-            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            n=self.n,
-            stop=self.stop,
-            logprobs=self.top_logprobs if self.logprobs else None,
-        )
+        has_logprobs = self.logprobs or self.top_logprobs
+        return self.make_query([self.chat()], n=self.n, logprobs=self.top_logprobs if has_logprobs else None)
 
-    def reply(self, model: str, started: Started) -> "ChatReply":
-        return ChatReply(model, started, self.stream_options)
-
-
-class ChatReply(ChoicesReply):
-    id_prefix = "chatcmpl-"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-    last_delta: ClassVar[Json] = {"delta": {}, "logprobs": None}
-
-    def __init__(self, model: str, started: Started, options: StreamOptions) -> None:
-        super().__init__(model, started, options)
-        self._calls: list[dict[str, int]] = [{} for _ in range(self.choices)]  # each call's place, by its id
-
-    def opening(self) -> list[Json]:
-        fields = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-        return [self.chunk(index, fields) for index in range(self.choices)]
-
-    def deltas(self, piece: Piece) -> list[Json]:
-        deltas: list[Json] = []
-        for part in piece.parts:
-            if isinstance(part, ToolCall):
-                deltas += [{"tool_calls": [call]} for call in _call_deltas(self._calls[piece.index], part)]
-            else:
-                deltas.append({"content" if isinstance(part, Text) else "reasoning_content": part.text})
-        fields = [
-            {"delta": delta, "logprobs": None} for delta in deltas or [{"content": ""}] * bool(piece.logprobs)
-        ]
-        if piece.logprobs:
-            fields[-1]["logprobs"] = _logprobs(piece.logprobs)
-        return fields
-
-    def content(self, result: Completion) -> Json:
-        message = result.message | {"refusal": None}
-        if result.tool_calls and not result.text:
-            message["content"] = None
-        return {"message": message, "logprobs": _logprobs(result.logprobs)}
-
-
-def _call_deltas(places: dict[str, int], call: ToolCall) -> list[Json]:
-    deltas = []
-    if call.id not in places:
-        places[call.id] = len(places)
-        function = {"name": call.name, "arguments": ""}
-        deltas.append({"index": places[call.id], "id": call.id, "type": "function", "function": function})
-    return (
-        [*deltas, {"index": places[call.id], "function": {"arguments": call.text}}] if call.text else deltas
-    )
-
-
-def _logprobs(tokens: list[TokenLogprob] | None) -> Json | None:
-    return None if tokens is None else {"content": token_logprobs(tokens), "refusal": None}
+    def reply(self, model: str, started: Started) -> ChatReply:
+        custom = {tool.inner.name for tool in self.tools if isinstance(tool, CustomTool)}
+        return ChatReply(model, started, self.stream_options, custom)

@@ -8,8 +8,7 @@ from pydantic import Field
 from longstride.protocols import limits
 from longstride.protocols.errors import ApiError, openai_error
 from longstride.protocols.fields import Fields, Json
-from longstride.protocols.formats import Format, ResponseFormat
-from longstride.protocols.generation import GenerationBody, StopStrings
+from longstride.protocols.generation import GenerationBody
 from longstride.protocols.reply import Reply
 from longstride.session.events import Completion, Piece, Started
 
@@ -20,12 +19,7 @@ class StreamOptions(Fields):
 
 class ChoicesBody(GenerationBody):
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] = 1
-    stop: StopStrings | None = None
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat | None = None
-
-    def formats(self) -> list[Format]:
-        return super().formats() + (self.response_format.formats() if self.response_format else [])
 
 
 class ChoicesReply(Reply):
@@ -33,7 +27,7 @@ class ChoicesReply(Reply):
     terminator = "data: [DONE]\n\n"
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    last_delta: ClassVar[Json]  # beside the finish reason
+    empty_delta: ClassVar[Json]  # for a chunk with no news but its finish reason, if even that
 
     def __init__(self, model: str, started: Started, options: StreamOptions) -> None:
         super().__init__(model, started)
@@ -54,10 +48,14 @@ class ChoicesReply(Reply):
     def chunks(self, piece: Piece) -> list[Json]:
         chunks = [self.chunk(piece.index, fields) for fields in self.deltas(piece)]
         if piece.completion:
-            last = self.chunk(piece.index, self.last_delta, piece.finish_reason)
+            last = self.chunk(piece.index, self.empty_delta, piece.finish_reason)
             is_last = len(self.results) == self.choices and not self._include_usage
             chunks.append(last | self.extensions() if is_last else last)
         return chunks
+
+    def keep_alive(self) -> list[Json]:
+        unfinished = next((index for index in range(self.choices) if index not in self.results), None)
+        return [] if unfinished is None else [self.chunk(unfinished, self.empty_delta)]
 
     def closing(self) -> list[Json]:
         return [{**self._head, "choices": [], **self._totals()}] if self._include_usage else []

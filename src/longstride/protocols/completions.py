@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar
 from pydantic import PlainValidator
 
 from longstride.protocols.choices import ChoicesBody, ChoicesReply, StreamOptions
-from longstride.protocols.fields import Json, Unsupported
+from longstride.protocols.fields import Json
 from longstride.protocols.generation import TokenCount, TopLogprobs
 from longstride.sampling import TokenLogprob
 from longstride.session.events import Completion, Piece, Started
@@ -27,14 +27,10 @@ def _prompts(value: object) -> object:
 
 
 class CompletionBody(ChoicesBody):
-    unsupported: ClassVar[Unsupported] = {
-        **ChoicesBody.unsupported,
-        "suffix": ("",),
-    }
-
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
     max_tokens: TokenCount = 16  # OpenAI's default on this route
     logprobs: TopLogprobs | None = None
+    top_logprobs: TopLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
@@ -43,14 +39,13 @@ class CompletionBody(ChoicesBody):
             RawText(prompt, self.add_special_tokens) if isinstance(prompt, str) else prompt
             for prompt in self.prompt
         ]
+        logprobs = self.top_logprobs or self.logprobs
         return self.make_query(
             prompts,
             echo=self.echo,
-            max_tokens=self.max_tokens,
             n=self.n,
-            stop=self.stop,
-            logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
+            logprobs=logprobs,
+            prompt_logprobs=logprobs if self.echo else None,
         )
 
     def reply(self, model: str, started: Started) -> "CompletionReply":
@@ -60,7 +55,7 @@ class CompletionBody(ChoicesBody):
 class CompletionReply(ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
-    last_delta: ClassVar[Json] = {"text": "", "logprobs": None}
+    empty_delta: ClassVar[Json] = {"text": "", "logprobs": None}
 
     def __init__(self, model: str, started: Started, options: StreamOptions) -> None:
         super().__init__(model, started, options)

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from longstride.errors import GenerationError, LongstrideError, RequestError
+from longstride.errors import ContextError, GenerationError, LongstrideError, RequestError
 from longstride.sampling.sampler import NothingAllowedError
 
 _log = logging.getLogger("longstride")
@@ -27,6 +27,7 @@ class ApiError(LongstrideError):
     ) -> None:
         super().__init__(message, param, code)
         self.status = status
+        self.overflow: ContextError | None = None
 
     @classmethod
     def wrapping(cls, error: Exception) -> "ApiError":
@@ -34,7 +35,9 @@ class ApiError(LongstrideError):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestError | NothingAllowedError):  # a retry would fail as well
-            return cls(str(error), param=error.param, code=error.code)
+            wrapped = cls(str(error), param=error.param, code=error.code)
+            wrapped.overflow = error if isinstance(error, ContextError) else None
+            return wrapped
         if isinstance(error, LongstrideError) and error.code == "closed":
             return cls("The server is shutting down.", 503)
         if isinstance(error, GenerationError):
@@ -45,16 +48,25 @@ class ApiError(LongstrideError):
 
 
 def error_body(path: str, error: ApiError) -> dict[str, Any]:
-    return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
+    return anthropic_error(error) if path.removeprefix("/v1").startswith("/messages") else openai_error(error)
 
 
 def openai_error(error: ApiError) -> dict[str, Any]:
     kind = _OPENAI_TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+    message = str(error)
+    if (
+        overflow := error.overflow
+    ):  # litellm and others know it by OpenAI's opening words, and not by the code
+        message = f"This model's maximum context length is {overflow.args[1]} tokens. {message}"
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def anthropic_error(error: ApiError) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
-    # This shape has no code, so clients know by Anthropic's own words when to shorten a conversation.
-    opening = "prompt is too long: " if error.code == "context_length_exceeded" else ""
-    return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}"}}
+    message = str(error)
+    if overflow := error.overflow:  # this shape has no code, so clients read the numbers from these words
+        tokens, context, advice = overflow.args
+        message = f"prompt is too long: {tokens} tokens > {min(context, tokens - 1)} maximum" + (
+            advice and f".{advice}"
+        )
+    return {"type": "error", "error": {"type": kind, "message": message}}

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -11,15 +11,16 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    PrivateAttr,
     ValidationError,
     model_validator,
 )
-from pydantic_core import ErrorDetails, PydanticCustomError
+from pydantic_core import ErrorDetails
 
 from longstride.errors import FieldError, RequestError
+from longstride.protocols.spellings import respell
 
 Json: TypeAlias = dict[str, Any]
-Unsupported: TypeAlias = Mapping[str, tuple[object, ...]]
 T = TypeVar("T")
 
 # Without fail_fast, a million wrong items would make a million errors.
@@ -42,24 +43,20 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(strict=True, defer_build=True)
 
-    unsupported: ClassVar[Unsupported] = {}
-    """Fields that would change the answer and that we lack, each with the values that ask for nothing."""
-
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, data: object) -> object:
+    def _without_nulls(cls, data: object) -> object:
         if not isinstance(data, dict):
             raise ValueError("should be an object")
-        for name, harmless in cls.unsupported.items():
-            if data.get(name) is not None and data[name] not in harmless:
-                raise PydanticCustomError("unsupported", "", {"name": name})
         return {name: value for name, value in data.items() if value is not None}
 
 
-def by_type(*models: type[Fields], words: tuple[str, ...] = ()) -> PlainValidator:
+def by_type(
+    *models: type[Fields], words: tuple[str, ...] = (), other: type[Fields] | None = None
+) -> PlainValidator:
     """For one of `words`, or the model that an object's `type` names. Without a type it is the first.
 
-    pydantic's own tagged unions would put the tag in an error's path.
+    `other` takes the unknown types. pydantic's own tagged unions would put the tag in an error's path.
     """
     known = {kind: model for model in models for kind in get_args(model.model_fields["type"].annotation)}
 
@@ -71,6 +68,8 @@ def by_type(*models: type[Fields], words: tuple[str, ...] = ()) -> PlainValidato
         kind = value.get("type") if isinstance(value, dict) else None
         if kind is None or (isinstance(kind, str) and kind in known):
             return known.get(kind, models[0]).model_validate(value)
+        if other and isinstance(kind, str):
+            return other.model_validate(value)
         context = {"expected": " or ".join(map(repr, known))}
         raise ValidationError.from_exception_data(
             "", [{"type": "literal_error", "loc": ("type",), "input": kind, "ctx": context}]
@@ -79,27 +78,32 @@ def by_type(*models: type[Fields], words: tuple[str, ...] = ()) -> PlainValidato
     return PlainValidator(choose)
 
 
-class TextPart(Fields):
-    type: Literal["text"]
-    text: str
-
-
-Content = Annotated[Items[TextPart], string_as(lambda text: {"type": "text", "text": text})]
-
-
 class Body(Fields):
     spelling: ClassVar[Mapping[str, str]] = {}
     """This protocol's names for the fields that the session's errors name."""
 
+    _given: Json = PrivateAttr()
+    _names: Mapping[str, str] = PrivateAttr()
+
     @classmethod
-    def read(cls, data: Json) -> Self:
+    def read(cls, given: Json) -> Self:
+        data, names = respell(given, cls.model_fields)
         try:
-            return cls.model_validate(data)
+            body = cls.model_validate(data)
         except ValidationError as error:
-            raise _worded(error.errors(include_url=False)[0]) from None
+            raise _worded(error.errors(include_url=False)[0], names) from None
+        body._given, body._names = given, names
+        return body
+
+    @property
+    def as_given(self) -> Json:
+        return self._given
+
+    def given_name(self, field: str) -> str:
+        return self._names.get(field, field)
 
     def field_names(self) -> Mapping[str, str]:
-        return self.spelling
+        return {**self._names, **self.spelling}
 
     @contextmanager
     def blaming(self) -> Iterator[None]:
@@ -111,14 +115,12 @@ class Body(Fields):
             raise error.renamed(name) if name else error from None
 
 
-def _worded(details: ErrorDetails) -> RequestError:
-    kind, context = details["type"], details.get("ctx", {})
-    steps = (*details["loc"], context["name"]) if kind == "unsupported" else details["loc"]
+def _worded(details: ErrorDetails, names: Mapping[str, str]) -> RequestError:
+    kind, context, (first, *rest) = details["type"], details.get("ctx", {}), details["loc"]
+    steps = (names.get(str(first), first), *rest)
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
     given = reprlib.repr(details["input"])
     match kind:
-        case "unsupported":
-            return FieldError("", field, " is not supported.", "unsupported_parameter")
         case "literal_error":
             problem = f"is {given}, but this server supports only {context['expected']}"
         case "missing":

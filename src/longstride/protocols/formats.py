@@ -1,71 +1,49 @@
-"""The ways to constrain an answer, each reduced to a parameter of SamplingParams."""
+"""A response format, in each of the shapes that clients send it in."""
 
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from longstride.protocols.fields import Fields, Items, Json, Unsupported
+from longstride.protocols.fields import Fields, Json
 
-
-class Format(NamedTuple):
-    field: str  # where the client gave it
-    param: str
-    value: object
-
-
-def json_format(field: str, kind: str, schema: Json | None) -> list[Format]:
-    if kind == "text":
-        return []
-    is_any_object = kind == "json_object" or schema is None
-    return [Format(field, "json_schema", {"type": "object"} if is_any_object else schema)]
-
-
-class NamedSchema(Fields):
-    definition: Json | None = Field(None, alias="schema")  # pydantic has the name for a method
+ANY_OBJECT = {"type": "object"}
+_WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 
 
 class ResponseFormat(Fields):
-    """Of chat and text completions."""
+    """Chat completions wraps the schema with a name. Responses, Messages and llama.cpp put it by the type."""
 
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
+    definition: Json | None = Field(None, alias="schema")  # pydantic has the name for a method
+    json_schema: Json | None = None
 
     @model_validator(mode="after")
     def _has_schema(self) -> Self:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise ValueError("should have a json_schema")
+        if self.type == "json_schema" and self.json_schema is None and self.definition is None:
+            raise ValueError("should have a json_schema or a schema")
         return self
 
-    def formats(self) -> list[Format]:
-        schema = self.json_schema.definition if self.json_schema else None
-        return json_format("response_format", self.type, schema)
+    def constraint(self) -> object:
+        """The schema for SamplingParams to check, or None for plain text."""
+        given = unwrapped(self.json_schema or {})
+        schema = next((each for each in (given, self.definition) if each not in (None, {})), None)
+        return schema if schema is not None or self.type == "text" else self._any()
 
-
-class StructuredOutputs(Fields):
-    """vLLM's."""
-
-    unsupported: ClassVar[Unsupported] = {
-        "structural_tag": (),
-        "whitespace_pattern": (),
-        "disable_additional_properties": (False,),
-    }
-
-    definition: object = Field(None, alias="json")  # a schema or its text, for SamplingParams to check
-    json_object: bool = False
-    regex: str | None = None
-    choice: Items[str] | None = None
-    grammar: str | None = None
-
-    def formats(self) -> list[Format]:
-        given = (
-            ("json", "json_schema", self.definition),
-            ("json_object", "json_schema", {"type": "object"} if self.json_object else None),
-            ("regex", "regex", self.regex),
-            ("choice", "choice", self.choice),
-            ("grammar", "grammar", self.grammar),
+    def _any(self) -> Json:
+        is_empty = self.type == "json_schema" and {} in (
+            self.definition,
+            (self.json_schema or {}).get("schema"),
         )
-        return [
-            Format(f"structured_outputs.{name}", param, value)
-            for name, param, value in given
-            if value is not None
-        ]
+        return {} if is_empty else ANY_OBJECT
+
+
+def unwrapped(given: object) -> object:
+    """The schema in OpenAI's wrapper. Clients also put it in the wrapper's place."""
+    if given == "json":  # Ollama's
+        return ANY_OBJECT
+    if isinstance(given, dict) and given and ("schema" in given or given.keys() <= _WRAPPER_KEYS):
+        return given.get("schema")
+    return given
+
+
+Schema = Annotated[object, BeforeValidator(unwrapped)]

@@ -10,3 +10,5 @@ STOP_TOKENS = 64
 TOOLS = 256
 TOOL_NAME_CHARACTERS = 128
 SALT_CHARACTERS = 256  # a salt lives in the cache as long as its pages do
+STORE_BYTES = 128 << 20  # of stored responses
+HISTORY_BYTES = 4 * BODY_BYTES  # that one request may bring in from them

@@ -1,25 +1,16 @@
 """Anthropic's Messages API: its requests."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from longstride.errors import FieldError
-from longstride.protocols.fields import (
-    Body,
-    Content,
-    Fields,
-    Items,
-    Json,
-    TextPart,
-    Unsupported,
-    by_type,
-    string_as,
-)
-from longstride.protocols.formats import Format, json_format
-from longstride.protocols.generation import GenerationBody, StopStrings, TokenCount
+from longstride.protocols.content import Block, Content, parts_of
+from longstride.protocols.conversation import ConversationBody
+from longstride.protocols.fields import Fields, Items, Json, by_type, string_as
+from longstride.protocols.generation import GenerationBody, TokenCount
 from longstride.protocols.messages_reply import MessagesReply
-from longstride.protocols.tools import Mode, ToolName, Tools
+from longstride.protocols.tools import HostedTool, Mode, ToolName, Tools, without_hosted
 from longstride.session.events import Started
 from longstride.session.query import Call, Chat, Message, Query, ToolChoice
 from longstride.text.tools import Tool
@@ -34,54 +25,49 @@ class ThinkingBlock(Fields):
 
 class ToolUseBlock(Fields):
     type: Literal["tool_use"]
-    id: str
+    id: str = ""
     name: str
-    input: Json
+    input: object = ""
 
 
 class ToolResultBlock(Fields):
     type: Literal["tool_result"]
-    tool_use_id: str
+    tool_use_id: str | None = None
     content: Content = Field(default_factory=list)
     is_error: bool = False
 
-    def message(self) -> Message:
+    def message(self, field: str) -> Message:
         """The result as a tool's message. No template has a place for the flag, so the text says it."""
-        texts = ["Error: "] * self.is_error + [part.text for part in self.content]
-        return Message("tool", texts, call_id=self.tool_use_id)
+        parts = parts_of(self.content, f"{field}.content")
+        return Message("tool", ["Error: ", *parts] if self.is_error else parts, call_id=self.tool_use_id)
 
 
-Block = Annotated[
-    TextPart | ThinkingBlock | ToolUseBlock | ToolResultBlock,
-    by_type(TextPart, ThinkingBlock, ToolUseBlock, ToolResultBlock),
+AnyBlock = Annotated[
+    Block | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    by_type(Block, ThinkingBlock, ToolUseBlock, ToolResultBlock, other=Block),
 ]
 
 
 class Turn(Fields):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[Items[Block], string_as(lambda text: {"type": "text", "text": text})]
+    content: Annotated[Items[AnyBlock], string_as(lambda text: {"type": "text", "text": text})]
 
-    def messages(self) -> list[Message]:
+    def messages(self, field: str) -> list[Message]:
         """Each result is a message of its own, before whatever the user added to them."""
-        blocks = self.content
-        results = [block.message() for block in blocks if isinstance(block, ToolResultBlock)]
+        blocks = {f"{field}.content[{index}]": block for index, block in enumerate(self.content)}
+        results = [block.message(at) for at, block in blocks.items() if isinstance(block, ToolResultBlock)]
         if results and len(results) == len(blocks):
             return results
         own = Message(
             self.role,
-            [block.text for block in blocks if isinstance(block, TextPart)],
-            "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)),
-            [Call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUseBlock)],
+            [block.part(at) for at, block in blocks.items() if isinstance(block, Block)],
+            "".join(block.thinking for block in self.content if isinstance(block, ThinkingBlock)),
+            [Call(b.id, b.name, b.input) for b in self.content if isinstance(b, ToolUseBlock)],
         )
         return [*results, own]
 
 
-class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: TokenCount | None = None
-
-
-class CustomTool(Fields):
+class ClientTool(Fields):
     type: Literal["custom"] = "custom"
     name: ToolName
     description: str | None = None
@@ -95,66 +81,38 @@ class Choice(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class OutputFormat(Fields):
-    type: Literal["json_schema"]
-    definition: Json = Field(alias="schema")
-
-
-class OutputConfig(Fields):
-    format: OutputFormat | None = None
-
-
-class CountTokensBody(Body):
+class CountTokensBody(ConversationBody):
     """Everything that shapes the prompt."""
 
-    unsupported: ClassVar[Unsupported] = {"mcp_servers": ([],), "container": ()}
-    spelling: ClassVar = {"prompt": "messages", "template_kwargs": "chat_template_kwargs"}
-
     messages: Annotated[Items[Turn], Field(min_length=1)]
-    system: Content = Field(default_factory=list)
-    thinking: Thinking | None = None
-    tools: Tools[CustomTool] = Field(default_factory=list)
+    tools: Tools[Annotated[ClientTool | HostedTool, by_type(ClientTool, other=HostedTool)]] = Field(
+        default_factory=list
+    )
     tool_choice: Choice = Choice(type="auto")
-    chat_template_kwargs: Json = Field(default_factory=dict)
 
     def chat(self) -> Chat:
-        choice, system = self.tool_choice, [part.text for part in self.system]
+        choice = self.tool_choice
         if choice.type == "tool" and choice.name is None:
             raise FieldError("", "tool_choice.name", " is required.")
         names = [choice.name] if choice.type == "tool" and choice.name is not None else None
-        messages = [Message("system", system)] if any(system) else []
-        return Chat(
-            messages + [message for turn in self.messages for message in turn.messages()],
-            [Tool(tool.name, tool.description, tool.input_schema, strict=tool.strict) for tool in self.tools],
+        tools: list[ClientTool] = without_hosted(self.tools)
+        return self.make_chat(
+            [
+                each
+                for index, turn in enumerate(self.messages)
+                for each in turn.messages(f"messages[{index}]")
+            ],
+            [Tool(tool.name, tool.description, tool.input_schema, strict=tool.strict) for tool in tools],
             ToolChoice(_MODES[choice.type], not (choice.disable_parallel_tool_use or names), names),
-            self.chat_template_kwargs,
-            thinking=None if self.thinking is None else self.thinking.type != "disabled",
             continues=self.messages[-1].role == "assistant",
         )
 
 
 class MessagesBody(CountTokensBody, GenerationBody):
-    unsupported: ClassVar[Unsupported] = {**CountTokensBody.unsupported, **GenerationBody.unsupported}
-
     max_tokens: TokenCount
-    stop_sequences: StopStrings | None = None
-    output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # the older spelling
-
-    def formats(self) -> list[Format]:
-        formats = super().formats()
-        spellings = {"output_config.format": self.output_config.format, "output_format": self.output_format}
-        for field, given in spellings.items():
-            formats += json_format(field, given.type, given.definition) if given else []
-        return formats
 
     def query(self) -> Query:
-        return self.make_query(
-            [self.chat()],
-            max_tokens=self.max_tokens,
-            stop=self.stop_sequences,
-            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
-        )
+        return self.make_query([self.chat()])
 
     def reply(self, model: str, started: Started) -> MessagesReply:
         return MessagesReply(model, started)

@@ -40,6 +40,9 @@ class MessagesReply(BlocksReply):
         delta = {"type": "signature_delta", "signature": _SIGNATURE}
         return [{"type": "content_block_delta", "index": place, "delta": delta}, stop]
 
+    def keep_alive(self) -> list[Json]:
+        return [{"type": "ping"}]
+
     def closing(self) -> list[Json]:
         return [
             {"type": "message_delta", "delta": self._stop(), "usage": self._usage(), **self.extensions()},

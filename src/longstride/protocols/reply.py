@@ -58,6 +58,10 @@ class Reply(ABC):
         """Called for every step: keep it light."""
 
     @abstractmethod
+    def keep_alive(self) -> list[Json]:
+        """Events with no news, for a silent stream. Clients time out in spite of mere comments."""
+
+    @abstractmethod
     def closing(self) -> list[Json]: ...
 
     @abstractmethod

@@ -1,84 +1,35 @@
-"""OpenAI's Responses API, without its stored state: its requests."""
+"""OpenAI's Responses API: its requests."""
 
+import pickle
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from longstride.protocols.fields import Fields, Items, Json, Unsupported, by_type, string_as
-from longstride.protocols.formats import Format, json_format
-from longstride.protocols.generation import GenerationBody, TokenCount, TopLogprobs
+from longstride.errors import FieldError, RequestError
+from longstride.protocols.conversation import ConversationBody
+from longstride.protocols.fields import Fields, Items, Json, by_type, string_as
+from longstride.protocols.generation import GenerationBody, TopLogprobs
+from longstride.protocols.responses_items import (
+    AnyTool,
+    FunctionTool,
+    ItemList,
+    Toolbox,
+    ToolsItem,
+    as_messages,
+)
 from longstride.protocols.responses_reply import ResponsesReply
-from longstride.protocols.tools import Function, Mode, Tools, thinks
+from longstride.protocols.responses_store import ResponseStore
+from longstride.protocols.tools import Mode, Tools
 from longstride.session.events import Started
-from longstride.session.query import Call, Chat, Message, Query, ToolChoice
+from longstride.session.query import Chat, Query, ToolChoice
 
 
-class Part(Fields):
-    type: Literal["input_text", "output_text"]
-    text: str
-
-
-Content = Annotated[Items[Part], string_as(lambda text: {"type": "input_text", "text": text})]
-
-
-class MessageItem(Fields):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-
-    def message(self) -> Message:
-        return Message(self.role, [part.text for part in self.content])
-
-
-class ReasoningPart(Fields):
-    text: str
-
-
-class ReasoningItem(Fields):
-    type: Literal["reasoning"]
-    content: Items[ReasoningPart] = Field(default_factory=list)
-    summary: Items[ReasoningPart] = Field(default_factory=list)
-
-    def message(self) -> Message:
-        return Message("assistant", reasoning="".join(part.text for part in self.content or self.summary))
-
-
-class CallItem(Fields):
-    type: Literal["function_call"]
-    call_id: str
+class NamedTool(Fields):
+    type: Literal["function", "custom"]
     name: str
-    arguments: str
-
-    def message(self) -> Message:
-        return Message("assistant", calls=[Call(self.call_id, self.name, self.arguments)])
-
-
-class CallOutput(Fields):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Content
-
-    def message(self) -> Message:
-        return Message("tool", [part.text for part in self.output], call_id=self.call_id)
-
-
-# One answer's reasoning, text and calls are separate items here. The session joins them again.
-Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | CallOutput,
-    by_type(MessageItem, ReasoningItem, CallItem, CallOutput),
-]
-
-
-class FunctionType(Fields):
-    type: Literal["function"]
-
-
-class FunctionTool(Function, FunctionType):
-    """The type is checked first, so that a hosted tool is refused for what it is."""
-
-
-class NamedTool(FunctionType):
-    name: str
+    namespace: str | None = None
 
 
 class AllowedTools(Fields):
@@ -92,92 +43,83 @@ Choice = Annotated[
 ]
 
 
-class PlainFormat(Fields):
-    type: Literal["text", "json_object"]
+class ResponsesBody(ConversationBody, GenerationBody):
+    spelling: ClassVar = ConversationBody.spelling | {"prompt": "input", "messages": "input"}
 
-
-class SchemaFormat(Fields):
-    type: Literal["json_schema"]
-    name: str = "response"
-    definition: Json = Field(alias="schema")
-    strict: bool | None = None
-
-
-class TextOptions(Fields):
-    format: Annotated[PlainFormat | SchemaFormat, by_type(PlainFormat, SchemaFormat)] = PlainFormat(
-        type="text"
+    input: Annotated[ItemList, string_as(lambda text: {"role": "user", "content": text})] = Field(
+        default_factory=list
     )
-
-
-class Reasoning(Fields):
-    effort: str | None = None
-
-
-class ResponsesBody(GenerationBody):
-    unsupported: ClassVar[Unsupported] = {
-        **GenerationBody.unsupported,
-        "previous_response_id": (),
-        "conversation": (),
-        "prompt": (),
-        "store": (False,),
-        "background": (False,),
-        "moderation": (),
-    }
-    spelling: ClassVar = {"prompt": "input", "messages": "input", "template_kwargs": "chat_template_kwargs"}
-
-    input: Annotated[
-        Items[Item], Field(min_length=1), string_as(lambda text: {"role": "user", "content": text})
-    ]
-    instructions: str | None = None
-    max_output_tokens: TokenCount | None = None
+    prompt: object = None
+    previous_response_id: str | None = None
+    store: bool = True
     include: Items[str] = Field(default_factory=list)
+    logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    text: TextOptions = TextOptions()
-    reasoning: Reasoning = Reasoning()
     metadata: Annotated[dict[str, str], Field(fail_fast=True)] = Field(default_factory=dict)
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    tools: Tools[FunctionTool] = Field(default_factory=list)
+    tools: Tools[AnyTool] = Field(default_factory=list)
     tool_choice: Choice = "auto"
-    parallel_tool_calls: bool = True
 
-    def formats(self) -> list[Format]:
-        given = self.text.format
-        schema = given.definition if isinstance(given, SchemaFormat) else None
-        return super().formats() + json_format("text.format", given.type, schema)
+    _has_history: bool = False
+    _keep: Callable[[Json], None] | None = None
+
+    def use_store(self, store: ResponseStore) -> None:
+        """Brings in the stored items that it names, and has its response stored if it asks for that."""
+        self.input = store.expand(self.cache_salt, self.previous_response_id, self.input)
+        self._has_history = True
+        if self.store:
+            self._keep = partial(store.keep, self.cache_salt, pickle.dumps(self.input))
+
+    def chat(self) -> Chat:
+        if not self._has_history:  # as in a batch job: whatever it names is then not found
+            ResponseStore().expand(None, self.previous_response_id, self.input)
+        if self.prompt is not None:
+            raise RequestError("prompt, a stored template, is not supported.", code="unsupported_parameter")
+        if not self.input:
+            raise FieldError(
+                "", "input", " is empty." if "input" in self.model_fields_set else " is required."
+            )
+        return self.make_chat(
+            as_messages(self.input, self._toolbox), self._toolbox.tools, self._tool_choice()
+        )
 
     def query(self) -> Query:
-        system = [Message("system", [self.instructions])] if self.instructions else []
-        chat = Chat(
-            system + [item.message() for item in self.input],
-            [tool.tool() for tool in self.tools],
-            self._tool_choice(),
-            self.chat_template_kwargs,
-            thinks(self.reasoning.effort),
-        )
-        has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return self.make_query(
-            [chat],
-            max_tokens=self.max_output_tokens,
-            logprobs=self.top_logprobs if has_logprobs else None,
-        )
+        has_logprobs = self.logprobs or self.top_logprobs or "message.output_text.logprobs" in self.include
+        return self.make_query([self.chat()], logprobs=self.top_logprobs if has_logprobs else None)
 
     def reply(self, model: str, started: Started) -> ResponsesReply:
-        choice = self.tool_choice
+        choice, form = self.tool_choice, self.response_format
+        schema = (
+            {"name": "response", "schema": form.constraint()} if form and form.type == "json_schema" else {}
+        )
         echoed = {
-            "instructions": self.instructions,
-            "max_output_tokens": self.max_output_tokens,
+            "instructions": "".join(block.text or "" for block in self.instructions) or None,
+            "max_output_tokens": self.max_tokens,
             "metadata": self.metadata,
-            "text": {"format": self.text.format.model_dump(by_alias=True)},
-            "tools": [tool.model_dump() for tool in self.tools],
-            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
+            "text": {"format": {"type": form.type if form else "text", **schema}},
+            "tools": [
+                tool.model_dump() if isinstance(tool, FunctionTool) else given
+                for tool, given in zip(self.tools, self.as_given.get("tools") or (), strict=False)
+            ],
+            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
             "parallel_tool_calls": self.parallel_tool_calls,
+            "previous_response_id": self.previous_response_id,
+            "store": self._keep is not None,
         }
-        return ResponsesReply(model, started, echoed)
+        return ResponsesReply(model, started, echoed, self._toolbox.origins, self._keep)
+
+    @cached_property
+    def _toolbox(self) -> Toolbox:
+        later = [tool for item in self.input if isinstance(item, ToolsItem) for tool in item.tools]
+        return Toolbox([*self.tools, *later])
 
     def _tool_choice(self) -> ToolChoice:
         choice = self.tool_choice
-        if isinstance(choice, NamedTool):
-            return ToolChoice("required", False, [choice.name])
-        if isinstance(choice, AllowedTools):
-            return ToolChoice(choice.mode, self.parallel_tool_calls, [tool.name for tool in choice.tools])
-        return ToolChoice(choice, self.parallel_tool_calls)
+        if isinstance(choice, str):
+            return ToolChoice(choice)
+        named = [choice] if isinstance(choice, NamedTool) else choice.tools
+        names = [self._toolbox.shown_name(tool.namespace, tool.name) for tool in named]
+        return (
+            ToolChoice("required", False, names)
+            if isinstance(choice, NamedTool)
+            else ToolChoice(choice.mode, True, names)
+        )

@@ -1,6 +1,7 @@
 """OpenAI's Responses API: its replies."""
 
 import time
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
@@ -8,6 +9,7 @@ from longstride.protocols.blocks import BlocksReply
 from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.protocols.reply import token_logprobs
+from longstride.protocols.responses_items import Origin
 from longstride.session.events import Part, Reasoning, Started, Text, ToolCall
 
 _ITEM_PREFIXES = {Text: "msg", Reasoning: "rs", ToolCall: "fc"}
@@ -16,10 +18,17 @@ _ITEM_PREFIXES = {Text: "msg", Reasoning: "rs", ToolCall: "fc"}
 class ResponsesReply(BlocksReply):
     id_prefix = "resp_"
 
-    def __init__(self, model: str, started: Started, echoed: Json) -> None:
-        """`echoed` holds the fields of the request that a response repeats."""
+    def __init__(
+        self,
+        model: str,
+        started: Started,
+        echoed: Json,
+        origins: Mapping[str, Origin],
+        keep: Callable[[Json], None] | None,
+    ) -> None:
+        """`echoed` holds the request's fields that a response repeats. `keep` stores the finished one."""
         super().__init__(model, started)
-        self._echoed = echoed
+        self._echoed, self._origins, self._keep = echoed, origins, keep
         self._numbers = count()
         self._sent_logprobs = 0
 
@@ -38,8 +47,11 @@ class ResponsesReply(BlocksReply):
 
     def added(self, place: int, part: Part) -> list[Json]:
         where = self._place(place, part)
-        if isinstance(part, ToolCall):
-            return [self._event("function_call_arguments.delta", **where, delta=part.text)]
+        if isinstance(part, ToolCall):  # a custom tool's input is sent whole, when its call closes
+            is_custom = self._origins[part.name].is_custom
+            return (
+                [] if is_custom else [self._event("function_call_arguments.delta", **where, delta=part.text)]
+            )
         if isinstance(part, Reasoning):
             return [self._event("reasoning_text.delta", **where, delta=part.text)]
         scored = self.logprobs
@@ -51,9 +63,14 @@ class ResponsesReply(BlocksReply):
             self._item(place, part, self._status(place, part, is_closed=True)),
             self._place(place, part),
         )
-        if isinstance(part, ToolCall):
+        if item["type"] == "custom_tool_call":
             chunks = [
-                self._event("function_call_arguments.done", **where, name=part.name, arguments=part.text)
+                self._event("custom_tool_call_input.delta", **where, delta=item["input"]),
+                self._event("custom_tool_call_input.done", **where, input=item["input"]),
+            ]
+        elif isinstance(part, ToolCall):
+            chunks = [
+                self._event("function_call_arguments.done", **where, name=item["name"], arguments=part.text)
             ]
         else:
             [content] = item["content"]
@@ -63,6 +80,9 @@ class ResponsesReply(BlocksReply):
                 self._event("content_part.done", **where, part=content),
             ]
         return [*chunks, self._event("output_item.done", output_index=place, item=item)]
+
+    def keep_alive(self) -> list[Json]:
+        return [self._event("in_progress", response=self._response("in_progress"))]
 
     def closing(self) -> list[Json]:
         response = self.whole()
@@ -77,7 +97,7 @@ class ResponsesReply(BlocksReply):
     def whole(self) -> Json:
         status = "incomplete" if self.results[0].finish_reason == "length" else "completed"
         usage = self.usage()
-        return self._response(status) | {
+        response = self._response(status) | {
             "completed_at": int(time.time()) if status == "completed" else None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "usage": {
@@ -89,6 +109,9 @@ class ResponsesReply(BlocksReply):
             },
             **self.extensions(),
         }
+        if self._keep:  # before the client has it, and so can name it
+            self._keep(response)
+        return response
 
     def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
@@ -109,8 +132,11 @@ class ResponsesReply(BlocksReply):
     def _item(self, place: int, part: Part, status: str) -> Json:
         item = {"id": self._item_id(place, part), "status": status}
         if isinstance(part, ToolCall):
-            call = {"call_id": part.id, "name": part.name, "arguments": part.text}
-            return {"type": "function_call", **item, **call}
+            namespace, name, is_custom = self._origins[part.name]
+            item |= {"call_id": part.id, "name": name, **({"namespace": namespace} if namespace else {})}
+            if is_custom:
+                return {"type": "custom_tool_call", **item, "input": part.arguments.get("input", "")}
+            return {"type": "function_call", **item, "arguments": part.text}
         if isinstance(part, Reasoning):
             content = [{"type": "reasoning_text", "text": part.text}]
             return {"type": "reasoning", **item, "summary": [], "content": content}
@@ -138,6 +164,5 @@ class ResponsesReply(BlocksReply):
             **self._echoed,
             "temperature": 1.0 if params.temperature is None else params.temperature,
             "top_p": 1.0 if params.top_p is None else params.top_p,
-            "store": False,
             "truncation": "disabled",
         }

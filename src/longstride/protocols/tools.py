@@ -1,23 +1,28 @@
-"""What the protocols' tools share: their names and limits, and OpenAI's function."""
+"""What the protocols' tools share: their names and limits, and the kinds that OpenAI's two have in common."""
 
+import logging
 import re
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Annotated, Literal, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, Field
 
 from longstride.protocols import limits
 from longstride.protocols.fields import Fields, Items, Json
-from longstride.text.tools import Tool
+from longstride.text.tools import InputFormat, Tool
+
+_log = logging.getLogger("longstride")
 
 T = TypeVar("T")
 Mode: TypeAlias = Literal["auto", "none", "required"]
 
-_NAME = re.compile(rf"[A-Za-z0-9_.:-]{{1,{limits.TOOL_NAME_CHARACTERS}}}")
+_DELIMITERS = re.compile(r'[<>{}"\\]')  # of one tool format or another
 
 
 def _check_name(name: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise ValueError(f"should be 1 to {limits.TOOL_NAME_CHARACTERS} letters, digits or marks of '_.:-'")
+    if not (0 < len(name) <= limits.TOOL_NAME_CHARACTERS and name.isprintable()) or _DELIMITERS.search(name):
+        raise ValueError(f'should be 1 to {limits.TOOL_NAME_CHARACTERS} characters, with none of <>{{}}"\\')
     return name
 
 
@@ -35,6 +40,44 @@ class Function(Fields):
         return Tool(self.name, self.description, self.parameters, strict=bool(self.strict))
 
 
-def thinks(effort: str | None) -> bool | None:
-    """The template's switch for an effort of reasoning."""
-    return None if effort is None else effort != "none"
+class CustomGrammar(Fields):
+    syntax: Literal["text", "lark", "regex"] = "text"
+    definition: str = ""
+
+
+class CustomFormat(CustomGrammar):
+    type: Literal["text", "grammar"]
+    grammar: CustomGrammar | None = None  # chat completions nests it
+
+
+class Custom(Fields):
+    """A tool whose input is raw text. The model sees a function with the one argument `input`."""
+
+    name: ToolName
+    description: str | None = None
+    format: CustomFormat = CustomFormat(type="text")
+
+    def tool(self) -> Tool:
+        grammar = self.format.grammar or self.format
+        return Tool(self.name, self.description, input_format=InputFormat(grammar.syntax, grammar.definition))
+
+
+class HostedTool(Fields):
+    """A tool that the vendor would run, or whose schema only the vendor knows. It is left out."""
+
+    type: str
+
+
+def without_hosted(tools: Iterable[T | HostedTool]) -> list[T]:
+    kept = []
+    for tool in tools:
+        if isinstance(tool, HostedTool):
+            _log_hosted(tool.type[:64])
+        else:
+            kept.append(tool)
+    return kept
+
+
+@lru_cache(64)  # once for each kind, since an agent sends it with every request
+def _log_hosted(kind: str) -> None:
+    _log.warning("The hosted tool %a is left out of requests: only a client's own tools can be called.", kind)

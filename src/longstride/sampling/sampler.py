@@ -56,7 +56,7 @@ class SamplingDefaults:
             values["max_tokens"] = values["min_tokens"] = given
         stops = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_tokens)}
         # 53 bits, so that the seed survives a JSON reader that has only doubles.
-        seed = secrets.randbits(53) if params.seed is None else params.seed
+        seed = secrets.randbits(53) if params.seed in (None, -1) else params.seed
         return replace(params, **values, seed=seed, stop_token_ids=sorted(stops))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -18,6 +19,7 @@ from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.protocols.messages import CountTokensBody, MessagesBody
 from longstride.protocols.responses import ResponsesBody
+from longstride.protocols.responses_store import ResponseStore
 from longstride.protocols.tokens import DetokenizeBody, TokenizeBody
 from longstride.server.auth import RequireKey
 from longstride.server.exchange import Endpoint, Exchange, error_response, generate, json_response
@@ -29,7 +31,7 @@ def make_app(service: Service) -> ASGIApp:
     posts: dict[str, ASGIApp] = {
         "/v1/chat/completions": Endpoint(service, ChatBody, generate),
         "/v1/completions": Endpoint(service, CompletionBody, generate),
-        "/v1/responses": Endpoint(service, ResponsesBody, generate),
+        "/v1/responses": Endpoint(service, ResponsesBody, _respond),
         "/v1/messages": Endpoint(service, MessagesBody, generate),
         "/v1/messages/count_tokens": Endpoint(service, CountTokensBody, _count_tokens),
         "/tokenize": Endpoint(service, TokenizeBody, _tokenize),
@@ -38,6 +40,9 @@ def make_app(service: Service) -> ASGIApp:
     gets = {"/v1/models": _models, "/v1/models/{name:path}": _model, "/health": _health, "/metrics": _metrics}
     routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
     routes += [Route(path, endpoint) for path, endpoint in gets.items()]
+    routes.append(Route("/v1/responses/{id}", _stored, methods=["GET", "DELETE"]))
+    # Clients differ on whether the address that they are given ends in /v1.
+    routes += [Route(r.path[3:], r.endpoint, methods=r.methods) for r in routes if r.path.startswith("/v1/")]
     router = Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
     router.state.service = service
 
@@ -54,6 +59,24 @@ def make_app(service: Service) -> ASGIApp:
             expose_headers=["Retry-After"],
         )
     return app
+
+
+async def _respond(exchange: Exchange, body: ResponsesBody) -> None:
+    await exchange.off_loop(partial(body.use_store, exchange.service.responses))
+    await generate(exchange, body)
+
+
+async def _stored(request: Request) -> Response:
+    store: ResponseStore = request.app.state.service.responses
+    salt, name = request.query_params.get("cache_salt"), request.path_params["id"]
+    if (response := store.response(salt, name)) is None:
+        raise ApiError(
+            f"There is no stored response {request.scope['path']}.", 404, code="response_not_found"
+        )
+    if request.method != "DELETE":
+        return Response(response, media_type="application/json")
+    store.delete(salt, name)
+    return json_response({"id": name, "object": "response", "deleted": True})
 
 
 async def _count_tokens(exchange: Exchange, body: CountTokensBody) -> None:

@@ -88,7 +88,7 @@ class Exchange:
 
     async def stream(self, reply: Reply, batches: AsyncIterator[list[Piece]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        keeping_alive = asyncio.create_task(self._keep_alive())
+        keeping_alive = asyncio.create_task(self._keep_alive(reply))
         try:
             await self._write(_frames(reply, reply.opening()))
             async for pieces in batches:
@@ -105,12 +105,12 @@ class Exchange:
         await self._write(_frames(reply, last) + reply.terminator, more=False)
         self.status = status
 
-    async def _keep_alive(self) -> None:
+    async def _keep_alive(self, reply: Reply) -> None:
         while True:
             await asyncio.sleep(self._last_write + _QUIET_SECONDS - time.monotonic())
             if time.monotonic() >= self._last_write + _QUIET_SECONDS:
                 with suppress(_StalledError):  # the stream's own next write deals with it
-                    await self._write(": keep-alive\n\n")
+                    await self._write(_frames(reply, reply.keep_alive()))
 
     async def _write(self, text: str, *, more: bool = True) -> None:
         self._last_write = time.monotonic()

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from longstride.protocols.errors import ApiError
+from longstride.protocols.responses_store import ResponseStore
 from longstride.server.metrics import Metrics
 from longstride.server.settings import Settings
 from longstride.session.backend import Backend, Generation
@@ -18,6 +19,7 @@ class Service:
         self.settings = settings
         self.backend: Backend | None = None
         self.created = int(time.time())
+        self.responses = ResponseStore()
         self.workers = Workers()
         self.metrics = Metrics(model, settings.max_queue)
         self.metrics.queue.set_function(lambda: self._queue_length)

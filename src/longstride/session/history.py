@@ -1,5 +1,11 @@
-"""From a client's messages to those that a chat template is given, the same whichever door they came by."""
+"""From a client's messages to those that a chat template is given, the same whichever door they came by.
 
+An agent sends its whole history with every turn, and its user cannot edit it. So nothing that is already in
+a history is refused. What a template cannot take is folded in as text where it stands: the earlier part of
+the prompt then stays as it was, and the prefix cache still hits.
+"""
+
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby, takewhile
@@ -7,7 +13,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from longstride.session.query import Call, Message
+from longstride.errors import FieldError
+from longstride.session.query import Attachment, Call, Message
+from longstride.text.messages import map_strings, mend
+from longstride.text.template_traits import Traits
 
 Json = dict[str, Any]
 
@@ -18,47 +27,122 @@ _REASONING_KEYS = ("reasoning_content", "thinking")  # templates differ in where
 
 
 def template_messages(messages: Sequence[Message]) -> list[Json]:
-    """Neighbouring turns of one speaker become one, and so do the opening system messages."""
+    """The messages in OpenAI's shape, with each result right after its call and in the calls' order.
+
+    Neighbouring turns of one speaker become one, and so do the opening system messages.
+    """
+    _refuse_new_attachments(messages)
     plain = list(filter(None, map(_plain, messages)))
     opening = list(takewhile(lambda message: message["role"] == "system", plain))
-    joined = [_joined(opening)] if opening else []
-    for (role, _), run in groupby(plain[len(opening) :], lambda each: (each["role"], each.get("name"))):
-        turns = list(run)
-        joined += [_joined(turns)] if role in ("user", "assistant") else turns
-    return joined
+    rest = _join_runs(plain[len(opening) :], ("assistant",))
+    return ([_joined(opening)] if opening else []) + _join_runs(_pair_results(rest), ("user",))
+
+
+def fit(messages: list[Json], traits: Traits) -> list[Json]:
+    """Rewrites what this template would refuse, or drop."""
+    fitted: list[Json] = []
+    for index, message in enumerate(messages):
+        if message["role"] == "system" and not (traits.later_system if index else traits.opening_system):
+            if fitted and fitted[-1]["role"] == "tool":  # a user's turn would make templates drop reasoning
+                fitted[-1] = _joined([fitted[-1], message])
+                continue
+            message = message | {"role": "user"}
+        if not (traits.empty_turns or message["content"] or "tool_calls" in message):
+            message = message | {"content": " "}
+        fitted.append(message)
+    roles = [message["role"] for message in fitted]
+    first = int(roles[:1] == ["system"])
+    lacks_user = "user" not in roles and not (traits.no_user and roles)
+    if lacks_user or (roles[first : first + 1] == ["assistant"] and not traits.assistant_first):
+        fitted.insert(first, {"role": "user", "content": ""})
+    return _join_runs(
+        fitted, ("user",) if traits.repeated_roles else ("user", "assistant"), traits.repeated_roles
+    )
+
+
+def _refuse_new_attachments(messages: Sequence[Message]) -> None:
+    """A person who has just sent a picture must learn that it is not seen. An agent's tool need not."""
+    if messages and messages[-1].role == "user" and not (messages[1:] and messages[-2].role == "tool"):
+        for part in messages[-1].parts:
+            if isinstance(part, Attachment):
+                raise FieldError("", part.field, f" is {part.kind!r}, but this model reads only text.")
 
 
 def _plain(message: Message) -> Json | None:
-    role, texts = message.role, list(message.parts)
-    if role in ("system", "developer"):
-        role = "system"  # few templates know the developer role
-        if texts and texts[0].startswith(_BILLING_HEADER):
-            texts[0] = texts[0].partition("\n")[2]
-            if not any(texts):
-                return None
+    role = "system" if message.role == "developer" else message.role  # few templates know that role
+    texts = [
+        part if isinstance(part, str) else f"[{part.kind} left out: this model reads only text]"
+        for part in message.parts
+    ]
+    if role == "system" and texts and texts[0].startswith(_BILLING_HEADER):
+        texts[0] = texts[0].partition("\n")[2]
+        if not any(texts):
+            return None
+    calls = [_plain_call(call) for call in message.calls]
+    if role != "assistant":
+        texts, calls = texts + [json.dumps(call["function"], ensure_ascii=False) for call in calls], []
     fields = {
         "name": message.name,
         **dict.fromkeys(_REASONING_KEYS, message.reasoning),
-        "tool_calls": [_plain_call(call) for call in message.calls],
+        "tool_calls": calls,
         "tool_call_id": message.call_id,
     }
     return {"role": role, "content": "".join(texts), **{key: value for key, value in fields.items() if value}}
 
 
 def _plain_call(call: Call) -> Json:
-    arguments = _closed(call.arguments) if isinstance(call.arguments, str) else call.arguments
+    """Templates want the arguments as an object. Any other value is shown under one key."""
+    arguments = _parsed(call.arguments or "{}") if isinstance(call.arguments, str) else call.arguments
+    if not isinstance(arguments, dict):
+        arguments = {"invalid_arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _closed(arguments: str) -> object:
-    """Clients send back a call that the token limit cut off. Refusing it would end their conversation."""
+def _parsed(text: str) -> object:
+    """The JSON value, as much of one as the token limit left, or None."""
+    with suppress(ValueError, RecursionError):
+        return map_strings(json.loads(text), mend, "messages")
     try:
-        from_json(arguments)
+        from_json(text)
     except ValueError as error:
         if str(error).startswith("EOF"):  # pydantic has no other sign that the text only ends too soon
             with suppress(ValueError):
-                return from_json(arguments, allow_partial="trailing-strings")
-    return arguments
+                return map_strings(from_json(text, allow_partial="trailing-strings"), mend, "messages")
+    return None
+
+
+def _pair_results(messages: list[Json]) -> list[Json]:
+    """Gives each call an id of its own, and each result its call's id and name. An orphan becomes text."""
+    turns: list[tuple[Json, dict[int, Json]]] = []  # each message, with its results by their call's place
+    waiting: dict[str, list[int]] = {}  # the places of the latest assistant's unanswered calls, by their ids
+    calls: list[Json] = []
+    results: dict[int, Json] = {}
+    for message in messages:
+        if message["role"] == "assistant":
+            calls, results, waiting = message.get("tool_calls", []), {}, {}
+            for place, call in enumerate(calls):
+                waiting.setdefault(call["id"], []).append(place)
+                if not call["id"] or len(waiting[call["id"]]) > 1:
+                    call["id"] = f"call_{len(turns)}_{place}"
+            turns.append((message, results))
+        elif message["role"] != "tool":
+            turns.append((message, {}))
+        elif places := waiting.get(message.get("tool_call_id") or next(iter(waiting), "")):
+            call = calls[places[0]]
+            results[places.pop(0)] = message | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+            if not places:
+                del waiting[message.get("tool_call_id") or next(iter(waiting))]
+        else:
+            turns.append(({"role": "user", "content": f"A tool's result:\n{message['content']}"}, {}))
+    return [each for message, found in turns for each in (message, *map(found.__getitem__, sorted(found)))]
+
+
+def _join_runs(messages: list[Json], roles: tuple[str, ...], by_name: bool = True) -> list[Json]:
+    joined: list[Json] = []
+    for (role, _), group in groupby(messages, lambda each: (each["role"], by_name and each.get("name"))):
+        run = list(group)
+        joined += [_joined(run)] if role in roles and run[1:] else run
+    return joined
 
 
 def _joined(run: list[Json]) -> Json:

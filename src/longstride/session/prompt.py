@@ -10,18 +10,19 @@ from dataclasses import replace
 from numbers import Integral
 
 from longstride.engine.request import Request
-from longstride.errors import FieldError, RequestError
+from longstride.errors import ContextError, FieldError, RequestError
 from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
 from longstride.sampling.grammar import grammar_source
 from longstride.sampling.params import CONSTRAINTS
 from longstride.sampling.sampler import check_token_ids
-from longstride.session.history import template_messages
+from longstride.session.history import fit, template_messages
 from longstride.session.query import Chat, Prompt, Query, RawText
 from longstride.session.tool_grammar import ToolUse, tool_constraint
 from longstride.text.messages import check_text
 from longstride.text.reasoning import Phase
-from longstride.text.tools import check_names
+from longstride.text.template_traits import nearest_effort
+from longstride.text.tools import Tool
 
 BAN = -100.0  # the strongest logit bias
 
@@ -33,17 +34,20 @@ def encode(model: Model, prompt: Prompt) -> list[int]:
         return [token if type(token) is int else _as_token(token) for token in prompt]
     messages, answer_start = template_messages(prompt.messages), ""
     if prompt.continues:
-        if len(messages) < 2 or messages[-1]["role"] != "assistant":
+        if not messages or messages[-1]["role"] != "assistant":
             raise RequestError("To be continued, the last message must be an assistant's reply.", "messages")
         if "tool_calls" in messages[-1]:
             raise RequestError("The last message has tool calls, so their results must follow.", "messages")
         answer_start = messages.pop()["content"]
-    switches = {} if prompt.thinking is None else {"enable_thinking": prompt.thinking}
+    effort = prompt.effort and nearest_effort(model.tokenizer, prompt.effort)
+    switches = {"enable_thinking": prompt.thinking, "reasoning_effort": effort}
+    tools = _distinct(prompt.tools) if _tool_use(prompt) else []
     return model.tool_format.encode_chat(
-        messages,
-        prompt.tools if _tool_use(prompt) else [],
+        fit(messages, model.tool_traits if tools else model.traits),
+        tools,
         add_generation_prompt=prompt.add_generation_prompt or prompt.continues,
-        template_kwargs=switches | prompt.template_kwargs,
+        template_kwargs={name: value for name, value in switches.items() if value is not None}
+        | prompt.template_kwargs,
         answer_start=answer_start,
     )
 
@@ -92,6 +96,7 @@ def make_request(
     for name in CONSTRAINTS if use else ():
         if name != "json_schema" and getattr(params, name) is not None:
             raise FieldError("", name, " cannot be used with tools. A JSON format can.")
+    source = tool_constraint(model, use, params) if use else grammar_source(params)
     params = model.defaults.fill(params)
     if model.suppressed:
         params = replace(
@@ -99,11 +104,8 @@ def make_request(
         )
     room = model.context - len(tokens)
     if room < (params.max_tokens != 0):
-        problem = "but the context holds" if room else "which leaves no room for an answer in a context of"
-        message = f"The prompt has {len(tokens)} tokens, {problem} {model.context}.{model.context_advice}"
-        raise RequestError(message, "prompt", "context_length_exceeded")
+        raise ContextError(len(tokens), model.context, model.context_advice)
     check_token_ids(tokens, model.program.vocabulary, "prompt")
-    source = tool_constraint(model, use, params) if use else grammar_source(params)
     style = model.reasoning_style if starts_text else None
     assert params.seed is not None
     return Request(
@@ -132,17 +134,26 @@ def numbered(index: int, prompts: Sequence[object]) -> Iterator[None]:
 
 def _tool_use(chat: Chat) -> ToolUse | None:
     """The calls that the answer may make. Without any, the prompt shows no tools."""
-    choice, known = chat.tool_choice, {tool.name for tool in chat.tools}
-    check_names(chat.tools)
+    choice, tools = chat.tool_choice, _distinct(chat.tools)
+    known = {tool.name for tool in tools}
     for name in choice.names or ():
         if name not in known:
             raise RequestError(f"tool_choice names {name!r}, which is not in tools.", "tool_choice")
-    allowed = [tool for tool in chat.tools if choice.names is None or tool.name in choice.names]
+    allowed = [tool for tool in tools if choice.names is None or tool.name in choice.names]
     if choice.mode == "required" and not allowed:
         raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
     if choice.mode == "none" or not allowed:
         return None
     return ToolUse(allowed, choice.mode == "required", choice.parallel)
+
+
+def _distinct(tools: Sequence[Tool]) -> list[Tool]:
+    """A tool that is listed twice counts once. Two that share only their name cannot both be meant."""
+    by_name: dict[str, Tool] = {}
+    for tool in tools:
+        if by_name.setdefault(tool.name, tool) != tool:
+            raise RequestError(f"Two tools are named {tool.name!r}.", "tools")
+    return list(by_name.values())
 
 
 def _encode_prediction(model: Model, text: str) -> list[int]:

@@ -10,19 +10,30 @@ from longstride.text.tools import Tool
 
 @dataclass(frozen=True)
 class Call:
-    """A tool call in the history. Its arguments are an object, or the JSON text of one."""
+    """A tool call in the history. Its arguments should be an object, or the JSON text of one."""
 
     id: str
     name: str
-    arguments: str | dict[str, Any]
+    arguments: object
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A picture, a sound or a file in a message."""
+
+    kind: str  # as the client called it
+    field: str  # where it was, for errors
+
+
+Part: TypeAlias = str | Attachment
 
 
 @dataclass(frozen=True)
 class Message:
-    """One message, as the client sent it. `parts` is its content, which is all text so far."""
+    """One message, as the client sent it."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    parts: Sequence[str] = ()
+    parts: Sequence[Part] = ()
     reasoning: str = ""
     calls: Sequence[Call] = ()
     call_id: str | None = None  # of the call that a tool's message answers
@@ -47,6 +58,7 @@ class Chat:
     tool_choice: ToolChoice = ToolChoice()
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     thinking: bool | None = None  # None leaves it to the template
+    effort: str | None = None  # of reasoning, for a template that has levels
     continues: bool = False
     add_generation_prompt: bool = True
 

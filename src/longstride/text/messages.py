@@ -19,6 +19,11 @@ def check_text(text: object, param: str) -> str:
     return text
 
 
+def mend(text: str) -> str:
+    """The text with U+FFFD for each lone surrogate."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def map_strings(value: object, change: Callable[[str], str], param: str, depth: int = 0) -> Any:
     """A copy of JSON-like data with every string changed, keys included.
 
@@ -32,7 +37,7 @@ def map_strings(value: object, change: Callable[[str], str], param: str, depth: 
 
     match value:
         case str():
-            return change(check_text(str.__str__(value), param))  # an enum member becomes its value
+            return check_text(change(str.__str__(value)), param)  # an enum member becomes its value
         case None | int() | float():
             return value
         case Mapping() if not any(isinstance(key, tuple) for key in value):

@@ -32,6 +32,7 @@ class ChatTemplate:
             }
         except (jinja2.TemplateError, SyntaxError, TypeError, RecursionError) as error:
             raise ModelError(f"The model's chat_template is not valid Jinja: {error}") from error
+        self.source = "\n".join(sources.values())
         self.tool_source = sources.get("tool_use", sources.get("default", ""))
 
     def render(

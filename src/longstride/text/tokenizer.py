@@ -42,11 +42,12 @@ class Tokenizer:
         self._detokenizer = Detokenizer(backend)
         added = backend.get_added_tokens_decoder()
         self._special_texts = {token: entry.content for token, entry in added.items() if entry.special}
+        self._added = frozenset(added)
         self._bytes: dict[int, bytes] = {}
 
         names = special_tokens or {}
         sources = {"default": chat_template} if isinstance(chat_template, str) else chat_template
-        self._template = ChatTemplate(sources, names) if sources else None
+        self.template = ChatTemplate(sources, names) if sources else None
         markers = {text for source in (sources or {}).values() for text in _ROLE_MARKER.findall(source)}
         self._guarded_texts = {
             t: entry.content for t, entry in added.items() if entry.special or entry.content in markers
@@ -59,8 +60,8 @@ class Tokenizer:
         self.vocab_size: int = max(
             backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1
         )
-        self.has_chat_template = self._template is not None
-        self.tool_template_source = self._template.tool_source if self._template else ""
+        self.has_chat_template = self.template is not None
+        self.tool_template_source = self.template.tool_source if self.template else ""
         self.strips_leading_space = self._detokenizer.strips_leading_space
 
     @classmethod
@@ -98,7 +99,7 @@ class Tokenizer:
 
         `answer_start` is text that opens the answer, for the model to continue.
         """
-        if self._template is None:
+        if self.template is None:
             raise RequestError(
                 "This model has no chat template. Give it a raw prompt, with `--raw` or `complete`, or at "
                 "/v1/completions.",
@@ -106,7 +107,7 @@ class Tokenizer:
             )
         marker = new_marker()
         mark = partial(self._guard.mark, marker=marker)
-        prompt = self._template.render(
+        prompt = self.template.render(
             map_strings(messages, mark, "messages"),
             map_strings(tools, mark, "tools"),
             add_generation_prompt,
@@ -164,6 +165,10 @@ class Tokenizer:
 
     def is_special(self, token: int) -> bool:
         return token in self._special_texts
+
+    def is_added(self, token: int) -> bool:
+        """Whether it is a marker of the publisher's, special or not, and no learned piece of text."""
+        return token in self._added
 
     @cached_property
     def _guard(self) -> SpecialTokenGuard:

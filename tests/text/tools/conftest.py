@@ -66,7 +66,7 @@ class Model:
     def written(self, *calls):
         """The template's own text for a reply that makes these (name, arguments) calls."""
         made = [
-            {"id": f"id{n}", "function": {"name": name, "arguments": json.dumps(arguments)}}
+            {"id": f"id{n}", "type": "function", "function": {"name": name, "arguments": arguments}}
             for n, (name, arguments) in enumerate(calls)
         ]
         history = [

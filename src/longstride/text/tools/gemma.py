@@ -10,7 +10,7 @@ from typing import Any
 
 from longstride.text.schemas import Schema, SchemaError, enforcing, map_schemas
 from longstride.text.tools.format import ReadArguments, ToolFormat
-from longstride.text.tools.history import Message, Turn
+from longstride.text.tools.history import Message, Turn, with_text_after_calls
 from longstride.text.tools.lark import Lark, other_than, raw_string, scalar
 from longstride.text.tools.parser import WORDS, Reader, Reading
 from longstride.text.tools.schema import Cases, item_at, listed_keys
@@ -35,9 +35,7 @@ class Gemma(ToolFormat):
 
     def _messages(self, turns: list[Turn]) -> list[Message]:
         # The template would put text that came with calls after their results, and end the model's turn.
-        return super()._messages(
-            [Turn(turn.message | {"content": ""}, turn.results) if turn.calls else turn for turn in turns]
-        )
+        return super()._messages(with_text_after_calls(turns))
 
     def _declaration(self, tool: Tool) -> dict[str, Any]:
         declaration = tool.declaration()

@@ -25,14 +25,14 @@ class Llama(ToolFormat):
     tail = "}"
 
     def _messages(self, turns: list[Turn]) -> list[Message]:
-        """The template takes one call a turn."""
+        """The template takes one call a turn, and no text with it."""
         messages = []
         for turn in turns:
             results = {result["tool_call_id"]: [result] for result in turn.results}
+            if turn.message["content"] or not turn.calls:
+                messages.append({key: value for key, value in turn.message.items() if key != "tool_calls"})
             for call in turn.calls:
                 messages += [turn.message | {"tool_calls": [call]}, *results.get(call["id"], ())]
-            if not turn.calls:
-                messages.append(turn.message)
         return messages
 
     def _head(self, name: str) -> str:

@@ -6,7 +6,7 @@
 from hashlib import sha256
 
 from longstride.text.tools.format import ToolFormat
-from longstride.text.tools.history import Message, Turn
+from longstride.text.tools.history import Message, Turn, with_text_after_calls
 from longstride.text.tools.lark import Lark
 from longstride.text.tools.parser import Reader, Reading
 from longstride.text.workarounds.lark import literal
@@ -25,8 +25,12 @@ class Mistral(ToolFormat):
 
     def _messages(self, turns: list[Turn]) -> list[Message]:
         messages: list[Message] = []
-        for turn in turns:
-            if turn.message["role"] == "user" and messages and messages[-1]["role"] == "tool":
+        for turn in with_text_after_calls(turns):
+            if (
+                turn.message["role"] == "user"
+                and messages
+                and messages[-1].keys() & {"tool_calls", "tool_call_id"}
+            ):
                 messages.append({"role": "assistant", "content": ""})  # the template wants an answer between
             calls = [call | {"id": _short(call["id"])} for call in turn.calls]
             messages.append(turn.message | ({"tool_calls": calls} if calls else {}))
