@@ -16,7 +16,7 @@ BODIES = [
     (CHAT, {"messages": user("é"), "max_tokens": 5, "n": 2, "logprobs": True, "top_logprobs": 2}),
     (CHAT, {"messages": user("hi"), "max_tokens": 80, "tools": [TOOL], "tool_choice": "none"}),
     (COMPLETIONS, {"prompt": ["one", [1, 2]], "echo": True, "logprobs": 1}),
-    (RESPONSES, {"input": "hi", "max_output_tokens": 5, "metadata": {"a": "b"}}),
+    (RESPONSES, {"input": "hi", "max_output_tokens": 5, "metadata": {"a": "b"}, "store": False}),
     (CHAT, {"messages": user("a" * 600)}),
     (CHAT, {"messages": user("hi"), "response_format": BAD_FORMAT}),
     (CHAT, {"messages": user("hi"), "stop": "\ud800"}),
