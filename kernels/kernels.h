@@ -16,10 +16,11 @@ struct SourceRows {
 
 // One head of one sequence, in the paged cache.
 struct HeadCache {
-  Half* base;  // this head's part of page 0
-  size_t page_halves;
+  uint8_t* base;  // this head's part of page 0
+  size_t page_bytes;
   const int32_t* pages;  // the sequence's page table
   int head_size;
+  KvFormat format;
 };
 
 // Slots [0, chain) hold a sequence in order. Slot chain + i holds draft node i, whose parent is an
@@ -31,7 +32,12 @@ struct Query {
   int position;
 };
 
-constexpr int kQueryBlock = 48;  // queries that share one read of the keys; 12 KB of L1 at head size 64
+constexpr int kQueryBlock = 32;  // queries that share one read of the keys: their sums, 16 KB, stay in L1
+
+// Attention sums each chunk of positions by itself, and then merges the chunks in order. So threads can share
+// one head, and the answer depends on this size.
+constexpr int kChunkSlots = 256;
+constexpr int kChunkPages = kChunkSlots / kPageSlots;
 
 struct AttentionTask {
   HeadCache cache;
@@ -41,8 +47,19 @@ struct AttentionTask {
   const int32_t* parents;
   int window;  // positions seen, the query's own included
   float scale;
-  int first = 0;  // earlier positions hold no keys
+  int first;  // earlier positions hold no keys
+  int first_chunk;
+  int end_chunk;
+  // Null if those are all the chunks that the queries see, and their outputs are to be written. Otherwise
+  // the place for each chunk's partial results, [chunk][query], which `merge_chunks` completes.
+  float* partials = nullptr;
 };
+
+// The earliest position that a query at `position` sees.
+LS_INLINE constexpr int first_seen(int position, int window, int first) {
+  const int with_keys = first < position ? first : position;
+  return with_keys > position - window ? with_keys : position - window + 1;
+}
 
 // One token's update of up to 32 columns of a delta-net head's state, which is [key_size][32].
 struct DeltaStep {
@@ -57,11 +74,16 @@ struct DeltaStep {
   float beta;
 };
 
-LS_INLINE constexpr size_t score_stride(int slots) {
-  return size_t(round_up(slots, kPageSlots)) + 16;  // the extra line spreads rows over cache sets
+// One query's result over some chunks: weighted values, then the top score and the weights' total.
+LS_INLINE constexpr size_t partial_floats(int head_size) { return size_t(round_up(head_size, kPanel)) + 16; }
+// A chunk's draft nodes may lie in slots past its end.
+LS_INLINE constexpr size_t score_stride(int nodes) {
+  return size_t(kChunkSlots + round_up(nodes, kPageSlots)) +
+         16;  // the extra line spreads rows over cache sets
 }
-LS_INLINE constexpr size_t attention_scratch_floats(int slots, int head_size) {
-  return kQueryBlock * (score_stride(slots) + size_t(round_up(head_size, kPanel)));
+// Each query has scores, a prepared vector, a chunk's result and the merged one. One more row holds scales.
+LS_INLINE constexpr size_t attention_scratch_floats(int nodes, int head_size) {
+  return (kQueryBlock + 1) * (score_stride(nodes) + 3 * partial_floats(head_size));
 }
 
 // Tokens rank by logit, with ties to the lower id.
@@ -126,8 +148,12 @@ struct Kernels {
   // state = decay * state; state += key x beta * (value - key . state); out = query . state
   void (*delta_step)(const DeltaStep& step, float* out);
 
-  void (*store_key_value)(const HeadCache& cache, int slot, const float* key, const float* value);
+  // `scratch` has room for a partial result.
+  void (*store_key_value)(const HeadCache& cache, int slot, const float* key, const float* value,
+                          float* scratch);
   void (*attend)(const AttentionTask& task, float* scratch);
+  // Writes one query's output from its partial results, which lie `stride` floats apart, and spoils them.
+  void (*merge_chunks)(const HeadCache& cache, float* partials, size_t stride, int chunks, float* output);
 
   // NaN if any element is.
   float (*maximum)(const float* x, int n);

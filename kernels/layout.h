@@ -142,11 +142,33 @@ struct Activations {
   float scale;
 };
 
-// One head's part of a page: keys as [dimension][slot], then values as [block of 32 dimensions][slot][32].
-// Either way a cache line holds 32 outputs for one term of a sum, so one kernel reads both.
+// How one head's part of a page holds its keys and values. Both are shaped like panels of weights, so a lane
+// is one output of a product: a slot for keys, a dimension for values.
+//   f16  keys as [dimension][slot], then values as [block of 32 dimensions][slot][32]
+//   q8   32 key scales and 32 value scales, as floats; keys as [4 dimensions][slot][4], each level + 128;
+//        values as [block of 32 dimensions][4 slots][32][4], each a signed level
+enum class KvFormat { q8, f16 };
+
+constexpr int kKvScaleBytes = 2 * kPageSlots * sizeof(float);
+constexpr int kKvBlockBytes = kPageSlots * kGroup;  // of q8 keys or values: 32 dimensions of every slot
+
 LS_INLINE constexpr size_t key_halves(int head_size) { return size_t(head_size) * kPageSlots; }
-LS_INLINE constexpr size_t head_halves(int head_size) {
-  return key_halves(head_size) + size_t(round_up(head_size, kPanel)) * kPageSlots;
+LS_INLINE constexpr size_t head_bytes(KvFormat format, int head_size) {
+  const size_t padded = size_t(round_up(head_size, kPanel)) * kPageSlots;
+  return format == KvFormat::q8 ? kKvScaleBytes + 2 * padded
+                                : (key_halves(head_size) + padded) * sizeof(Half);
 }
+
+// 32 dimensions of a query, for q8 keys. As with `Activations`, the scales are chosen so that AVX2 adds
+// products exactly in 16 bits, here for a whole group:
+//   - the two values of a pair (2i, 2i + 1) sum to at most 128;
+//   - the eight even pairs have a Euclidean norm of at most 172, and those of a key at most 190, so their dot
+//     product fits an int16. So does that of the odd pairs.
+// For values, each half of a page's weights sums to at most 258, which times a level of 127 fits too.
+struct QueryGroup {
+  int8_t values[kGroup];
+  int16_t lane_starts[2];  // [even or odd pairs]: -128 * their sum
+  int32_t start;           // -128 * the sum of all values
+};
 
 }  // namespace longstride

@@ -7,9 +7,15 @@ namespace {
 using SpanTuple =
     std::tuple<Tokens, int, Tokens, Tokens, int, int, std::vector<std::pair<int, int>>, Tokens, Tokens>;
 
-std::vector<KvShape> shapes_of(const std::vector<std::pair<int, int>>& layers) {
+using Sizes = std::vector<std::pair<int, int>>;
+using Formats = std::vector<KvFormat>;
+
+// `formats` has one for each layer, or none to leave them all q8.
+std::vector<KvShape> shapes_of(const Sizes& layers, const Formats& formats) {
   std::vector<KvShape> shapes;
-  for (auto [heads, head_size] : layers) shapes.push_back({heads, head_size});
+  for (auto [heads, head_size] : layers) {
+    shapes.push_back({heads, head_size, formats.empty() ? KvFormat::q8 : formats.at(shapes.size())});
+  }
   return shapes;
 }
 
@@ -17,16 +23,24 @@ std::vector<KvShape> shapes_of(const std::vector<std::pair<int, int>>& layers) {
 
 void bind_program(nb::module_& m) {
   m.attr("PAGE_SLOTS") = kPageSlots;
+  m.attr("CHUNK_SLOTS") = kChunkSlots;
   m.def("exp", &exact::exp);
   m.def("log", &exact::log);
 
+  nb::enum_<KvFormat>(m, "KvFormat").value("q8", KvFormat::q8).value("f16", KvFormat::f16);
   nb::class_<KvStore>(m, "KvStore")
-      .def("__init__", [](KvStore* self, const std::vector<std::pair<int, int>>& layers,
-                          int pages) { new (self) KvStore(shapes_of(layers), pages); })
-      .def_static("page_bytes",
-                  [](const std::vector<std::pair<int, int>>& layers) {
-                    return KvStore::page_bytes(shapes_of(layers));
-                  })
+      .def(
+          "__init__",
+          [](KvStore* self, const Sizes& layers, int pages, const Formats& formats) {
+            new (self) KvStore(shapes_of(layers, formats), pages);
+          },
+          "layers"_a, "pages"_a, "formats"_a = Formats{})
+      .def_static(
+          "page_bytes",
+          [](const Sizes& layers, const Formats& formats) {
+            return KvStore::page_bytes(shapes_of(layers, formats));
+          },
+          "layers"_a, "formats"_a = Formats{})
       .def_prop_ro("pages", &KvStore::pages)
       .def("copy_page", &KvStore::copy_page)
       .def("keep_path", &KvStore::keep_path);

@@ -1,117 +1,111 @@
 // Attention of a block of queries over one head's pages, each key and value read once for all of them.
 //
-// A draft node must sum exactly as it would in plain decoding. A score does not depend on its slot.
-// Softmax runs with the scores moved to their positions. Values are added in slot order, which along
-// any path is position order, and a masked slot has weight zero, which changes no sum.
+// Each chunk of positions has its own softmax, and the chunks' results are merged from first to last. One
+// thread merges as it goes, and several leave their chunks to `merge_chunks`: the arithmetic is the same.
 #pragma once
 
-#include "kernels.h"
-#include "ops/math.h"
-#include "ops/tile.h"
+#include "ops/attention_f16.h"
+#include "ops/attention_q8.h"
 
 namespace longstride {
 namespace {
 
-LS_INLINE Half* page_of(const HeadCache& cache, int index) {
-  return cache.base + size_t(cache.pages[index]) * cache.page_halves;
-}
-
-void store_key_value(const HeadCache& cache, int slot, const float* key, const float* value) {
-  const int size = cache.head_size;
-  Half* keys = page_of(cache, slot / kPageSlots);
-  Half* values = keys + key_halves(size);
-  slot %= kPageSlots;
-  for (int d = 0; d < size; d += kLanes) {
-    Half halves[kLanes];
-    store_halves(halves, saturate(load_some(key + d, size - d)));
-    for (int i = 0; i < min(kLanes, size - d); ++i) keys[(d + i) * kPageSlots + slot] = halves[i];
-    store_halves(values + (d / kPanel * kPageSlots + slot) * kPanel + d % kPanel,
-                 saturate(load_some(value + d, size - d)));
+void store_key_value(const HeadCache& cache, int slot, const float* key, const float* value, float* scratch) {
+  uint8_t* page = page_of(cache, slot / kPageSlots);
+  switch (cache.format) {
+    case KvFormat::q8:
+      return ByteAttention::store_slot(page, cache.head_size, slot % kPageSlots, key, value, scratch);
+    case KvFormat::f16:
+      return HalfAttention::store_slot(page, cache.head_size, slot % kPageSlots, key, value);
   }
 }
 
-// Moves the scores of `node` and its ancestors from their slots to their depths. Returns the node's depth.
-int gather_path(float* scores, const int32_t* parents, int node) {
-  const int depth = parents[node] < 0 ? 0 : gather_path(scores, parents, parents[node]) + 1;
-  scores[depth] = scores[node];
-  return depth;
+// What a merge multiplies the earlier result by, and the later, so that both have the same top score.
+struct MergeFactors {
+  float earlier;
+  float later;
+};
+
+LS_INLINE MergeFactors merge_factors(Partial merged, Partial next) {
+  if (merged.total() == 0 || next.total() == 0) return {};
+  const float top = max(merged.top(), next.top());
+  const Floats factors = exp_nonpositive(Floats{merged.top() - top, next.top() - top});
+  return {factors[0], factors[1]};
 }
 
-LS_INLINE int first_seen(const AttentionTask& task, const Query& query) {
-  return max(min(task.first, query.position), query.position - task.window + 1);
-}
-
-// Turns one query's scores for slots [begin, end) into weights, zero where masked. Returns their sum.
-LS_INLINE float softmax(const AttentionTask& task, const Query& query, int begin, int end, float* scores) {
-  const int node = query.slot - task.chain;
-  if (node >= 0) gather_path(scores + task.chain, task.parents, node);
-
-  const int first = first_seen(task, query), stop = query.position + 1;
-  const int padded_stop = round_up(stop, kSumLanes);
-  for (int i = begin; i < first; ++i) scores[i] = -kInfinity;
-  for (int i = stop; i < padded_stop; ++i) scores[i] = -kInfinity;
-  const float top = maximum(scores + begin, padded_stop - begin);
-  const float total = ordered_sum(begin, padded_stop, [&](int i) {
-    const Floats weights = exp_nonpositive((load(scores + i) - top) * task.scale);
-    store(scores + i, weights);
-    return weights;
-  });
-  for (int i = padded_stop; i < end; ++i) scores[i] = 0;
-
-  for (int at = node, position = query.position; at >= 0; at = task.parents[at], --position) {
-    const float weight = scores[position];
-    scores[position] = 0;
-    scores[task.chain + at] = weight;
+LS_INLINE void merge(Partial merged, Partial next, MergeFactors factors) {
+  if (next.total() == 0) return;
+  if (merged.total() == 0) {
+    std::memcpy(merged.sums, next.sums, (next.padded_size + 2) * sizeof(float));
+    return;
   }
-  return total;
+  for (int d = 0; d < merged.padded_size; d += kPanel) {
+    LS_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+      float* sums = merged.sums + d + i;
+      store(sums, fma(load(next.sums + d + i), splat(factors.later), load(sums) * factors.earlier));
+    }
+  }
+  merged.top() = max(merged.top(), next.top());
+  merged.total() = next.total() * factors.later + merged.total() * factors.earlier;
+}
+
+void write_output(const HeadCache& cache, Partial merged, float* output) {
+  float total = merged.total();
+  if (cache.format == KvFormat::q8) {
+    ByteAttention::rotate_back(merged.sums, merged.padded_size);
+    total *= float(hadamard_order(merged.padded_size));
+  }
+  for (int d = 0; d < cache.head_size; d += kLanes) {
+    // Masked slots can flip the sign of a zero; adding +0 settles it.
+    store_some(output + d, cache.head_size - d, load(merged.sums + d) / total + 0.0f);
+  }
+}
+
+template <class Attention>
+void attend_with(const AttentionTask& task, float* memory) {
+  const AttentionScratch scratch(task, memory);
+  Attention attention(task, scratch);
+  for (int q = 0; q < task.count; ++q) scratch.partial(scratch.merged, q).total() = 0;
+  for (int index = task.first_chunk; index < task.end_chunk; ++index) {
+    const Chunk chunk(task, index);
+    float* partials = task.partials ? task.partials + (index - task.first_chunk) * task.count * scratch.stride
+                                    : scratch.latest;
+    if (chunk.end_page == 0) {
+      for (int q = 0; q < task.count; ++q) scratch.partial(partials, q).total() = 0;
+      continue;
+    }
+    attention.attend(chunk, partials);
+    if (task.partials) continue;
+    MergeFactors factors[kQueryBlock];  // in a loop of their own, where the exponentials overlap
+    for (int q = 0; q < task.count; ++q) {
+      factors[q] = merge_factors(scratch.partial(scratch.merged, q), scratch.partial(partials, q));
+    }
+    for (int q = 0; q < task.count; ++q) {
+      merge(scratch.partial(scratch.merged, q), scratch.partial(partials, q), factors[q]);
+    }
+  }
+  for (int q = 0; !task.partials && q < task.count; ++q) {
+    write_output(task.cache, scratch.partial(scratch.merged, q), task.queries[q].output);
+  }
 }
 
 void attend(const AttentionTask& task, float* scratch) {
-  const HeadCache& cache = task.cache;
-  const int size = cache.head_size, padded_size = round_up(size, kPanel), count = task.count;
-  const int end = task.queries[count - 1].slot + 1;
-  int earliest = task.chain;  // draft nodes in the window may lie in any slot after the chain
-  for (int q = 0; q < count; ++q) earliest = min(earliest, first_seen(task, task.queries[q]));
-  const int first_page = earliest / kPageSlots, last_page = (end - 1) / kPageSlots;
-
-  float* vectors = scratch;  // [query][padded_size]: first the queries, then the weighted values
-  float* scores = scratch + kQueryBlock * padded_size;
-  const size_t stride = score_stride(end);
-  for (int q = 0; q < count; ++q) {
-    std::memcpy(vectors + q * padded_size, task.queries[q].vector, size * sizeof(float));
+  switch (task.cache.format) {
+    case KvFormat::q8:
+      return attend_with<ByteAttention>(task, scratch);
+    case KvFormat::f16:
+      return attend_with<HalfAttention>(task, scratch);
   }
+}
 
-  for (int page = first_page; page <= last_page; ++page) {
-    const Half* next =
-        page < last_page ? page_of(cache, page + 1) : page_of(cache, first_page) + key_halves(size);
-    multiply_floats<HalfLine>({vectors, size_t(padded_size), page_of(cache, page), size,
-                               scores + page * kPageSlots, stride, false, next},
-                              count);
+void merge_chunks(const HeadCache& cache, float* partials, size_t stride, int chunks, float* output) {
+  const int padded_size = round_up(cache.head_size, kPanel);
+  const Partial merged{partials, padded_size};
+  for (int i = 1; i < chunks; ++i) {
+    const Partial next{partials + i * stride, padded_size};
+    merge(merged, next, merge_factors(merged, next));
   }
-
-  float totals[kQueryBlock];
-  for (int q = 0; q < count; ++q) {
-    totals[q] = softmax(task, task.queries[q], first_page * kPageSlots, end, scores + q * stride);
-  }
-
-  for (int page = first_page; page <= last_page; ++page) {
-    const int slots = min(kPageSlots, end - page * kPageSlots);
-    for (int d = 0; d < padded_size; d += kPanel) {
-      const size_t values = key_halves(size) + d * kPageSlots;
-      multiply_floats<HalfLine>(
-          {scores + page * kPageSlots, stride, page_of(cache, page) + values, slots, vectors + d,
-           size_t(padded_size), page > first_page, page_of(cache, min(page + 1, last_page)) + values},
-          count);
-    }
-  }
-
-  for (int q = 0; q < count; ++q) {
-    for (int d = 0; d < size; d += kLanes) {
-      // Masked slots can flip the sign of a zero; adding +0 settles it.
-      store_some(task.queries[q].output + d, size - d,
-                 load(vectors + q * padded_size + d) / totals[q] + 0.0f);
-    }
-  }
+  write_output(cache, merged, output);
 }
 
 }  // namespace

@@ -35,6 +35,7 @@ constinit const Kernels kKernels = {
     .delta_step = delta_step,
     .store_key_value = store_key_value,
     .attend = attend,
+    .merge_chunks = merge_chunks,
     .maximum = maximum,
     .find_at_least = find_at_least,
     .weigh = weigh,

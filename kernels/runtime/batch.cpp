@@ -33,7 +33,6 @@ Batch::Batch(std::vector<Span> given, const KvStore& store, int vocabulary) : sp
           node < 0 ? Row{span.tokens[i], slot, slot, slot - 1, index}
                    : Row{span.tokens[i], slot, node_positions[node], span.chain + span.parents[node], index});
     }
-    longest = std::max(longest, slots);
   }
 }
 

@@ -50,7 +50,6 @@ struct Batch {
   std::vector<int> first_rows;  // of each span
   std::vector<int> wanted_rows;
   std::vector<int> first_wanted;  // of each span, as an index into `wanted_rows`
-  int longest = 0;                // the most slots of any span
 };
 
 }  // namespace longstride

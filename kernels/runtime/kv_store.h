@@ -9,9 +9,11 @@
 namespace longstride {
 
 // A layer with no heads holds one plain vector of `head_size` for each slot: a hidden state, for a drafter.
+// Those are halves, whatever the format.
 struct KvShape {
   int heads;
   int head_size;
+  KvFormat format = KvFormat::q8;
 };
 
 // A page holds kPageSlots tokens of every layer, so memory is touched a page at a time.
@@ -36,12 +38,12 @@ class KvStore {
   void check_table(const std::vector<int32_t>& page_table, int64_t slots) const;
 
  private:
-  Half* page(int index) const { return reinterpret_cast<Half*>(memory_.get()) + index * page_halves_; }
+  uint8_t* page(int index) const { return memory_.get() + index * page_bytes_; }
 
   std::vector<KvShape> layers_;
   std::vector<size_t> layer_starts_;
   int pages_;
-  size_t page_halves_;
+  size_t page_bytes_;
   Memory memory_;
 };
 

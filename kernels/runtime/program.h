@@ -6,6 +6,7 @@
 #include <functional>
 #include <limits>
 
+#include "runtime/attention_plan.h"
 #include "runtime/batch.h"
 #include "runtime/matrix.h"
 
@@ -143,12 +144,6 @@ class Program {
       return store->head(index, number, (span.*pages).data());
     }
   };
-  struct QueryBlock {
-    int span;
-    int head;
-    int first;  // queries count through a span's rows, and within a row through the heads of one group
-    int count;
-  };
   // What one recurrent op carries for each sequence.
   struct Recurrence {
     Memory memory;
@@ -173,7 +168,8 @@ class Program {
   const uint8_t* next_panel(size_t product, int blocks, int item, int thread) const;
   Binary gate_kernel(Gate function) const;
   Layer layer_of(int number) const;
-  void plan_attention(const Batch& batch, const Rows& rows, int heads, int group);
+  void reserve_attention(size_t scratch_floats, size_t partial_floats);
+  float* attention_scratch(int thread) const;
   Recurrence add_recurrence(size_t floats, decltype(Recurrence::replay) replay);
   void plan_recurrence(const Batch& batch);
   // Calls work(row) for each row, on several threads if the rows are wide enough to repay them.
@@ -198,9 +194,11 @@ class Program {
   std::vector<Op> ops_;
   std::vector<std::shared_ptr<Matrix>> multiplied_;  // in the order that a pass reads them
   std::vector<uint8_t> prepared_;
-  std::vector<QueryBlock> query_blocks_;
+  AttentionPlan attention_plan_;
   Memory attention_scratch_;
   size_t scratch_floats_ = 0;  // for each thread
+  Memory partials_;
+  size_t partial_floats_ = 0;
   std::vector<Recurrence> recurrences_;
   std::vector<Nodes> nodes_;   // of each span in the last batch
   std::vector<int> branches_;  // for each of those nodes, which scratch copy of its span's state it advances

@@ -1,6 +1,5 @@
-// Writing to the cache and attending over it: threads split sequences, heads and queries.
+// Writing to the cache and attending over it: threads split sequences, heads, queries and positions.
 #include <algorithm>
-#include <numeric>
 
 #include "runtime/program.h"
 #include "runtime/require.h"
@@ -13,6 +12,22 @@ Program::Layer Program::layer_of(int number) const {
   return {store_.get(), number, &Span::pages};
 }
 
+void Program::reserve_attention(size_t scratch_floats, size_t partial_floats) {
+  // Twice as much, so that a growing context seldom comes here.
+  if (scratch_floats > scratch_floats_) {
+    attention_scratch_ = reserve_memory(2 * scratch_floats * runtime_->pool.threads() * sizeof(float));
+    scratch_floats_ = 2 * scratch_floats;
+  }
+  if (partial_floats > partial_floats_) {
+    partials_ = reserve_memory(2 * partial_floats * sizeof(float));
+    partial_floats_ = 2 * partial_floats;
+  }
+}
+
+float* Program::attention_scratch(int thread) const {
+  return reinterpret_cast<float*>(attention_scratch_.get()) + thread * scratch_floats_;
+}
+
 void Program::store_kv(View keys_view, View values_view, int number) {
   const Rows keys = rows_of(keys_view), values = rows_like(values_view, keys);
   const Layer layer = layer_of(number);
@@ -21,12 +36,14 @@ void Program::store_kv(View keys_view, View values_view, int number) {
       !keys.narrowed && keys.width == int64_t{shape.heads} * shape.head_size && values.width == keys.width,
       "store_kv: the keys or values do not fit the layer");
   append(kAttention, [=, this](const Batch& batch) {
-    runtime_->pool.run(int(batch.spans.size()) * shape.heads, [&](int item, int) {
+    reserve_attention(partial_floats(shape.head_size), 0);
+    runtime_->pool.run(int(batch.spans.size()) * shape.heads, [&](int item, int thread) {
       const int span = item / shape.heads, head = item % shape.heads, column = head * shape.head_size;
       const HeadCache cache = layer.head(head, batch.spans[span]);
       const int first = batch.first_rows[span], end = first + int(batch.spans[span].tokens.size());
       for (int row = first; row < end; ++row) {
-        kernels_.store_key_value(cache, batch.rows[row].slot, keys[row] + column, values[row] + column);
+        kernels_.store_key_value(cache, batch.rows[row].slot, keys[row] + column, values[row] + column,
+                                 attention_scratch(thread));
       }
     });
   });
@@ -59,23 +76,6 @@ void Program::previous_vector(int layer, View out_view) {
   });
 }
 
-void Program::plan_attention(const Batch& batch, const Rows& rows, int heads, int group) {
-  // Queries that share a head share its keys. With few heads, they are split so that threads get equal work.
-  constexpr int kFewestQueries = 3;  // a register tile: any fewer, and reading the keys again costs more
-  const int spans = int(batch.spans.size()), threads = runtime_->pool.threads();
-  const int even_blocks = spans * heads < 4 * threads ? threads / std::gcd(threads, spans * heads) : 1;
-  query_blocks_.clear();
-  for (int span = 0; span < spans; ++span) {
-    const int queries = rows.count(batch.spans[span]) * group;
-    const int each = std::clamp(ceil_div(queries, even_blocks), kFewestQueries, kQueryBlock);
-    for (int head = 0; head < heads; ++head) {
-      for (int first = 0; first < queries; first += each) {
-        query_blocks_.push_back({span, head, first, std::min(each, queries - first)});
-      }
-    }
-  }
-}
-
 void Program::attend(View queries_view, int number, Reach reach, float scale, View out_view) {
   const Rows out = rows_of(out_view), queries = rows_like(queries_view, out);
   const Layer layer = layer_of(number);
@@ -87,26 +87,48 @@ void Program::attend(View queries_view, int number, Reach reach, float scale, Vi
           "attend: the window and the scale must be positive");
   const int group = out.width / shape.heads / shape.head_size;
   append(kAttention, [=, this](const Batch& batch) {
-    if (const size_t needed = attention_scratch_floats(batch.longest, shape.head_size);
-        needed > scratch_floats_) {
-      attention_scratch_ = reserve_memory(2 * needed * runtime_->pool.threads() * sizeof(float));
-      scratch_floats_ = 2 * needed;
+    // Queries count through a span's rows, and within a row through the heads of one group.
+    const auto query_of = [&](int span, int head, int index) {
+      const int row = out.first(batch, span) + index / group, anchor = batch.spans[span].anchor();
+      const int column = (head * group + index % group) * shape.head_size;
+      const Row& source = out.source(batch, row);
+      return Query{queries[row] + column, out[row] + column, reach.anchored ? anchor : source.slot,
+                   reach.anchored ? anchor : source.position};
+    };
+    AttentionPlan& plan = attention_plan_;
+    plan.rows.clear();
+    size_t nodes = 0;
+    for (int span = 0; span < int(batch.spans.size()); ++span) {
+      nodes = std::max(nodes, batch.spans[span].parents.size());
+      for (int row = 0; row < out.count(batch.spans[span]); ++row) {
+        const int position = query_of(span, 0, row * group).position;
+        plan.rows.push_back({span, first_seen(position, reach.window, reach.first), position});
+      }
     }
-    plan_attention(batch, out, shape.heads, group);
-    runtime_->pool.run(int(query_blocks_.size()), [&](int item, int thread) {
-      const QueryBlock block = query_blocks_[item];
+    plan.make(shape, group, runtime_->pool.threads());
+    const size_t floats = partial_floats(shape.head_size);
+    reserve_attention(attention_scratch_floats(int(nodes), shape.head_size), plan.partials * floats);
+    const auto partial = [&](const AttentionPlan::Block& block, int chunk, int query) {
+      return reinterpret_cast<float*>(partials_.get()) + block.partial(chunk, query) * floats;
+    };
+
+    runtime_->pool.run(int(plan.items.size()), [&](int index, int thread) {
+      const AttentionPlan::Item& item = plan.items[index];
+      const AttentionPlan::Block& block = plan.blocks[item.block];
       const Span& span = batch.spans[block.span];
       Query list[kQueryBlock];
-      for (int i = 0; i < block.count; ++i) {
-        const int row = out.first(batch, block.span) + (block.first + i) / group;
-        const int column = (block.head * group + (block.first + i) % group) * shape.head_size;
-        const Row& source = out.source(batch, row);
-        list[i] = {queries[row] + column, out[row] + column, reach.anchored ? span.anchor() : source.slot,
-                   reach.anchored ? span.anchor() : source.position};
-      }
+      for (int i = 0; i < block.count; ++i) list[i] = query_of(block.span, block.head, block.first + i);
       kernels_.attend({layer.head(block.head, span), list, block.count, span.chain, span.parents.data(),
-                       reach.window, scale, reach.first},
-                      reinterpret_cast<float*>(attention_scratch_.get()) + thread * scratch_floats_);
+                       reach.window, scale, reach.first, item.first_chunk, item.end_chunk,
+                       block.split ? partial(block, item.first_chunk, 0) : nullptr},
+                      attention_scratch(thread));
+    });
+    runtime_->pool.run(int(plan.merges.size()), [&](int index, int) {
+      const auto [number, query] = plan.merges[index];
+      const AttentionPlan::Block& block = plan.blocks[number];
+      kernels_.merge_chunks(layer.head(block.head, batch.spans[block.span]),
+                            partial(block, block.first_chunk, query), block.count * floats, block.chunks(),
+                            query_of(block.span, block.head, block.first + query).output);
     });
   });
 }

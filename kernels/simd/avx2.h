@@ -17,6 +17,11 @@ LS_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
 LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 LS_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 LS_INLINE void store_halves(void* to, Floats x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+LS_INLINE void store_bytes(uint8_t* to, const Ints (&x)[kPanelVectors]) {
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(__m256i(x[0]), __m256i(x[1])),
+                                            _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3])));
+  store(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
 LS_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Floats(mask)) != 0; }
 
 // Holds a value in a register here. Compilers otherwise regroup the integer sums, and spill.
@@ -108,3 +113,5 @@ LS_INLINE void multiply_tile(const uint8_t* group, const float* scales, const Ac
 
 }  // namespace
 }  // namespace longstride
+
+#include "simd/avx2_attention.h"

@@ -21,6 +21,9 @@ LS_INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
 LS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 LS_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 LS_INLINE void store_halves(void* to, Floats x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+LS_INLINE void store_bytes(uint8_t* to, const Ints (&x)[kPanelVectors]) {
+  LS_UNROLL for (int v = 0; v < 2; ++v) store(to + v * kLanes, _mm512_cvtepi32_epi8(__m512i(x[v])));
+}
 LS_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0; }
 
 LS_INLINE Ints broadcast(const void* from) { return Ints(_mm512_set1_epi32(load<int32_t>(from))); }
@@ -65,3 +68,5 @@ LS_INLINE void multiply_tile(const uint8_t* group, const float* scales, const Ac
 
 }  // namespace
 }  // namespace longstride
+
+#include "simd/vnni_attention.h"

@@ -39,6 +39,13 @@ LS_INLINE Floats load_halves(const void* from) {
 LS_INLINE void store_halves(void* to, Floats x) {
   store(to, vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(x))));
 }
+LS_INLINE void store_bytes(uint8_t* to, const Ints (&x)[kPanelVectors]) {
+  LS_UNROLL for (int v = 0; v < kPanelVectors; v += 4) {
+    const uint16x8_t low = vuzp1q_u16(uint16x8_t(x[v]), uint16x8_t(x[v + 1]));
+    const uint16x8_t high = vuzp1q_u16(uint16x8_t(x[v + 2]), uint16x8_t(x[v + 3]));
+    vst1q_u8(to + v * kLanes, vuzp1q_u8(uint8x16_t(low), uint8x16_t(high)));
+  }
+}
 LS_INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)) != 0; }
 
 template <Format kFormat>
@@ -92,3 +99,5 @@ LS_INLINE void multiply_tile(const uint8_t* group, const float* scales, const Ac
 
 }  // namespace
 }  // namespace longstride
+
+#include "simd/neon_attention.h"

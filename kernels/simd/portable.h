@@ -16,6 +16,9 @@ LS_INLINE Floats fma(Floats a, Floats b, Floats c) {
   for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
 }
+LS_INLINE void store_bytes(uint8_t* to, const Ints (&x)[kPanelVectors]) {
+  for (int i = 0; i < kPanel; ++i) to[i] = uint8_t(x[i / kLanes][i % kLanes]);
+}
 LS_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
 // Moved to a float's bit positions, a half is 2^112 too small, subnormal or not.
@@ -56,3 +59,5 @@ LS_INLINE void multiply_tile(const uint8_t* group, const float* scales, const Ac
 
 }  // namespace
 }  // namespace longstride
+
+#include "simd/portable_attention.h"

@@ -19,7 +19,8 @@ constexpr float kInfinity = __builtin_inff();
 LS_INLINE Floats splat(float x);
 LS_INLINE Floats fma(Floats a, Floats b, Floats c);  // a * b + c, rounded once
 LS_INLINE Floats load_halves(const void* from);
-LS_INLINE void store_halves(void* to, Floats x);  // rounds to nearest even
+LS_INLINE void store_halves(void* to, Floats x);                          // rounds to nearest even
+LS_INLINE void store_bytes(uint8_t* to, const Ints (&x)[kPanelVectors]);  // each is from 0 to 255
 LS_INLINE bool any(Ints mask);
 
 template <class T = Floats>
@@ -72,6 +73,18 @@ LS_INLINE Ints lane_numbers() {
 LS_INLINE void add_scaled(float* total, Ints group_sums, const float* weight_scales, float scale) {
   store(total, fma(to_floats(group_sums), load(weight_scales) * splat(scale), load(total)));
 }
+
+// The sums of an attention tile: 32 outputs for each of its queries.
+template <int kRows>
+using TileSums = Ints[kRows][kPanelVectors];
+
+// Each instruction set also gives kAttentionTileRows, and these two. The blocks are a q8 page's.
+// Adds the products of one block of keys with queries[row]. If kFirst, it sets `sums` instead.
+template <int kRows, bool kFirst>
+LS_INLINE void add_key_products(const uint8_t* block, const QueryGroup* queries, TileSums<kRows>& sums);
+// Sets `sums` to the products of one block of values with the bytes weights[row][32].
+template <int kRows>
+LS_INLINE void value_products(const uint8_t* block, const uint8_t* weights, TileSums<kRows>& sums);
 
 }  // namespace
 }  // namespace longstride

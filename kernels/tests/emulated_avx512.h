@@ -5,6 +5,7 @@
 
 #include "tests/reference_half.h"
 
+using __m128i = long long __attribute__((vector_size(16)));
 using __m256i = long long __attribute__((vector_size(32)));
 using __m512i = long long __attribute__((vector_size(64)));
 using __m512 = float __attribute__((vector_size(64)));
@@ -51,6 +52,12 @@ LS_EMULATED __m256i _mm512_cvtps_ph(__m512 x, int rounding) {
   longstride::emulated::Halves result{};
   for (int i = 0; i < 16; ++i) result[i] = longstride::testing::to_half(x[i]);
   return __m256i(result);
+}
+
+LS_EMULATED __m128i _mm512_cvtepi32_epi8(__m512i x) {
+  uint8_t __attribute__((vector_size(16))) result{};
+  for (int i = 0; i < 16; ++i) result[i] = uint8_t(longstride::emulated::Words(x)[i]);
+  return __m128i(result);
 }
 
 LS_EMULATED __mmask16 _mm512_test_epi32_mask(__m512i a, __m512i b) {

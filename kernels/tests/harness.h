@@ -66,5 +66,7 @@ constexpr Format kFormats[] = {Format::q8, Format::q4, Format::bf16};
 inline const char* name_of(Format format) {
   return format == Format::q8 ? "q8" : format == Format::q4 ? "q4" : "bf16";
 }
+constexpr KvFormat kKvFormats[] = {KvFormat::q8, KvFormat::f16};
+inline const char* name_of(KvFormat format) { return format == KvFormat::q8 ? "q8" : "f16"; }
 
 }  // namespace longstride::testing

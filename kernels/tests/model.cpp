@@ -14,9 +14,9 @@ View columns_of(View view, int start, int width) { return {view.buffer, view.sta
 
 }  // namespace
 
-Model::Model(const Kernels& kernels, Format format, int threads)
+Model::Model(const Kernels& kernels, Format format, int threads, KvFormat kv)
     : runtime(std::make_shared<Runtime>(kernels, threads)),
-      store(std::make_shared<KvStore>(std::vector<KvShape>(2, {2, kHeadSize}), kPages)),
+      store(std::make_shared<KvStore>(std::vector<KvShape>(2, {2, kHeadSize, kv}), kPages)),
       program(runtime, store, kMaxRows, kMaxRows) {
   Random random(2024);
   const auto matrix = [&](int rows, int columns) {

@@ -12,7 +12,7 @@ class Model {
   static constexpr int kMaxRows = 128;
   static constexpr int kPages = 12;
 
-  Model(const Kernels& kernels, Format format, int threads);
+  Model(const Kernels& kernels, Format format, int threads, KvFormat kv = KvFormat::q8);
 
   // The logits of the wanted rows, one after another.
   std::vector<float> run(const std::vector<Span>& spans);

@@ -1,4 +1,4 @@
-// Attention over scattered pages, with windows, trees and grouped heads.
+// Attention over scattered pages, with windows, trees and grouped heads, in both cache formats.
 #include "runtime/program.h"
 #include "tests/harness.h"
 #include "tests/inputs.h"
@@ -12,8 +12,9 @@ constexpr float kScoreScale = 0.3f;
 
 // One head of one sequence: a query, a key and a value for every slot.
 struct Head {
-  Head(Random& random, int size, int chain, std::vector<int32_t> tree, int window)
-      : size(size),
+  Head(Random& random, KvFormat format, int size, int chain, std::vector<int32_t> tree, int window)
+      : format(format),
+        size(size),
         chain(chain),
         window(window),
         parents(std::move(tree)),
@@ -57,74 +58,131 @@ struct Head {
       for (int d = 0; d < size; ++d) sums[d] += weight * from_half(to_half(values[other * size + d]));
       total += weight;
     }
-    for (int d = 0; d < size; ++d) CHECK(within(1e-5, got[d], sums[d] / total));
+    // Bytes are off by 0.7% of a value's deviation, and by 1.1% of a score's.
+    const double noise = 0.58 * (0.007 + 0.011 * kScoreScale * 4 * 0.58 * 0.58 * std::sqrt(size));
+    double squares = 0;
+    for (int d = 0; d < size; ++d) {
+      CHECK(within(format == KvFormat::q8 ? 5 * noise : 1e-5, got[d], sums[d] / total));
+      squares += std::pow(got[d] - sums[d] / total, 2);
+    }
+    CHECK(std::sqrt(squares / size) < 2 * noise);
   }
 
+  KvFormat format;
   int size, chain, window;
   std::vector<int32_t> parents;
   std::vector<float> queries, keys, values;
 };
 
-// The outputs of the slots from `first`, `each` queries at a time. Whatever the kernel has no right to
-// use is hostile: the cache starts full of the largest half, and the scratch of NaN.
-std::vector<float> attended(const Kernels& kernels, const Head& head, int first, int each) {
+// The outputs of the slots from `first`, `each` queries at a time. With `split`, each chunk is a task of its
+// own. Whatever the kernel has no right to use is hostile: the cache starts full of huge numbers, and the
+// scratch of NaN.
+std::vector<float> attended(const Kernels& kernels, const Head& head, int first, int each,
+                            bool split = false) {
   const int size = head.size, pages = ceil_div(head.slots(), kPageSlots) + 2;
   const std::vector<int32_t> table = Random(first + each).permutation(pages);
-  std::vector<Half> memory(pages * head_halves(size), 0x7BFF);
-  const HeadCache cache{memory.data(), head_halves(size), table.data(), size};
+  std::vector<uint8_t> memory(pages * head_bytes(head.format, size), 0x7B);
+  const HeadCache cache{memory.data(), head_bytes(head.format, size), table.data(), size, head.format};
+  std::vector<float> scratch(attention_scratch_floats(int(head.parents.size()), size), NAN);
   for (int slot = 0; slot < head.slots(); ++slot) {
-    kernels.store_key_value(cache, slot, &head.keys[slot * size], &head.values[slot * size]);
+    kernels.store_key_value(cache, slot, &head.keys[slot * size], &head.values[slot * size], scratch.data());
   }
   std::vector<float> out((head.slots() - first) * size, kUntouched);
   for (int begin = first; begin < head.slots(); begin += each) {
-    const int end = std::min(head.slots(), begin + each);
+    const int count = std::min(head.slots() - begin, each);
     std::vector<Query> queries;
-    for (int slot = begin; slot < end; ++slot) {
-      queries.push_back({&head.queries[slot * size], &out[(slot - first) * size], slot,
-                         int(head.history(slot).size()) - 1});
+    int chunks = 0;
+    for (int slot = begin; slot < begin + count; ++slot) {
+      const int position = int(head.history(slot).size()) - 1;
+      queries.push_back({&head.queries[slot * size], &out[(slot - first) * size], slot, position});
+      chunks = std::max(chunks, position / kChunkSlots + 1);
     }
-    std::vector<float> scratch(attention_scratch_floats(end, size), NAN);
-    kernels.attend(
-        {cache, queries.data(), end - begin, head.chain, head.parents.data(), head.window, kScoreScale},
-        scratch.data());
+    const auto attend = [&](int first_chunk, int end_chunk, float* partials) {
+      std::fill(scratch.begin(), scratch.end(), NAN);
+      kernels.attend({cache, queries.data(), count, head.chain, head.parents.data(), head.window, kScoreScale,
+                      0, first_chunk, end_chunk, partials},
+                     scratch.data());
+    };
+    if (!split) {
+      attend(0, chunks, nullptr);
+      continue;
+    }
+    const size_t floats = partial_floats(size), stride = count * floats;
+    std::vector<float> partials(chunks * stride, NAN);
+    for (int chunk = chunks - 1; chunk >= 0; --chunk) attend(chunk, chunk + 1, &partials[chunk * stride]);
+    for (int q = 0; q < count; ++q)
+      kernels.merge_chunks(cache, &partials[q * floats], stride, chunks, queries[q].output);
   }
   return out;
 }
 
+// A path with a leaf beside each of its nodes, so that node i of the path lies in slot 2i + 1.
+std::vector<int32_t> comb(int depth) {
+  std::vector<int32_t> parents;
+  for (int i = 0; i < 2 * depth; ++i) parents.push_back(i / 2 * 2 - 1);
+  return parents;
+}
+
 std::vector<Head> varied_heads() {
+  constexpr int kChunk = kChunkSlots;
   const struct {
     int size, chain, nodes, window;
-  } shapes[] = {{1, 1, 0, kNoWindow}, {64, 32, 0, kNoWindow}, {7, 97, 0, kNoWindow}, {33, 70, 0, 1},
-                {20, 130, 0, 33},     {128, 33, 0, 32},       {80, 1, 9, kNoWindow}, {16, 29, 12, kNoWindow},
-                {40, 64, 20, 17},     {6, 31, 70, 3},         {10, 95, 40, 1},       {4, 60, 70, 40}};
+  } shapes[] = {{1, 1, 0, kNoWindow},
+                {64, 32, 0, kNoWindow},
+                {7, 97, 0, kNoWindow},
+                {33, 70, 0, 1},
+                {20, 130, 0, 33},
+                {128, 33, 0, 32},
+                {80, 1, 9, kNoWindow},
+                {16, 29, 12, kNoWindow},
+                {40, 64, 20, 17},
+                {6, 31, 70, 3},
+                {10, 95, 40, 1},
+                {4, 60, 70, 40},
+                {512, 3, 4, kNoWindow},
+                {8, 2 * kChunk + 9, 0, kNoWindow},
+                {12, kChunk - 2, 40, kNoWindow},
+                {9, kChunk, 20, 3},
+                {5, 2 * kChunk - 3, 30, kChunk}};
   Random random(18);
   std::vector<Head> heads;
-  for (auto [size, chain, nodes, window] : shapes)
-    heads.emplace_back(random, size, chain, random.tree(nodes), window);
+  for (KvFormat format : kKvFormats) {
+    for (auto [size, chain, nodes, window] : shapes)
+      heads.emplace_back(random, format, size, chain, random.tree(nodes), window);
+    // Paths over several pages, on both sides of a chunk's end.
+    for (int window : {kNoWindow, 20}) heads.emplace_back(random, format, 36, kChunk - 37, comb(45), window);
+  }
   return heads;
 }
 
+// Long chains are slow to check whole, and it is their last chunks that are new.
+int first_checked(const Head& head) { return head.chain > 200 ? head.chain - 20 : 0; }
+
 void describe_head(const Head& head) {
-  describe("head size %d, chain %d, %zu nodes, window %d", head.size, head.chain, head.parents.size(),
-           head.window);
+  describe("%s, head size %d, chain %d, %zu nodes, window %d", name_of(head.format), head.size, head.chain,
+           head.parents.size(), head.window);
 }
 
 TEST_EACH_SET(attention_matches_double_precision) {
   for (const Head& head : varied_heads()) {
     describe_head(head);
-    const std::vector<float> got = attended(kernels, head, 0, kQueryBlock);
-    for (int slot = 0; slot < head.slots(); ++slot) {
-      head.check_close(slot, &head.queries[slot * head.size], &got[slot * head.size]);
+    const int first = first_checked(head);
+    const std::vector<float> got = attended(kernels, head, first, kQueryBlock);
+    for (int slot = first; slot < head.slots(); ++slot) {
+      head.check_close(slot, &head.queries[slot * head.size], &got[(slot - first) * head.size]);
     }
   }
 }
 
-TEST_EACH_SET(attention_equals_portable_in_blocks_of_any_size) {
-  for (const Head& head : varied_heads()) {
+TEST_EACH_SET(attention_equals_portable_in_blocks_of_any_size_whole_or_split) {
+  static const std::vector<Head> heads = varied_heads();
+  static std::vector<std::vector<float>> expected;
+  for (size_t i = 0; i < heads.size(); ++i) {
+    const Head& head = heads[i];
     describe_head(head);
-    const std::vector<float> expected = attended(portable(), head, 0, 1);
+    if (i == expected.size()) expected.push_back(attended(portable(), head, first_checked(head), 1));
     for (int each : {1, 2, 3, 7, 17, kQueryBlock})
-      CHECK(same_bits(attended(kernels, head, 0, each), expected));
+      CHECK(same_bits(attended(kernels, head, first_checked(head), each, each % 4 == 3), expected[i]));
   }
 }
 
@@ -134,37 +192,108 @@ TEST_EACH_SET(a_tree_node_attends_exactly_as_in_plain_decoding) {
     // A sum of negative zeros must not show whether masked slots took part.
     for (int slot = 0; slot < head.slots(); ++slot) head.values[slot * head.size] = slot % 5 ? -0.0f : 1e-7f;
     const std::vector<float> got = attended(kernels, head, head.chain, kQueryBlock);
-    for (int slot = head.chain; slot < head.slots(); ++slot) {
-      const Head plain = head.without_branches(slot);
-      CHECK(same_bits(std::span(got).subspan((slot - head.chain) * head.size, head.size),
-                      attended(kernels, plain, plain.chain - 1, 1)));
+    CHECK(same_bits(got, attended(kernels, head, head.chain, 5, true)));
+    // One plain run along the path to a node checks all of its ancestors.
+    std::vector<bool> checked(head.slots());
+    for (int slot = head.slots() - 1; slot >= head.chain; --slot) {
+      if (checked[slot]) continue;
+      const std::vector<int> history = head.history(slot);
+      const int first = head.parents[slot - head.chain] < 0 || checked[history.end()[-2]]
+                            ? int(history.size()) - 1
+                            : head.chain;
+      const std::vector<float> plain = attended(kernels, head.without_branches(slot), first, 1);
+      for (int position = first; position < int(history.size()); ++position) {
+        checked[history[position]] = true;
+        CHECK(same_bits(std::span(got).subspan((history[position] - head.chain) * head.size, head.size),
+                        std::span(plain).subspan((position - first) * head.size, head.size)));
+      }
+    }
+  }
+}
+
+// AVX2 adds products in 16 bits. They are largest for a key that is parallel to the query, and for equal
+// values.
+TEST_EACH_SET(integer_sums_are_exact_at_their_bounds) {
+  Random random(21);
+  for (int size : {32, 64, 96, 128}) {
+    for (int kind = 0; kind < 24; ++kind) {
+      describe("head size %d, kind %d", size, kind);
+      Head head(random, KvFormat::q8, size, 34, {}, kNoWindow);
+      // The rotation turns few dimensions into a flat vector, and many into a bell.
+      std::vector<float> direction(size);
+      for (int i = 0; i < 1 << kind % 8; ++i) {
+        const int d = random.below(size);
+        direction[d] = kind % 2 ? 1.0f : random.bell();
+      }
+      for (int i = 0; i < head.slots() * size; ++i) {
+        const int slot = i / size;
+        head.queries[i] = direction[i % size] * (slot % 2 ? 1e-3f : -0.1f);
+        head.keys[i] = direction[i % size] * (slot % 3 == kind % 3 ? -1.0f : 1.0f);
+        head.values[i] = direction[i % size] * (kind < 12 ? 1.0f : head.keys[slot * size] < 0 ? 1.0f : -1.0f);
+      }
+      CHECK(same_bits(attended(kernels, head, 26, 8), attended(portable(), head, 26, 8)));
+    }
+  }
+}
+
+TEST_EACH_SET(zeros_and_extremes_attend_alike_everywhere) {
+  Random random(22);
+  for (KvFormat format : kKvFormats) {
+    for (auto part : {&Head::queries, &Head::keys, &Head::values}) {
+      for (float factor : {0.0f, 1e-42f, 1e-20f, 1e4f, 1e12f}) {
+        describe("%s, times %g", name_of(format), factor);
+        Head head(random, format, 24, kChunkSlots + 2, {}, kNoWindow);
+        for (float& x : head.*part) x *= factor;
+        const std::vector<float> got = attended(kernels, head, kChunkSlots - 1, 3);
+        CHECK(std::all_of(got.begin(), got.end(), [](float x) { return std::isfinite(x); }));
+        CHECK(same_bits(got, attended(portable(), head, kChunkSlots - 1, 1, true)));
+      }
+    }
+  }
+}
+
+TEST_EACH_SET(a_query_that_is_not_finite_gives_nan_and_spares_its_neighbours) {
+  Random random(23);
+  for (KvFormat format : kKvFormats) {
+    for (int chain : {9, kChunkSlots + 9}) {
+      describe("%s, chain %d", name_of(format), chain);
+      Head head(random, format, 40, chain, {}, kNoWindow);
+      const std::vector<float> expected = attended(kernels, head, chain - 3, 3);
+      head.queries[(chain - 3) * 40 + 7] = NAN;
+      head.queries[(chain - 2) * 40 + 35] = INFINITY;
+      const std::vector<float> got = attended(kernels, head, chain - 3, 3);
+      CHECK(std::all_of(got.begin(), got.end() - 40, [](float x) { return x != x; }));
+      CHECK(same_bits(std::span(got).last(40), std::span(expected).last(40)));
     }
   }
 }
 
 TEST_EACH_SET(a_masked_slot_that_is_not_finite_changes_nothing) {
   Random random(19);
-  Head head(random, 12, 40, {-1, -1, 1}, 8);
-  const std::vector<float> expected = attended(kernels, head, 40, 3);
-  // A sibling, and a slot that has left the window.
-  for (int slot : {40, 32}) {
-    for (int d = 0; d < head.size; ++d) {
-      head.queries[slot * head.size + d] = head.keys[slot * head.size + d] =
-          head.values[slot * head.size + d] = d % 2 ? NAN : INFINITY;
+  for (KvFormat format : kKvFormats) {
+    Head head(random, format, 12, 40, {-1, -1, 1}, 8);
+    const std::vector<float> expected = attended(kernels, head, 40, 3);
+    // A sibling, and a slot that has left the window.
+    for (int slot : {40, 32}) {
+      for (int d = 0; d < head.size; ++d) {
+        head.queries[slot * head.size + d] = head.keys[slot * head.size + d] =
+            head.values[slot * head.size + d] = d % 2 ? NAN : INFINITY;
+      }
     }
+    const std::vector<float> got = attended(kernels, head, 40, 3);
+    CHECK(same_bits(std::span(got).subspan(head.size), std::span(expected).subspan(head.size)));
   }
-  const std::vector<float> got = attended(kernels, head, 40, 3);
-  CHECK(same_bits(std::span(got).subspan(head.size), std::span(expected).subspan(head.size)));
 }
 
 TEST_EACH_SET(a_program_gives_each_query_head_its_groups_keys) {
   constexpr int kSize = 10, kKvHeads = 2, kGroupSize = 3, kKvWidth = kKvHeads * kSize, kWindow = 25;
-  for (int threads : {1, 9}) {
+  for (auto [format, threads] : {std::pair{KvFormat::q8, 1}, {KvFormat::q8, 9}, {KvFormat::f16, 9}}) {
     Random random(20);
     const std::vector<Span> spans = {{std::vector<int32_t>(37), 37, {}, {4, 1}, 0},
                                      {std::vector<int32_t>(35), 30, {-1, -1, 0, 1, 3}, {0, 3}, 0}};
     Program program(std::make_shared<Runtime>(kernels, threads),
-                    std::make_shared<KvStore>(std::vector<KvShape>{{1, 4}, {kKvHeads, kSize}}, 5), 72, 1);
+                    std::make_shared<KvStore>(std::vector<KvShape>{{1, 4}, {kKvHeads, kSize, format}}, 5), 72,
+                    1);
     const auto buffer = [&](int width) { return View{program.add_buffer(width, false), 0, width}; };
     const View keys = buffer(kKvWidth), values = buffer(kKvWidth), queries = buffer(kGroupSize * kKvWidth),
                out = buffer(kGroupSize * kKvWidth);
@@ -174,7 +303,7 @@ TEST_EACH_SET(a_program_gives_each_query_head_its_groups_keys) {
     std::vector<Head> heads;
     for (int i = 0; i < 2 * kKvHeads; ++i) {
       const Span& span = spans[i / kKvHeads];
-      const Head& head = heads.emplace_back(random, kSize, span.chain, span.parents, kWindow);
+      const Head& head = heads.emplace_back(random, format, kSize, span.chain, span.parents, kWindow);
       for (int slot = 0; slot < head.slots(); ++slot) {
         const int row = i / kKvHeads * 37 + slot, column = i % kKvHeads * kSize;
         std::copy_n(&head.keys[slot * kSize], kSize, program.rows_of(keys)[row] + column);

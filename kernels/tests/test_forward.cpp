@@ -101,6 +101,34 @@ TEST_EACH_SET(tree_nodes_equal_plain_decoding_and_so_does_what_follows_a_kept_pa
   CHECK(moved_across_pages > 0);
 }
 
+TEST_EACH_SET(a_tree_across_a_chunk_equals_plain_decoding_on_any_threads) {
+  constexpr int kChain = kChunkSlots - 2;
+  Random random(40);
+  const std::vector<int32_t> parents = {-1, -1, 0, 1, 1, 3, 2, 5, 4, 7, 9}, path = path_to(parents, 10);
+  const std::vector<int32_t> pages = random.permutation(Model::kPages);
+  std::vector<int32_t> text = random.tokens(kChain, Model::kVocabulary);
+  const std::vector<int32_t> drafts = random.tokens(parents.size(), Model::kVocabulary);
+  for (int32_t node : path) text.push_back(drafts[node]);
+  text.push_back(5);
+  for (KvFormat kv : kKvFormats) {
+    static std::vector<float> of_portable[2];
+    std::vector<float>& expected = of_portable[int(kv)];
+    if (expected.empty()) expected = Model(portable(), Format::q8, 1, kv).feed(text, 0, 100, pages);
+    for (int threads : {1, 7}) {
+      describe("%s, %d threads", name_of(kv), threads);
+      Model model(kernels, Format::q8, threads, kv);
+      CHECK(same_bits(model.feed(part_of(text, 0, kChain), 0, 128, pages), logit_rows(expected, 0, kChain)));
+      const std::vector<float> got = model.run({{drafts, kChain, parents, pages, int(drafts.size())}});
+      for (size_t depth = 0; depth < path.size(); ++depth) {
+        CHECK(same_bits(logit_rows(got, path[depth]), logit_rows(expected, kChain + depth)));
+      }
+      model.store->keep_path(pages, kChain, path);
+      CHECK(
+          same_bits(model.feed(text, int(text.size()) - 1, 1, pages), logit_rows(expected, text.size() - 1)));
+    }
+  }
+}
+
 TEST_EACH_SET(a_tree_grown_in_several_passes_equals_one_pass) {
   Random random(38);
   const std::vector<int32_t> tokens = random.tokens(40, Model::kVocabulary), parents = random.tree(12);

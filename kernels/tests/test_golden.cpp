@@ -10,10 +10,17 @@
 namespace longstride::testing {
 namespace {
 
-constexpr std::pair<Format, uint64_t> kGoldenHashes[] = {
-    {Format::q8, 0x77912497051BE21Du},
-    {Format::q4, 0x71F2269D9986612Bu},
-    {Format::bf16, 0x114D3608257E0163u},
+constexpr struct {
+  Format weights;
+  KvFormat kv;
+  uint64_t hash;
+} kGolden[] = {
+    {Format::q8, KvFormat::q8, 0xF90C3A8C75B7227Cu},
+    {Format::q4, KvFormat::q8, 0xE033DFBDABED8C4Du},
+    {Format::bf16, KvFormat::q8, 0x273899479A1140DFu},
+    {Format::q8, KvFormat::f16, 0x77912497051BE21Du},
+    {Format::q4, KvFormat::f16, 0x71F2269D9986612Bu},
+    {Format::bf16, KvFormat::f16, 0x114D3608257E0163u},
 };
 
 // A prompt, a tree, and then sampled decoding: every logit, pick and logprob.
@@ -57,18 +64,44 @@ uint64_t hash_of_generation(Model& model) {
 }
 
 void check_golden_hashes(const Kernels& kernels, int threads) {
-  uint64_t got[3];
-  for (int i = 0; i < 3; ++i) {
-    Model model(kernels, kGoldenHashes[i].first, threads);
+  uint64_t got[6];
+  for (int i = 0; i < 6; ++i) {
+    Model model(kernels, kGolden[i].weights, threads, kGolden[i].kv);
     got[i] = hash_of_generation(model);
   }
-  describe("%d threads: q8 %#018llx, q4 %#018llx, bf16 %#018llx", threads, 0ull + got[0], 0ull + got[1],
-           0ull + got[2]);
-  for (int i = 0; i < 3; ++i) CHECK(got[i] == kGoldenHashes[i].second);
+  describe("%d threads: %#018llx %#018llx %#018llx %#018llx %#018llx %#018llx", threads, 0ull + got[0],
+           0ull + got[1], 0ull + got[2], 0ull + got[3], 0ull + got[4], 0ull + got[5]);
+  for (int i = 0; i < 6; ++i) CHECK(got[i] == kGolden[i].hash);
 }
 
 TEST_EACH_SET(the_golden_hash_holds) {
   for (int threads : {1, 3}) check_golden_hashes(kernels, threads);
+}
+
+// Attention alone, on heads of a real size, over three chunks.
+TEST_EACH_SET(the_golden_hash_of_a_long_context_holds) {
+  constexpr int kSize = 128, kRows = 75, kPasses = 8;
+  for (auto [kv, golden] : {std::pair<KvFormat, uint64_t>{KvFormat::q8, 0x855853949B9E44FCu}, {KvFormat::f16, 0x074BC1EFDE2CD00Fu}}) {
+    Random random(41);
+    const std::vector<int32_t> pages = random.permutation(ceil_div(kRows * kPasses, kPageSlots));
+    Program program(std::make_shared<Runtime>(kernels, 3),
+                    std::make_shared<KvStore>(std::vector<KvShape>{{1, kSize, kv}}, pages.size()), kRows, 1);
+    const int x = program.add_buffer(4 * kSize, false);
+    const View wanted{program.add_buffer(2 * kSize, true), 0, 2 * kSize};
+    program.store_kv({x, 0, kSize}, {x, kSize, kSize}, 0);
+    program.narrow({x, 2 * kSize, 2 * kSize}, wanted);
+    const View out{program.add_buffer(2 * kSize, true), 0, 2 * kSize};
+    program.attend(wanted, 0, {1 << 30}, 0.09f, out);
+    std::vector<float> outputs;
+    for (int pass = 1; pass <= kPasses; ++pass) {
+      for (int row = 0; row < kRows; ++row) {
+        std::copy_n(random.floats(4 * kSize, 3).data(), 4 * kSize, program.rows_of({x, 0, 4 * kSize})[row]);
+      }
+      CHECK(program.run({{std::vector<int32_t>(kRows), pass * kRows, {}, pages, 1}}));
+      outputs.insert(outputs.end(), program.rows_of(out)[0], program.rows_of(out)[0] + 2 * kSize);
+    }
+    check_hash(outputs, golden);
+  }
 }
 
 // What loading a library built with -ffast-math does to a thread, and to those that it starts.
@@ -123,12 +156,12 @@ TEST_EACH_SET(subnormals_survive_when_the_caller_flushes_to_zero) {
 #endif
 
 TEST_EACH_SET(the_golden_hash_holds_when_the_caller_rounds_upward) {
-  Model model(kernels, kGoldenHashes[0].first, 2);
+  Model model(kernels, kGolden[0].weights, 2);
   std::fesetround(FE_UPWARD);
   const uint64_t got = hash_of_generation(model);
   const int rounding = std::fegetround();
   std::fesetround(FE_TONEAREST);
-  CHECK(got == kGoldenHashes[0].second && rounding == FE_UPWARD);
+  CHECK(got == kGolden[0].hash && rounding == FE_UPWARD);
 }
 
 }  // namespace

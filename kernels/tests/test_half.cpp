@@ -27,11 +27,12 @@ TEST_EACH_SET(every_half_loads_exactly) {
 // What the cache holds after storing `values`, as a key and as a value.
 std::vector<Half> cached(const Kernels& kernels, const std::vector<float>& values) {
   constexpr int kSize = 203, kSlot = 5;
-  std::vector<Half> page(head_halves(kSize)), halves;
+  std::vector<Half> page(head_bytes(KvFormat::f16, kSize) / sizeof(Half)), halves;
   const int32_t table = 0;
   for (size_t at = 0; at < values.size(); at += kSize) {
     const int size = int(std::min<size_t>(kSize, values.size() - at));
-    kernels.store_key_value({page.data(), page.size(), &table, size}, kSlot, &values[at], &values[at]);
+    kernels.store_key_value({reinterpret_cast<uint8_t*>(page.data()), 0, &table, size, KvFormat::f16}, kSlot,
+                            &values[at], &values[at], nullptr);
     for (int d = 0; d < size; ++d) {
       halves.push_back(page[d * kPageSlots + kSlot]);
       CHECK(page[key_halves(size) + (d / 32 * kPageSlots + kSlot) * 32 + d % 32] == halves.back());

@@ -54,8 +54,10 @@ TEST_EACH_SET(a_long_row_is_capped_scaled_and_gated_by_one_column) {
 struct Attending : Workbench {
   static constexpr int kSize = 10, kWidth = 2 * kSize, kSecond = 40, kRows = kSecond + 38;
 
-  Attending(const Kernels& kernels, Reach reach, bool narrowed)
-      : Workbench(kernels, 3, {{0, 7}, {2, kSize}}), x(Random(63).floats(kRows * kWidth, 2)) {
+  Attending(const Kernels& kernels, Reach reach, bool narrowed, KvFormat format = KvFormat::f16)
+      : Workbench(kernels, 3, {{0, 7}, {2, kSize, format}}),
+        tolerance(format == KvFormat::q8 ? 0.03 : 1e-5),
+        x(Random(63).floats(kRows * kWidth, 2)) {
     const View in = buffer(kWidth), queries = narrowed ? buffer(kWidth, true) : in,
                out = buffer(kWidth, narrowed);
     program.store_kv(in, in, 1);
@@ -78,10 +80,11 @@ struct Attending : Workbench {
         for (int d = 0; d < kSize; ++d) sums[d] += std::exp(0.1 * score) * cached(d);
         total += std::exp(0.1 * score);
       }
-      for (int d = 0; d < kSize; ++d) CHECK(within(1e-5, got[row * kWidth + head + d], sums[d] / total));
+      for (int d = 0; d < kSize; ++d) CHECK(within(tolerance, got[row * kWidth + head + d], sums[d] / total));
     }
   }
 
+  const double tolerance;
   const std::vector<float> x;
   std::vector<float> got;
 };
@@ -90,15 +93,16 @@ TEST_EACH_SET(wanted_rows_attend_as_they_do_among_all_rows) {
   constexpr int kWidth = Attending::kWidth;
   for (Reach reach : {Reach{100}, {5}, {100, 1}, {5, 0, true}}) {
     describe("window %d, first %d, anchored %d", reach.window, reach.first, reach.anchored);
-    const Attending all(kernels, reach, false), wanted(kernels, reach, true);
+    const Attending all(kernels, reach, false, KvFormat::q8), wanted(kernels, reach, true, KvFormat::q8);
     CHECK(same_bits(rows_in(wanted.got, kWidth, 0, 3), rows_in(all.got, kWidth, Attending::kSecond - 3, 3)));
     CHECK(same_bits(rows_in(wanted.got, kWidth, 3, 6), rows_in(all.got, kWidth, Attending::kRows - 6, 6)));
   }
 }
 
 TEST_EACH_SET(attention_skips_the_positions_before_the_first) {
-  for (int first : {1, 33}) {
-    const Attending attending(kernels, {36, first}, false);
+  for (auto [first, format] :
+       {std::pair{1, KvFormat::f16}, {33, KvFormat::f16}, {1, KvFormat::q8}, {33, KvFormat::q8}}) {
+    const Attending attending(kernels, {36, first}, false, format);
     for (int row = 0; row < Attending::kSecond; ++row) {  // an earlier query sees only itself
       attending.check_close(row, std::max(std::min(first, row), row - 35), row);
     }
@@ -108,10 +112,12 @@ TEST_EACH_SET(attention_skips_the_positions_before_the_first) {
 TEST_EACH_SET(anchored_queries_all_stand_before_the_chains_last_token) {
   std::vector<float> all;
   for (int window : {4, 100}) {
-    const Attending attending(kernels, {window, 0, true}, false);
+    const Attending attending(kernels, {window, 0, true}, false),
+        bytes(kernels, {window, 0, true}, false, KvFormat::q8);
     for (int row = 0; row < Attending::kRows; ++row) {
       const int start = row < Attending::kSecond ? 0 : Attending::kSecond, anchor = start + (start ? 32 : 38);
       attending.check_close(row, std::max(start, anchor - window + 1), anchor);
+      bytes.check_close(row, std::max(start, anchor - window + 1), anchor);
     }
     all.insert(all.end(), attending.got.begin(), attending.got.end());
   }

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 PANEL: int
 GROUP: int
 PAGE_SLOTS: int
+CHUNK_SLOTS: int
 NOT_FINITE: int
 NOTHING_ALLOWED: int
 LENGTH_STEPS: list[int]
@@ -90,10 +91,16 @@ class Matrix:
     ) -> None: ...
     def unpack_row(self, row: int, /) -> list[float]: ...
 
+class KvFormat(enum.Enum):
+    q8 = 0
+    f16 = 1
+
 class KvStore:
-    def __init__(self, layers: Sequence[tuple[int, int]], pages: int, /) -> None: ...
+    def __init__(
+        self, layers: Sequence[tuple[int, int]], pages: int, formats: Sequence[KvFormat] = ()
+    ) -> None: ...
     @staticmethod
-    def page_bytes(layers: Sequence[tuple[int, int]], /) -> int: ...
+    def page_bytes(layers: Sequence[tuple[int, int]], formats: Sequence[KvFormat] = ()) -> int: ...
     @property
     def pages(self) -> int: ...
     def copy_page(self, source: int, target: int, /) -> None: ...

@@ -14,7 +14,7 @@ from longstride.checkpoints import Checkpoint, GgufCheckpoint, Tensor, layout
 from longstride.checkpoints.gguf_model.naming import shards
 from longstride.errors import ModelError
 
-ARITHMETIC = 1  # goes up whenever a golden hash changes
+ARITHMETIC = 2  # goes up whenever a golden hash changes
 
 _SETTINGS_FILES = (
     "config.json",
@@ -37,7 +37,7 @@ class Numerics:
 
     model: str  # from `model_digest`
     weights: str  # the format that was asked for
-    cache: str = "f16"  # the format of keys and values
+    cache: str  # the format of keys and values
     arithmetic: int = ARITHMETIC
 
 

@@ -35,6 +35,7 @@ class LLM:
     Args:
         model: A Hugging Face id, a folder or a GGUF file. "owner/repo:Q4_K_M" picks a GGUF on the Hub.
         weights: auto, q8, q4 or bf16. auto keeps a quantised checkpoint's precision, and makes floats q8.
+        kv: The cache's format: auto, q8 or f16. auto is f16 with bf16 weights, and otherwise q8.
         threads: By default, one for each core that this process may use.
         context: The most tokens in a prompt and its answer. By default the model's, if the cache holds it.
         cache_memory: The most that the KV cache may grow to, in bytes or as in "2GB".
@@ -49,6 +50,7 @@ class LLM:
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
         weights: str = "auto",
+        kv: str = "auto",
         threads: int | None = None,
         context: int | None = None,
         cache_memory: int | str | None = None,
@@ -59,6 +61,7 @@ class LLM:
     ) -> None:
         options = EngineOptions(
             weights=weights,
+            kv=kv,
             threads=threads,
             context=context,
             cache_memory=cache_memory,

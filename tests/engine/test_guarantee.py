@@ -1,4 +1,4 @@
-"""One model, weight format, request and seed give one answer, bit for bit, whatever else is going on."""
+"""One model, its formats, a request and a seed give one answer, bit for bit, whatever else is going on."""
 
 import random
 from collections import Counter
@@ -136,7 +136,9 @@ def test_nothing_changes_the_answer(tmp_path, architecture, weights):
     rng, seen = random.Random(f"{architecture} {weights}"), Counter()
     folder = random_model(tmp_path, **ARCHITECTURES[architecture])
     reference = load(folder, weights=weights)
-    for _ in range(2):
+    for done in range(6):  # two workloads usually reach every path, but the answers decide which they do
+        if done >= 2 and set(seen) == HARD_PATHS:
+            break
         workload = random_workload(rng, reference)
         # The same runs are drawn on every machine, whichever instruction sets it has.
         for turn, spare_pages in enumerate(rng.sample([0, 2, 100], 3)):

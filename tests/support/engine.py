@@ -32,13 +32,15 @@ def load(folder, *, isa="", threads=1, **options):
         return load_model(folder, EngineOptions(threads=threads, **options), progress=False)
 
 
-def all_logits(model, tokens, chunk=64):
-    """The logits at every position, from passes of `chunk` rows that write over the first pages."""
+def all_logits(model, tokens, chunk=64, first=0):
+    """The logits at each position from `first`, by passes of `chunk` rows that write over the first pages."""
     pages, rows = range(pages_for(len(tokens))), []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
-        assert model.program.run([Span(part, start + len(part), (), pages, len(part), window_pages=pages)])
-        rows.append(model.program.logits.array()[: len(part)].copy())
+        end = start + len(part)
+        wanted = min(len(part), max(0, end - first))
+        assert model.program.run([Span(part, end, (), pages, wanted, window_pages=pages)])
+        rows.append(model.program.logits.array()[:wanted].copy())
     return np.concatenate(rows)
 
 

@@ -1,4 +1,4 @@
-"""Chi-square tests. Seeds are fixed, so a test that passes once always does."""
+"""Chi-square tests and divergences. Seeds are fixed, so a test that passes once always does."""
 
 import math
 
@@ -40,3 +40,10 @@ def _plausible(observed, expected, freedom):
     return ((observed - expected) ** 2 / expected).sum() < freedom * (
         1 - spread + 3.72 * math.sqrt(spread)
     ) ** 3
+
+
+def mean_divergence(expected, logits):
+    """The KL divergence of each row of `logits` from that of `expected`, averaged."""
+    rows = zip(expected, logits, strict=True)
+    pairs = ((softmax(a.astype(float)), softmax(b.astype(float))) for a, b in rows)
+    return float(np.mean([a @ np.log(a / b) for a, b in pairs]))

@@ -58,7 +58,7 @@ def write_head(folder, *, shortlist=SHORTLIST, **changes):
 
 
 def test_format_1_gives_the_same_logits(tiny_folder, tmp_path):
-    model, digest = load(tiny_folder, draft=write_head(tmp_path)), hashlib.sha256()
+    model, digest = load(tiny_folder, draft=write_head(tmp_path), kv="f16"), hashlib.sha256()
     assert model.head.listed_tokens == SHORTLIST
     text, pages = list(range(40, 80)), range(pages_for(48))
     assert model.program.run([Span(text[:-1], len(text) - 1, (), pages, 1)])

@@ -19,6 +19,7 @@ from longstride.protocols.cases import Case
 class Report:
     model: str
     weights: str
+    kv: str
     cpu: str
     isa: str
     threads: int
@@ -47,6 +48,7 @@ def measure(name: str, options: EngineOptions, rounds: int, cases: list[Case] | 
     return Report(
         model=model.name,
         weights=options.weights,
+        kv=options.kv_format().name,
         cpu=machine.cpu_name(),
         isa=program.runtime.isa,
         threads=program.runtime.threads,

@@ -51,7 +51,8 @@ def _table(report: "Report") -> str:
         figures["one step of the mtp head"] = f"{speeds.head_step_share:.1%} of a plain pass"
     return "\n".join(
         [
-            f"{report.model}: {report.weights}, {report.weight_bytes / 1e9:.2f} GB read for each pass",
+            f"{report.model}: {report.weights}, kv {report.kv}, "
+            f"{report.weight_bytes / 1e9:.2f} GB read for each pass",
             f"{report.cpu}: {report.isa}, {report.threads} threads",
             "",
             *(f"{name:<28}{value}" for name, value in figures.items()),

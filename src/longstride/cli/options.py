@@ -18,6 +18,9 @@ Model = Annotated[str, Argument(help="A Hugging Face id, a folder, a GGUF file, 
 Weights = Annotated[
     str, Option(metavar="auto|q8|q4|bf16", help="The weight format. auto quantises a float checkpoint to q8.")
 ]
+Kv = Annotated[
+    str, Option(metavar="auto|q8|f16", help="The KV cache's format. auto is f16 only with --weights bf16.")
+]
 Threads = Annotated[int | None, Option(metavar="N", help="[default: one for each usable core]")]
 ShowDrafts = Annotated[
     bool, Option("--show-drafts", help="Colour each token by the drafter that guessed it.")
@@ -30,6 +33,7 @@ SamplingArguments: TypeAlias = dict[str, Any]  # keywords for SamplingParams: th
 def _engine_options(
     *,
     weights: Weights = "auto",
+    kv: Kv = "auto",
     threads: Threads = None,
     context: Annotated[
         int | None,

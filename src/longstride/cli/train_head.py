@@ -29,6 +29,7 @@ def train_head(
     ] = 60,
     disk: Annotated[str, Option(metavar="SIZE", help="The most that the run may keep in DIR.")] = "8GB",
     weights: options.Weights = "auto",
+    kv: options.Kv = "auto",
     threads: options.Threads = None,
 ) -> None:
     """Train a head that guesses a model's next tokens, for --draft. If stopped, the same command resumes."""
@@ -42,7 +43,7 @@ def train_head(
     job = Job(
         model=model,
         output=output,
-        options=EngineOptions(weights=weights, threads=threads, drafters="none"),
+        options=EngineOptions(weights=weights, kv=kv, threads=threads, drafters="none"),
         cases=read_cases(read_text(prompts), str(prompts)) if prompts else [],
         minutes=minutes,
         disk=parse_size(disk),

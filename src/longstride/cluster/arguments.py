@@ -20,6 +20,7 @@ class _Arguments(BaseModel):
     cors_origin: list[str] | str = []
     max_queue: int = DEFAULT_MAX_QUEUE
     weights: str = "auto"
+    kv: str = "auto"
     threads: int = 1
     context: int | None = None
     cache_memory: int | str | None = None

@@ -28,7 +28,7 @@ class Description:
 
 def order_of(model: str, options: EngineOptions) -> str:
     """Names the model and the options that decide its answers, leaving out those that only change speed."""
-    return f"{model}, weights {options.weights}, context {options.context}"
+    return f"{model}, weights {options.weights}, kv {options.kv_format().name}, context {options.context}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,7 +29,7 @@ class Replica:
                 "Replicas must all have the same: set it with --context."
             )
         with closing(open_checkpoint(model, progress=False)) as checkpoint:
-            numerics = Numerics(model_digest(checkpoint), options.weights)
+            numerics = Numerics(model_digest(checkpoint), options.weights, options.kv_format().name)
         self.description = Description(
             order_of(model, options),
             numerics,

@@ -12,6 +12,7 @@ class CacheLayer:
     heads: int  # none, for one plain vector for each token
     head_size: int
     reach: int = 0  # how far back its readers look: positions before the row's own
+    format: _native.KvFormat = _native.KvFormat.q8  # of keys and values. Plain vectors are always f16
 
 
 class CacheLayout:
@@ -40,11 +41,11 @@ class CacheLayout:
 
 
 def page_bytes(layers: list[CacheLayer]) -> int:
-    return _native.KvStore.page_bytes(_shapes(layers)) if layers else 0
+    return _native.KvStore.page_bytes(_shapes(layers), [x.format for x in layers]) if layers else 0
 
 
 def make_store(layers: list[CacheLayer], pages: int) -> _native.KvStore:
-    return _native.KvStore(_shapes(layers), pages)
+    return _native.KvStore(_shapes(layers), pages, [layer.format for layer in layers])
 
 
 def _shapes(layers: list[CacheLayer]) -> list[tuple[int, int]]:

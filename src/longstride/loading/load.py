@@ -12,6 +12,7 @@ from longstride.engine.scheduler import Limits
 from longstride.engine.step import Engine
 from longstride.errors import OptionError
 from longstride.graph import Program, packed_bytes
+from longstride.graph.cache_formats import choose_formats
 from longstride.loading import budget
 from longstride.loading.model import DraftModel, Model
 from longstride.loading.options import EngineOptions
@@ -53,6 +54,8 @@ def pack_model(
     suppressed = recording.checkpoint.generation_config.integers("suppress_tokens")
     weight_bytes = packed_bytes([part.graph for part in (target, draft, head) if part])
     cached = [part.graph for part in (target, draft) if part]
+    for graph in cached:
+        choose_formats(graph, options.kv_format())
     fitted = budget.fit(
         options,
         weight_bytes=weight_bytes,

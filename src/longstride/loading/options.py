@@ -17,6 +17,7 @@ _BUILT_IN_DRAFTERS = ("lookup", "prediction", "recycle", "grammar", "mtp", "mode
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     weights: str = "auto"
+    kv: str = "auto"
     threads: int | None = None
     context: int | None = None
     cache_memory: int | str | None = None
@@ -28,6 +29,8 @@ class EngineOptions:
         """Refuses bad options before anything is downloaded."""
         if self.weights not in ("auto", *WEIGHT_FORMATS):
             raise OptionError(f"weights must be auto, q8, q4 or bf16, not {self.weights!r}.")
+        if self.kv not in ("auto", "q8", "f16"):
+            raise OptionError(f"kv must be auto, q8 or f16, not {self.kv!r}.")
         for name, low, high in (("threads", 1, 1024), ("context", 2, 1 << 30), ("max_draft", 0, 128)):
             value = getattr(self, name)
             is_integer = isinstance(value, Integral) and not isinstance(value, bool)
@@ -41,6 +44,11 @@ class EngineOptions:
     def weight_format(self) -> _native.Format | None:
         """None leaves it to each tensor."""
         return None if self.weights == "auto" else _native.Format[self.weights]
+
+    def kv_format(self) -> _native.KvFormat:
+        """The cache's format. `auto` leaves attention in floats only for a model whose weights are."""
+        automatic = "f16" if self.weights == "bf16" else "q8"
+        return _native.KvFormat[automatic if self.kv == "auto" else self.kv]
 
     def cache_bytes(self) -> int | None:
         return None if self.cache_memory is None else machine.parse_size(self.cache_memory)
