@@ -92,6 +92,10 @@ class LLM:
     def has_chat_template(self) -> bool:
         return self._session.has_chat_template
 
+    def prefill_progress(self) -> tuple[int, int]:
+        """Of the prompts that are being read now: the tokens read or found cached, and those in all."""
+        return self._session.prefill_progress()
+
     def complete(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, cache_salt: str | None = None
     ) -> list[Completion]:

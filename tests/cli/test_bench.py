@@ -5,6 +5,10 @@ import math
 
 import pytest
 
+from longstride.benchmark.passes import measure_speeds
+from longstride.loading.load import make_engine
+from longstride.loading.options import EngineOptions
+from tests.support.engine import load
 from tests.support.models import random_model
 
 
@@ -34,3 +38,19 @@ def test_a_context_too_short_to_measure_is_refused(longstride, tiny_folder):
     code, out, err = longstride("bench", tiny_folder, "--context", 16)
     assert (code, out) == (2, "")
     assert "needs a context of 64 tokens, not 16" in err
+
+
+def test_at_depth_the_context_is_read_once_and_every_pass_follows_it(tmp_path):
+    model = load(random_model(tmp_path, max_position_embeddings=2048), drafters="none")
+    engine, spans = make_engine(model, EngineOptions(drafters="none")), []
+    run = engine.program.run
+    engine.program.run = lambda batch: (spans.extend(batch), run(batch))[1]
+    assert measure_speeds(model, engine, 2, 700).depth == 700
+    shallow = [span for span in spans if span.chain <= 700]
+    assert shallow == spans[: len(shallow)] and sum(len(span.tokens) for span in shallow) <= 700
+    assert max(span.chain for span in spans) > 700 + 512
+
+
+def test_a_depth_beyond_the_context_is_refused(longstride, tiny_folder):
+    code, _, err = longstride("bench", tiny_folder, "--depth", 500)
+    assert (code, "needs a context of 564 tokens, not 512" in err) == (2, True)

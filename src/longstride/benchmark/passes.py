@@ -41,6 +41,7 @@ class PassCost:
 @dataclass(frozen=True)
 class Speeds:
     read_limit_bytes_per_second: float
+    depth: int
     prompt_tokens: int
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
@@ -59,10 +60,21 @@ class _Burst:
     reads: list[float]
 
 
-def measure_speeds(model: Model, engine: Engine, rounds: int) -> Speeds:
-    if model.context < 2 * PAGE_SLOTS:
-        raise OptionError(f"The benchmark needs a context of {2 * PAGE_SLOTS} tokens, not {model.context}.")
-    program, length = model.program, min(_PROMPT_TOKENS, model.context - max(_PASS_ROWS))
+def measure_speeds(model: Model, engine: Engine, rounds: int, depth: int) -> Speeds:
+    """Every measurement starts from `depth` tokens in the cache, which are read once and not timed."""
+    if model.context < (needed := depth + 2 * PAGE_SLOTS):
+        raise OptionError(f"The benchmark needs a context of {needed} tokens, not {model.context}.")
+    program, length = model.program, min(_PROMPT_TOKENS, model.context - depth - max(_PASS_ROWS))
+    draw = random.Random(0)
+
+    def begin(tokens: int, salt: str) -> Sequence:
+        """Reads this many new tokens after the context. With no context, the salt keeps them new."""
+        prompt = context + draw.choices(range(program.vocabulary), k=tokens)
+        return _start_plain(engine, model, prompt, "deep" if depth else salt)
+
+    context = draw.choices(range(program.vocabulary), k=depth)
+    if depth:
+        engine.remove(begin(1, ""))
 
     prefills: list[float] = []
     bursts: list[_Burst] = []
@@ -70,23 +82,24 @@ def measure_speeds(model: Model, engine: Engine, rounds: int) -> Speeds:
     head = MtpDrafter(model.head) if model.head else None
     passes: dict[int, list[tuple[float, ...]]] = {rows: [] for rows in _PASS_ROWS}
     for index in range(rounds):
-        prompt = random.Random(index).choices(range(program.vocabulary), k=length)
         start = time.perf_counter()
-        sequence = _start_plain(engine, model, prompt, salt=f"prefill {index}")
+        sequence = begin(length, f"prefill {index}")
         prefills.append(time.perf_counter() - start)
-        engine.pool.grow(sequence.table, length + max(_PASS_ROWS))
+        prompt = sequence.request.prompt
+        engine.pool.grow(sequence.table, len(prompt) + max(_PASS_ROWS))
         for rows, costs in passes.items():
             costs.append(_time_pass(engine, prompt, sequence.table, rows))
         if head:
             head_shares += (_time_head(engine, head, sequence) for _ in range(_DECODE_BURSTS))
             head.release(sequence)
         engine.remove(sequence)
-        bursts += _decode(engine, model, salt=f"decode {index}")
+        bursts += _decode(engine, begin(8, f"decode {index}"))
 
     # The limit is the best way to read, chosen over all readings so that noise does not choose it.
     best = min(range(len(READ_STREAMS)), key=lambda way: median(burst.reads[way] for burst in bursts))
     return Speeds(
         read_limit_bytes_per_second=program.streamed_bytes / median(burst.reads[best] for burst in bursts),
+        depth=depth,
         prompt_tokens=length,
         prefill_tokens_per_second=length / median(prefills),
         decode_tokens_per_second=1 / median(burst.step for burst in bursts),
@@ -133,10 +146,9 @@ def _time_head(engine: Engine, head: MtpDrafter, sequence: Sequence) -> float:
     return (time.perf_counter() - start) / sum(engine.program.seconds)
 
 
-def _decode(engine: Engine, model: Model, salt: str) -> list[_Burst]:
-    """Times whole plain steps from a short prompt, so that nearly all the bytes read are weights."""
-    program = model.program
-    sequence = _start_plain(engine, model, [token % program.vocabulary for token in range(100, 108)], salt)
+def _decode(engine: Engine, sequence: Sequence) -> list[_Burst]:
+    """Times whole plain steps. With no depth, nearly all the bytes that they read are weights."""
+    program = engine.program
     bursts = []
     for _ in range(_DECODE_BURSTS):
         reads = [program.runtime.time_reading(program.streamed_matrices, streams) for streams in READ_STREAMS]

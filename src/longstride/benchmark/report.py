@@ -35,7 +35,7 @@ class Report:
         return fields | speeds
 
 
-def measure(name: str, options: EngineOptions, rounds: int, cases: list[Case] | None) -> Report:
+def measure(name: str, options: EngineOptions, rounds: int, depth: int, cases: list[Case] | None) -> Report:
     start = time.perf_counter()
     model = load_model(name, options)
     engine = make_engine(model, options)
@@ -54,7 +54,7 @@ def measure(name: str, options: EngineOptions, rounds: int, cases: list[Case] | 
         threads=program.runtime.threads,
         weight_bytes=program.streamed_bytes,
         load_seconds=load_seconds,
-        speeds=measure_speeds(model, engine, rounds),
+        speeds=measure_speeds(model, engine, rounds, depth),
         prompts=len(requests),
         drafters=measure_drafters(model, engine, options, requests),
     )

@@ -6,17 +6,19 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TextIO
 
+from longstride.cli.prefill_progress import with_prefill_progress
 from longstride.cli.terminal import DIM, drafter_style, note, styled
 
 if TYPE_CHECKING:
-    from longstride import Completion, Piece
+    from longstride import LLM, Completion, Piece
 
 
 class Answer:
     """Writes the text to standard output, and all else to standard error: reasoning only to a terminal."""
 
-    def __init__(self, *, show_drafts: bool) -> None:
+    def __init__(self, llm: "LLM", *, show_drafts: bool) -> None:
         self.text = self.reasoning = ""  # so far, even if it is interrupted
+        self._llm = llm
         self._show_drafts = show_drafts
         self._guessed_by: Counter[str | None] = Counter()
         self._times: list[float] = []  # of the start, the first piece and the latest
@@ -26,7 +28,7 @@ class Answer:
         """Writes the pieces as they come. With `end_line`, a pipe gets a line end after the answer."""
         self._times = [time.perf_counter()]
         try:
-            for piece in pieces:
+            for piece in with_prefill_progress(pieces, self._llm.prefill_progress):
                 self._times[2:] = [time.perf_counter()]
                 self._add(piece)
         finally:

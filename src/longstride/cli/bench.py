@@ -21,6 +21,10 @@ def bench(
     model: options.Model = DEFAULT_MODEL,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
     rounds: Annotated[int, Option(min=1, metavar="N", help="Each figure is a median over this many.")] = 5,
+    depth: Annotated[
+        int,
+        Option(min=0, metavar="N", help="Measure prefill and decode after a context of this many tokens."),
+    ] = 0,
     prompts: Annotated[
         Path | None,
         Option(metavar="FILE.jsonl", help="Measure the drafters on these. [default: a small built-in set]"),
@@ -33,7 +37,7 @@ def bench(
 
     engine_options = EngineOptions(**engine)
     cases = read_cases(read_text(prompts), str(prompts)) if prompts else None
-    report = measure(model, engine_options, rounds, cases)
+    report = measure(model, engine_options, rounds, depth, cases)
     print(json.dumps(report.as_json(), indent=2) if as_json else printable(_table(report)))
 
 
@@ -41,6 +45,7 @@ def _table(report: "Report") -> str:
     speeds = report.speeds
     figures = {
         "load": f"{report.load_seconds:.1f} s",
+        "depth": f"{speeds.depth} tokens",
         "read limit": f"{speeds.read_limit_bytes_per_second / 1e9:.1f} GB/s",
         f"prefill, {speeds.prompt_tokens} tokens": f"{speeds.prefill_tokens_per_second:.1f} tokens/s",
         "plain decode": f"{speeds.decode_tokens_per_second:.1f} tokens/s",
@@ -57,7 +62,7 @@ def _table(report: "Report") -> str:
             "",
             *(f"{name:<28}{value}" for name, value in figures.items()),
             "",
-            f"One pass with {speeds.prompt_tokens} tokens of context, in ms",
+            f"One pass with {speeds.depth + speeds.prompt_tokens} tokens of context, in ms",
             f"{'rows':>4}{'total':>9}{'matmul':>9}{'attention':>11}{'other':>8}{'x 1 row':>9}",
             *(
                 f"{cost.rows:>4}{cost.ms:>9.1f}{cost.matmul_ms:>9.1f}{cost.attention_ms:>11.1f}"

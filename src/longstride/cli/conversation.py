@@ -92,7 +92,7 @@ class Conversation:
         del self._exchanges[:count]
 
     def _answer(self, text: str) -> None:
-        answer = Answer(show_drafts=self._show_drafts)
+        answer = Answer(self._llm, show_drafts=self._show_drafts)
         try:
             with closing(self._request(text)) as pieces:
                 result = answer.stream(pieces, end_line=True)

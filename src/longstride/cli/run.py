@@ -52,7 +52,7 @@ def run(
     with LLM(model, **engine) as llm:
         given = text if raw else [{"role": "user", "content": text}]
         with closing(llm.stream(given, options.for_people(params, llm))) as pieces:
-            answer = Answer(show_drafts=show_drafts)
+            answer = Answer(llm, show_drafts=show_drafts)
             answer.report(answer.stream(pieces), constrained=params.constrained)
 
 

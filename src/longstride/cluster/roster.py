@@ -79,6 +79,8 @@ class Roster:
         return Stats(
             running=sum(stats.running for stats in now),
             waiting=sum(stats.waiting for stats in now),
+            prefill_read=sum(stats.prefill_read for stats in now),
+            prefill_total=sum(stats.prefill_total for stats in now),
             pages_used=sum(stats.pages_used for stats in now),
             pages_cached=sum(stats.pages_cached for stats in now),
             pages_free=sum(stats.pages_free for stats in now),

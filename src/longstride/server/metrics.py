@@ -66,6 +66,10 @@ class Metrics:
             return
         yield GaugeMetricFamily("longstride_sequences_running", "Answers in the batch.", stats.running)
         yield GaugeMetricFamily("longstride_sequences_waiting", "Answers waiting for a place.", stats.waiting)
+        prefill = GaugeMetricFamily("longstride_prefill_tokens", "Of prompts being read.", labels=["state"])
+        prefill.add_metric(["read"], stats.prefill_read)
+        prefill.add_metric(["unread"], stats.prefill_total - stats.prefill_read)
+        yield prefill
         pages = GaugeMetricFamily("longstride_cache_pages", "Pages of the KV cache.", labels=["state"])
         pages.add_metric(["used"], stats.pages_used)
         pages.add_metric(["cached"], stats.pages_cached)

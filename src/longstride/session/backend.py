@@ -30,6 +30,8 @@ class ResumeState:
 class Stats:
     running: int
     waiting: int
+    prefill_read: int  # tokens, of the prompts that are being read
+    prefill_total: int
     pages_used: int
     pages_cached: int
     pages_free: int

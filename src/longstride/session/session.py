@@ -118,13 +118,20 @@ class Session:
 
         return await self._workers.run(decode, size_of(tokens))
 
+    def prefill_progress(self) -> tuple[int, int]:
+        reading = [sequence for sequence in list(self.engine.scheduler.running) if not sequence.steps]
+        return sum(one.cursor for one in reading), sum(one.prompt_length for one in reading)
+
     async def stats(self) -> Stats:
         """Reads the engine's counts while it runs, so they may straddle a step."""
         pool, scheduler, speculator = self.engine.pool, self.engine.scheduler, self.engine.speculator
         free, cached = pool.free, pool.cached
+        prefill_read, prefill_total = self.prefill_progress()
         return Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
+            prefill_read=prefill_read,
+            prefill_total=prefill_total,
             pages_used=pool.size - free - cached,
             pages_cached=cached,
             pages_free=free,

@@ -87,8 +87,10 @@ class Load(Panel):
         pages = now.by("cache_pages", "state")
         used, cached = (pages.get(state, 0) / max(now["cache_pages"], 1) for state in ("used", "cached"))
         hits = self.history.recent_ratio("cached_prompt_tokens_total", "prompt_tokens_total")
+        prefill, read = now["prefill_tokens"], now.by("prefill_tokens", "state").get("read", 0)
         rows: dict[str, str | Text] = {
-            "active": f"{now['sequences_running']:.0f}",
+            "active": f"{now['sequences_running']:.0f}"
+            + (f", prefill {_percent(read / prefill)} of {prefill:,.0f}" if prefill else ""),
             "queued": f"{now['sequences_waiting']:.0f} ({now['queue_length']:.0f} of "
             f"{now['queue_limit']:.0f} places)",
             "ended": f"{now['requests_total']:.0f} ({failed:.0f} failed)",
