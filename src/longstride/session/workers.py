@@ -2,9 +2,13 @@
 
 import asyncio
 import pickle
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from longstride.errors import LongstrideError
+from longstride.text.render_budget import interruption
 
 T = TypeVar("T")
 
@@ -28,11 +32,33 @@ class Workers:
         self._small = ThreadPoolExecutor(1, "longstride-small")
         self._large = ThreadPoolExecutor(1, "longstride-large")
         self._grammars = ThreadPoolExecutor(_GRAMMAR_THREADS, "longstride-grammar")
+        self._closed = False
 
     async def run(self, work: Callable[[], T], input_bytes: int) -> T:
-        """If this is cancelled, work that has not begun never does."""
+        """If this is cancelled, work that has not begun never does, and a template stops rendering."""
         lane = self._large if input_bytes > _LARGE_BYTES else self._small
-        return await asyncio.wrap_future(lane.submit(work))
+        return await self._run_on(lane, work)
 
     async def compile(self, work: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._grammars.submit(work))
+        return await self._run_on(self._grammars, work)
+
+    def close(self) -> None:
+        """Fails all work as soon as it can be stopped, since the process cannot exit before it ends."""
+        self._closed = True
+
+    async def _run_on(self, lane: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+        abandoned = threading.Event()
+
+        def check() -> None:
+            if self._closed or abandoned.is_set():
+                raise LongstrideError("This LLM is closed.", code="closed")
+
+        def interruptible() -> T:
+            check()
+            interruption.set(check)
+            return work()
+
+        try:
+            return await asyncio.wrap_future(lane.submit(interruptible))
+        finally:
+            abandoned.set()

@@ -8,25 +8,28 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from longstride.errors import FieldError, ModelError, RequestError
+from longstride.errors import FieldError, LongstrideError, ModelError, RequestError
+from longstride.text.render_budget import OverBudgetError
+from longstride.text.sandbox import BoundedEnvironment, join_within_budget, render_within_budget
 
 
 class ChatTemplate:
     """A model's templates by name: `tool_use` serves requests with tools, and `default` the rest."""
 
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        environment = BoundedEnvironment(
+            {"tojson": _to_json},
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[loopcontrols, _GenerationTag],
         )
-        environment.filters["tojson"] = _to_json
         environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=_format_now)
         self._reserved = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
         self._reserved.update(environment.globals)
         try:
             self._templates = {
-                name: environment.from_string(sources[name])
+                name: environment.bounded(sources[name])
                 for name in ("default", "tool_use")
                 if name in sources
             }
@@ -46,7 +49,12 @@ class ChatTemplate:
             raise RequestError("None of this model's chat templates is named 'default'.", "messages")
         variables = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._templates[name].render({"documents": None} | extra | variables)
+            return render_within_budget(self._templates[name], {"documents": None} | extra | variables)
+        except OverBudgetError as error:
+            message = f"The chat template {error} on these messages. It may be stuck in a loop."
+            raise RequestError(message, "messages", "template_limit_exceeded") from None
+        except LongstrideError:  # the render was interrupted
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             said = f"{error}".replace(marker, "")
             failed = f"failed on these messages ({type(error).__name__}: {said})."
@@ -71,7 +79,10 @@ class _GenerationTag(Extension):
 
 def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **layout)
+    if indent is None and len("".join(layout.get("separators") or ())) <= len(", : "):
+        return encoder.encode(value)
+    return join_within_budget(encoder.iterencode(value))  # indents can make deep data a hundred times longer
 
 
 def _refuse(message: object) -> NoReturn:
