@@ -23,11 +23,15 @@ def serve(
     cors_origin: Annotated[
         list[str] | None, Option(metavar="ORIGIN", help="Lets this origin's pages call it. May be repeated.")
     ] = None,
+    allowed_host: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Another name that it answers to, as behind a proxy. May be repeated."),
+    ] = None,
     max_queue: Annotated[
         int, Option(metavar="N", help="With this many answers running or waiting, requests get a 429.")
     ] = DEFAULT_MAX_QUEUE,
     send_timeout: Annotated[
-        float, Option(metavar="SECONDS", help="Drops a stream whose client reads nothing for this long.")
+        float, Option(metavar="SECONDS", help="Drops a reply whose client reads nothing for this long.")
     ] = DEFAULT_SEND_TIMEOUT,
     drain_timeout: Annotated[
         float, Option(metavar="SECONDS", help="How long answers in progress get after SIGTERM.")
@@ -56,6 +60,7 @@ def serve(
         port=port,
         api_key=api_key,
         cors_origins=tuple(cors_origin or ()),
+        allowed_hosts=tuple(allowed_host or ()),
         max_queue=max_queue,
         send_timeout=send_timeout,
         drain_timeout=drain_timeout,

@@ -9,7 +9,7 @@ from longstride.errors import OptionError
 from longstride.loading.options import EngineOptions
 from longstride.server.settings import Settings
 
-_OF_THE_SERVER = {"model", "api_key", "cors_origin", "max_queue"}
+_OF_THE_SERVER = {"model", "api_key", "cors_origin", "allowed_host", "max_queue"}
 
 
 class _Arguments(BaseModel):
@@ -18,6 +18,7 @@ class _Arguments(BaseModel):
     model: str = DEFAULT_MODEL
     api_key: str | None = None
     cors_origin: list[str] | str = []
+    allowed_host: list[str] | str = []
     max_queue: int = DEFAULT_MAX_QUEUE
     weights: str = "auto"
     kv: str = "auto"
@@ -39,10 +40,10 @@ def read_arguments(arguments: Mapping[str, object]) -> tuple[str, EngineOptions,
             known = ", ".join(_Arguments.model_fields)
             raise OptionError(f"There is no argument '{name}'. The arguments are: {known}.") from None
         raise OptionError(f"The argument '{name}' is invalid. {fault['msg']}.") from None
-    origins = [given.cors_origin] if isinstance(given.cors_origin, str) else given.cors_origin
     settings = Settings(
         api_key=given.api_key,
-        cors_origins=tuple(origins),
+        cors_origins=_repeated(given.cors_origin),
+        allowed_hosts=_repeated(given.allowed_host),
         max_queue=given.max_queue,
         # Serve's proxy has the socket, and Serve does the draining.
         host="",
@@ -51,3 +52,7 @@ def read_arguments(arguments: Mapping[str, object]) -> tuple[str, EngineOptions,
         drain_timeout=0,
     )
     return given.model, EngineOptions(**given.model_dump(exclude=_OF_THE_SERVER)), settings
+
+
+def _repeated(values: list[str] | str) -> tuple[str, ...]:
+    return (values,) if isinstance(values, str) else tuple(values)

@@ -23,6 +23,7 @@ from longstride.protocols.responses_store import ResponseStore
 from longstride.protocols.tokens import DetokenizeBody, TokenizeBody
 from longstride.server.auth import RequireKey
 from longstride.server.exchange import Endpoint, Exchange, error_response, generate, json_response
+from longstride.server.origins import RefuseForeignPages
 from longstride.server.service import Service
 from longstride.session.query import Prompt
 
@@ -50,7 +51,7 @@ def make_app(service: Service) -> ASGIApp:
     settings = service.settings
     if settings.api_key is not None:
         app = RequireKey(app, settings.api_key)
-    if settings.cors_origins:  # outermost, because a browser's preflight carries no key
+    if settings.cors_origins:  # outside the key, because a browser's preflight carries no key
         app = CORSMiddleware(
             app,
             allow_origins=settings.cors_origins,
@@ -58,7 +59,7 @@ def make_app(service: Service) -> ASGIApp:
             allow_headers=["*"],
             expose_headers=["Retry-After"],
         )
-    return app
+    return RefuseForeignPages(app, settings)
 
 
 async def _respond(exchange: Exchange, body: ResponsesBody) -> None:
@@ -87,7 +88,7 @@ async def _count_tokens(exchange: Exchange, body: CountTokensBody) -> None:
 async def _tokenize(exchange: Exchange, body: TokenizeBody) -> None:
     tokens = await _encode(exchange, body.subject)
     context = exchange.service.ready().context
-    await exchange.respond(json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens}))
+    await exchange.respond_json(lambda: {"count": len(tokens), "max_model_len": context, "tokens": tokens})
 
 
 async def _encode(exchange: Exchange, make_prompt: Callable[[], Prompt]) -> list[int]:
@@ -98,7 +99,7 @@ async def _encode(exchange: Exchange, make_prompt: Callable[[], Prompt]) -> list
 async def _detokenize(exchange: Exchange, body: DetokenizeBody) -> None:
     with exchange.service.places(1):
         text = await exchange.service.ready().detokenize(body.tokens)
-    await exchange.respond(json_response({"prompt": text}))
+    await exchange.respond_json(lambda: {"prompt": text})
 
 
 async def _models(request: Request) -> Response:

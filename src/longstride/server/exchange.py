@@ -1,9 +1,8 @@
 """One POST, from its body to the last byte of its reply, or to the client's hanging up."""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -17,14 +16,17 @@ from longstride.protocols.errors import ApiError, error_body
 from longstride.protocols.fields import Body, Json
 from longstride.protocols.generation import GenerationBody
 from longstride.protocols.reply import Reply
+from longstride.server.encoding import SLICE_BYTES, encode, encode_gradually, in_slices
+from longstride.server.results import BYTES_PER_ENTRY, Share, count_logprobs
 from longstride.server.service import Service
-from longstride.session.events import Piece
+from longstride.server.uploads import Upload
+from longstride.session.events import Completion, Piece
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 
 _HUNG_UP = 499  # nginx's status for it, and only ever a label in the metrics
-_LOGPROB_BYTES = 64  # as JSON; only logprobs make a reply slow to build
+_LOGPROB_BYTES = 64  # as JSON
 _QUIET_SECONDS = 15.0  # proxies and clients drop a silent stream, and a long prefill takes minutes
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -32,18 +34,17 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx holds chunks back
 ]
 
-# ASCII only: some clients would split a line at U+2028 or U+0085.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
 
 def json_response(data: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(_encode(data), status, headers, "application/json")
+    return Response(encode(data), status, headers, "application/json")
 
 
 def error_response(path: str, error: ApiError) -> Response:
     headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
+    if error.status == 408:
+        headers["Connection"] = "close"
     return json_response(error_body(path, error), error.status, headers)
 
 
@@ -51,17 +52,21 @@ class Exchange:
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
         self.service = service
         self.status = _HUNG_UP  # until the whole reply is out
+        self.share = Share(service.results)
+        self._upload = Upload(service.uploads)
         self._request = Request(scope, receive)
         self._send = send
         self._body_bytes = 0
-        self._last_write = time.monotonic()
+        self._written_at = time.monotonic()
+        self._is_mid_frame = False
+
+    def close(self) -> None:
+        """Gives back its part of the memory that all requests share."""
+        self._upload.close()
+        self.share.close()
 
     async def read(self, model: type[B]) -> B:
-        declared, raw = self._request.headers.get("content-length", ""), bytearray()
-        _check_size(int(declared) if declared.isdecimal() else 0)
-        async for chunk in self._request.stream():
-            raw += chunk
-            _check_size(len(raw))
+        raw = await self._upload.read(self._request.stream(), self._request.headers.get("content-length", ""))
         self._body_bytes = len(raw)
         return await self.off_loop(lambda: model.read(parse_json(raw)))
 
@@ -86,15 +91,30 @@ class Exchange:
         await response(self._request.scope, self._request.receive, self._send)
         self.status = response.status_code
 
+    async def respond_json(self, make: Callable[[], Json], size: int | None = None) -> None:
+        """For a reply that may be large: about `size` bytes, if it does not grow with the body."""
+        size = self._body_bytes if size is None else size
+        slices = await self.service.workers.run(lambda: in_slices(encode_gradually(make())), size)
+        length = sum(map(len, slices))
+        self.share.hold(length // BYTES_PER_ENTRY)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % length)]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        with suppress(TimeoutError):  # the client is too slow, and its connection closes
+            async with asyncio.timeout(limits.TRANSFER_SECONDS):
+                await self._write_slices(slices, more=False)
+                self.status = 200
+
     async def stream(self, reply: Reply, batches: AsyncIterator[list[Piece]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         keeping_alive = asyncio.create_task(self._keep_alive(reply))
         try:
             await self._write(_frames(reply, reply.opening()))
             async for pieces in batches:
-                if chunks := [chunk for piece in pieces for chunk in reply.stream(piece)]:
-                    await self._write(_frames(reply, chunks))
-            status, last = 200, reply.closing()
+                lazy = (chunk for piece in pieces for chunk in reply.stream(piece))
+                await self._write_chunks(reply, lazy, _size(pieces))
+            # The Responses API ends by repeating everything.
+            await self._write_chunks(reply, _lazily(reply.closing), _size(reply.results.values()))
+            status, last = 200, []
         except _StalledError:
             raise
         except Exception as cause:
@@ -112,13 +132,38 @@ class Exchange:
                 with suppress(_StalledError):  # the stream's own next write deals with it
                     await self._write(_frames(reply, reply.keep_alive()))
 
+    @property
+    def _last_write(self) -> float:
+        """It is now while a large frame is being made or sent, since no keep-alive may fall inside one."""
+        return time.monotonic() if self._is_mid_frame else self._written_at
+
+    async def _write_chunks(self, reply: Reply, chunks: Iterator[Json], size: int) -> None:
+        """The chunks are made as they are taken, which is off the loop if they come to a large `size`."""
+        if size <= SLICE_BYTES:
+            if text := _frames(reply, chunks):
+                await self._write(text)
+            return
+        self._is_mid_frame = True
+        slices = await self.service.workers.run(lambda: in_slices(_gradual_frames(reply, chunks)), size)
+        await self._write_slices(slices, more=True)
+        self._is_mid_frame = False
+
     async def _write(self, text: str, *, more: bool = True) -> None:
-        self._last_write = time.monotonic()
-        try:
-            async with asyncio.timeout(self.service.settings.send_timeout):
-                await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-        except TimeoutError:
-            raise _StalledError from None
+        await self._write_slices([text.encode()], more=more)
+
+    async def _write_slices(self, slices: list[bytes], *, more: bool) -> None:
+        """Empties the list. Each slice waits for the client to read the one before."""
+        slices.reverse()
+        while slices:
+            self._written_at = time.monotonic()
+            message = {"type": "http.response.body", "body": slices.pop(), "more_body": more or bool(slices)}
+            try:
+                async with asyncio.timeout(self.service.settings.send_timeout):
+                    await self._send(message)
+            except TimeoutError:
+                raise _StalledError from None
+            if slices:
+                await asyncio.sleep(0)  # a fast client never makes it wait
 
 
 class Endpoint(Generic[B]):
@@ -144,33 +189,45 @@ class Endpoint(Generic[B]):
         except Exception as cause:
             await exchange.respond(error_response(scope["path"], ApiError.wrapping(cause)))
         finally:
+            exchange.close()
             self._service.metrics.requests.labels(scope["path"], exchange.status).inc()
 
 
 async def generate(exchange: Exchange, body: GenerationBody) -> None:
     """Serves every protocol, streamed or not. No header goes out until the query has been accepted."""
     service = exchange.service
-    async with service.generate(await exchange.off_loop(body.query)) as (started, batches):
+    async with service.generate(await exchange.off_loop(body.query), exchange.share) as (started, batches):
         reply = body.reply(service.ready().name, started)
         if body.stream:
             await exchange.stream(reply, batches)
             return
         await reply.collect(batches)
-    logprobs = sum(1 + len(token.top) for result in reply.results.values() for token in result.logprobs or ())
-    response = await service.workers.run(lambda: json_response(reply.whole()), logprobs * _LOGPROB_BYTES)
-    await exchange.respond(response)
+    await exchange.respond_json(reply.whole, _size(reply.results.values()))
 
 
 class _StalledError(Exception):
     """The client has stopped reading. Leaving the reply unfinished closes its connection."""
 
 
-def _check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise ApiError(f"The body is over the limit of {limits.BODY_BYTES} bytes.", 413)
+def _size(items: Iterable[Piece | Completion]) -> int:
+    """About the bytes that they make as JSON."""
+    return sum(len(item.text) + count_logprobs(item.logprobs) * _LOGPROB_BYTES for item in items)
+
+
+def _lazily(make: Callable[[], list[Json]]) -> Iterator[Json]:
+    yield from make()
 
 
 def _frames(reply: Reply, chunks: Iterable[Json]) -> str:
-    if reply.names_events:
-        return "".join([f"event: {chunk['type']}\ndata: {_encode(chunk)}\n\n" for chunk in chunks])
-    return "".join([f"data: {_encode(chunk)}\n\n" for chunk in chunks])
+    return "".join([f"{_frame_start(reply, chunk)}{encode(chunk)}\n\n" for chunk in chunks])
+
+
+def _gradual_frames(reply: Reply, chunks: Iterable[Json]) -> Iterator[str]:
+    for chunk in chunks:
+        yield _frame_start(reply, chunk)
+        yield from encode_gradually(chunk)
+        yield "\n\n"
+
+
+def _frame_start(reply: Reply, chunk: Json) -> str:
+    return f"event: {chunk['type']}\ndata: " if reply.names_events else "data: "

@@ -18,15 +18,21 @@ from contextlib import AbstractContextManager, ExitStack
 import uvicorn
 
 from longstride.errors import LongstrideError
+from longstride.protocols import limits
 from longstride.server.app import make_app
+from longstride.server.connections import SweepingServer
+from longstride.server.origins import is_loopback
 from longstride.server.service import Service
 from longstride.server.settings import Settings
 from longstride.session.backend import Backend
 
 _BACKLOG = 2048
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
 _LAST_WORDS_SECONDS = 2  # for the errors of answers that were cut off to reach their clients
 SWITCH_SECONDS = 0.0005  # how long the engine may wait for the GIL while a long prompt is templated
+_OPEN_WARNING = (
+    "Warning: this server is open to the network with no key. Anyone who can reach it can use it, and can "
+    "test guesses at others' prompts. Set --api-key or LONGSTRIDE_API_KEY."
+)
 
 
 class _Terminated(BaseException):
@@ -49,6 +55,8 @@ def serve(model: str, settings: Settings, load: Callable[[str], AbstractContextM
         try:
             signal.signal(signal.SIGTERM, _terminate)
             _say(f"Listening on http://{address}. Loading {model}.")
+            if settings.api_key is None and not is_loopback(listener.getsockname()[0]):
+                _say(_OPEN_WARNING)
             service.backend = backend = loaded.enter_context(load(address))
             gc.freeze()  # or each full collection would walk the libraries' objects, holding the GIL
             _say(f"Ready. Try:\n\n{_example(listener, backend, settings)}\n")
@@ -64,6 +72,7 @@ def serve(model: str, settings: Settings, load: Callable[[str], AbstractContextM
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         loaded.close()
         http.stop(_LAST_WORDS_SECONDS)
+        service.workers.close()
 
 
 class _HttpThread:
@@ -81,9 +90,9 @@ class _HttpThread:
             server_header=False,
             proxy_headers=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=limits.IDLE_SECONDS,
         )
-        self._server = uvicorn.Server(config)
+        self._server = SweepingServer(config)
         threading.Thread(target=self._run, args=(listener,), name="longstride-http", daemon=True).start()
 
     def stop(self, seconds: float) -> None:

@@ -3,11 +3,15 @@
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
 
+from longstride.protocols import limits
 from longstride.protocols.errors import ApiError
 from longstride.protocols.responses_store import ResponseStore
 from longstride.server.metrics import Metrics
+from longstride.server.results import ResultMemory, Share
 from longstride.server.settings import Settings
+from longstride.server.uploads import Uploads
 from longstride.session.backend import Backend, Generation
 from longstride.session.events import Piece
 from longstride.session.query import Query
@@ -21,6 +25,8 @@ class Service:
         self.created = int(time.time())
         self.responses = ResponseStore()
         self.workers = Workers()
+        self.uploads = Uploads()
+        self.results = ResultMemory()
         self.metrics = Metrics(model, settings.max_queue)
         self.metrics.queue.set_function(lambda: self._queue_length)
         self._queue_length = 0
@@ -49,18 +55,21 @@ class Service:
             self._queue_length -= count
 
     @asynccontextmanager
-    async def generate(self, query: Query) -> AsyncIterator[Generation]:
-        """The backend's answer, under the queue limit and measured."""
+    async def generate(self, query: Query, share: Share) -> AsyncIterator[Generation]:
+        """The backend's answer, under the limits on the queue and on memory, and measured."""
         accepted = time.perf_counter()
+        query = replace(query, max_sampled_tokens=limits.SAMPLED_PROMPT_TOKENS)
         with self.places(query.choices):
             async with self.ready().generate(query) as (started, batches):
-                yield started, self._measured(batches, accepted)
+                share.admit(query, started, self.ready().context)
+                yield started, self._measured(batches, accepted, share)
 
     async def _measured(
-        self, batches: AsyncIterator[list[Piece]], accepted: float
+        self, batches: AsyncIterator[list[Piece]], accepted: float, share: Share
     ) -> AsyncIterator[list[Piece]]:
         is_first = True
         async for pieces in batches:
+            share.count(pieces)
             if is_first:
                 self.metrics.first_token.observe(time.perf_counter() - accepted)
                 is_first = False

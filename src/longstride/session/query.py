@@ -87,6 +87,7 @@ class Query:
     cache_salt: str | None = None
     streamed: bool = False  # if not, the pieces between a choice's first and last may be held back
     echo: bool = False  # each choice opens with its prompt
+    max_sampled_tokens: int | None = None  # a limit on n times the prompts' tokens
 
     @property
     def choices(self) -> int:

@@ -9,8 +9,10 @@ from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
+from longstride.engine.request import Request
 from longstride.engine.sequence import Sequence
 from longstride.engine.thread import EngineThread
+from longstride.errors import RequestError
 from longstride.loading.load import load_model, make_engine
 from longstride.loading.options import EngineOptions
 from longstride.sampling.sampler import check_token_ids
@@ -144,12 +146,14 @@ class Session:
 
     def close(self) -> None:
         """Stops the engine, from any thread. Queries in progress fail with the code "closed"."""
+        self._workers.close()
         self._thread.close()
 
     def _answer(self, query: Query, resume: ResumeState | None, encoded: list[list[int]] | None) -> Answer:
         if resume:
             query, encoded = replace(query, params=resume.started.params), resume.started.prompts
         requests = make_requests(self.model, query, encoded)
+        _check_copies(requests, query.max_sampled_tokens)
         query_id = resume.started.id if resume else secrets.token_hex(12)
         reader, sequences = Reader(), []
         send = partial(self._dispatcher.put, reader)
@@ -162,6 +166,16 @@ class Session:
                     parser.resume(sequences[-1], earlier)
         started = Started(query_id, [r.prompt for r in requests], [r.params for r in requests])
         return Answer(started, sequences, reader, self._thread, query.streamed)
+
+
+def _check_copies(requests: list[Request], limit: int | None) -> None:
+    """Each sample has its own copy of the prompt, the prediction and the biases."""
+    total = sum(
+        r.params.n * (len(r.prompt) + len(r.prediction) + len(r.params.logit_bias or ())) for r in requests
+    )
+    if limit is not None and total > limit:
+        counted = "the tokens of the prompts, with any prediction and logit_bias,"
+        raise RequestError(f"n times {counted} is {total}, but the limit is {limit}.", "n")
 
 
 async def _until_failure(answer: Answer) -> AsyncGenerator[list[Piece], None]:
