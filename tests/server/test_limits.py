@@ -63,14 +63,14 @@ def begin(server, body, sent):
     return server.open(CHAT, body[:sent], headers={"Content-Length": str(len(body))})
 
 
-@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("route", "body"),
     [
         (COMPLETIONS, {"prompt": "a" * 4000, "n": 128, **SCORE}),
-        (COMPLETIONS, {"prompt": ["a" * 1000] * 128, **SCORE}),
+        (COMPLETIONS, {"prompt": ["a" * 1000] * 128, "stream": True, **SCORE}),
         (COMPLETIONS, {"prompt": "a" * 20_000, "n": 128, "echo": True}),
         (COMPLETIONS, {"prompt": "a", "logprobs": 20, "max_tokens": 200_000}),
+        (COMPLETIONS, ENDLESS | {"logprobs": 20, "max_tokens": 200_000, "stream": True}),
         (CHAT, body_for(CHAT, "hi", 1000, n=128, logprobs=True, top_logprobs=20)),
         (CHAT, body_for(CHAT, "hi", None, ignore_eos=True, logprobs=True, top_logprobs=20)),
         (
@@ -79,9 +79,9 @@ def begin(server, body, sent):
         ),
     ],
 )
-def test_a_vast_reply_is_refused_before_any_of_it_is_made(long, route, body, stream):
+def test_a_vast_reply_is_refused_before_any_of_it_is_made(long, route, body):
     before = long.metrics()["decode_steps_total"]
-    reply = long.send(route, body | {"stream": stream})
+    reply = long.send(route, body)
     assert (reply.status, reply.json["error"]["code"]) == (400, "reply_too_large")
     assert f"the limit is {limits.REPLY_ENTRIES}" in reply.text
     assert long.wait_idle()["decode_steps_total"] == before

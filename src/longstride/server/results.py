@@ -46,16 +46,22 @@ class Share:
         self._copies = self._received = 0
 
     def admit(self, query: Query, started: Started, context: int) -> None:
-        """An answer with no `max_tokens` is not taken to fill the context, since few do."""
+        """Refuses a reply that is sure to be too large, or that is unstreamed and asks for too much.
+
+        An answer with no `max_tokens` is not taken to fill the context, since few do. A stream loses nothing
+        by being stopped at the limit, and its client may mean to hang up sooner.
+        """
         asked = certain = copies = 0
         for prompt, given, params in zip(started.prompts, query.params, started.params, strict=True):
             room = context - len(prompt)
             longest = room if params.max_tokens is None else min(params.max_tokens, room)
             shortest = longest if params.ignore_eos else min(params.min_tokens or 0, longest)
             echoed, width = len(prompt) * query.echo, params.n * (1 + (params.logprobs or 0))
-            if params.logprobs is None:  # then generating takes far longer than memory takes to fill
+            is_open_ended = given.max_tokens is None
+            # Without logprobs, it takes hours of generation to reach the limit.
+            if params.logprobs is None or (query.streamed and is_open_ended):
                 longest = shortest = 0
-            asked += width * (echoed + (shortest if given.max_tokens is None else longest))
+            asked += width * (echoed + (shortest if query.streamed or is_open_ended else longest))
             certain += width * (echoed + shortest)
             copies += (params.n - 1) * len(prompt)
         _check(asked, "could have")
