@@ -166,6 +166,15 @@ def test_stalled_uploads_give_way_to_live_ones(tight):
     assert sorted(Reply.read(each).status for each in stalled) == [408, 429, 429, 429, 429, 429]
 
 
+def test_stored_history_counts_as_body(long_folder):
+    with Server(long_folder, "--threads", "1", command=with_limits(ALL_BODIES_BYTES=100_000)) as server:
+        stored = server.post(RESPONSES, body_for(RESPONSES, "hi", 100, store=True, logit_bias={"65": 100}))
+        reference = {"type": "item_reference", "id": stored["output"][0]["id"]}
+        assert server.send(RESPONSES, body_for(RESPONSES, [reference] * 2)).status == 200
+        body = json.dumps(body_for(RESPONSES, [reference] * 800), separators=(",", ":")).encode()
+        assert (len(body) < limits.SMALL_BODY_BYTES, server.send(RESPONSES, body).status) == (True, 429)
+
+
 def test_a_slow_upload_survives_but_not_an_endless_one_nor_stalled_headers(tight):
     body, silent, partial = padded(1000), connect(tight), connect(tight)
     partial.sendall(b"POST /tokenize HTTP/1.1\r\nHo")

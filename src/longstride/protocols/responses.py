@@ -62,12 +62,17 @@ class ResponsesBody(ConversationBody, GenerationBody):
     _has_history: bool = False
     _keep: Callable[[Json], None] | None = None
 
-    def use_store(self, store: ResponseStore) -> None:
-        """Brings in the stored items that it names, and has its response stored if it asks for that."""
+    def use_store(self, store: ResponseStore) -> int:
+        """Brings in the stored items that it names, and has its response stored if it asks for that.
+
+        Returns the bytes of its input with those items.
+        """
         self.input = store.expand(self.cache_salt, self.previous_response_id, self.input)
         self._has_history = True
+        pickled = pickle.dumps(self.input)
         if self.store:
-            self._keep = partial(store.keep, self.cache_salt, pickle.dumps(self.input))
+            self._keep = partial(store.keep, self.cache_salt, pickled)
+        return len(pickled)
 
     def chat(self) -> Chat:
         if not self._has_history:  # as in a batch job: whatever it names is then not found

@@ -63,7 +63,7 @@ def make_app(service: Service) -> ASGIApp:
 
 
 async def _respond(exchange: Exchange, body: ResponsesBody) -> None:
-    await exchange.off_loop(partial(body.use_store, exchange.service.responses))
+    exchange.count_as_body(await exchange.off_loop(partial(body.use_store, exchange.service.responses)))
     await generate(exchange, body)
 
 

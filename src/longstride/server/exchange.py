@@ -70,6 +70,11 @@ class Exchange:
         self._body_bytes = len(raw)
         return await self.off_loop(lambda: model.read(parse_json(raw)))
 
+    def count_as_body(self, size: int) -> None:
+        """For a body that names stored data, and so stands for a larger one."""
+        self._body_bytes = max(self._body_bytes, size)
+        self._upload.hold(self._body_bytes)
+
     async def off_loop(self, work: Callable[[], T]) -> T:
         """For work that grows with the body."""
         return await self.service.workers.run(work, self._body_bytes)

@@ -53,8 +53,7 @@ class Upload:
                         raise TimeoutError
                     body += chunk
                     _check_size(len(body))
-                    if len(body) > limits.SMALL_BODY_BYTES:
-                        self._uploads.hold(self, len(body))
+                    self.hold(len(body))
                     self._timeout.reschedule(min(deadline, now() + limits.SILENCE_SECONDS))
         except BaseException as error:
             body.clear()  # the traceback would keep it until the next collection
@@ -64,6 +63,10 @@ class Upload:
         finally:
             self.is_receiving = False
         return body
+
+    def hold(self, size: int) -> None:
+        if size > limits.SMALL_BODY_BYTES:
+            self._uploads.hold(self, size)
 
     def give_way(self) -> None:
         self._gave_way = True
