@@ -26,11 +26,12 @@ def twice_required(schema):
 
 
 REFUSED = {
-    "unknown type": ("json_schema", {"type": "text"}, "type: text"),
+    "unknown type": ("json_schema", {"type": "text"}, "'type' at #"),
     "unenforceable keyword": ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
     "overlapping oneOf": ("json_schema", {"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf"),
     "repeatable keys": ("json_schema", {"type": "object", "minProperties": 2}, "minProperties"),
-    "rounded constant": ("json_schema", {"enum": [{"id": 2**64 + 1}]}, "enum holds an integer beyond"),
+    "path": ("json_schema", record(a={"items": {"contains": {}}}), "'contains' at #/properties/a/items is"),
+    "too wide": ("json_schema", {"properties": dict.fromkeys(map(str, range(2001)), True)}, "more than 2000"),
     "contradiction": ("json_schema", {"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
     "dangling $ref": ("json_schema", {"$ref": "#/$defs/gone"}, "gone"),
     "$ref to another file": ("json_schema", {"$ref": "other.json"}, "other.json"),

@@ -38,14 +38,15 @@ FIELDS = {
 NEGATED = {"type": "object", "properties": {"a": {"not": {"type": "string"}}}}
 ENDLESS = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
 HUGE = {"enum": [f"{n:040}" for n in range(30_000)]}
-SLOW = {"allOf": [{"anyOf": [{"required": [f"{x}{n}"]} for x in "ab"]} for n in range(40)]}
+FORKED = {"allOf": [{"anyOf": [{"required": [f"{x}{n}"]} for x in "ab"]} for n in range(40)]}
+SLOW = {"const": "slow to compile"}
 # The server, in which that schema takes as long to compile as the test likes: until a byte of input arrives.
 HELD = """
 import os, runpy
 from longstride.sampling.grammar import GrammarCompiler
 real = GrammarCompiler.compile
 def held(self, constraint):
-    if "allOf" in constraint.text:
+    if "slow to compile" in constraint.text:
         os.write(2, b"<held>")
         os.read(0, 1)
     return real(self, constraint)
@@ -85,12 +86,13 @@ def test_any_object(server):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_refusal_names_the_field_and_the_keyword(server, route):
-    cases = [(formatted(route, NEGATED), FIELDS[route], '"not"')]
+    cases = [(formatted(route, NEGATED), FIELDS[route], "'not' at #/properties/a")]
     if route != COMPLETIONS:
         tools = [tool(route, "a"), tool(route, "b", NEGATED), tool(route, "c")]
+        tools[1].get("function", tools[1])["strict"] = True
         cases += [
-            (formatted(route, NEGATED) | {"tools": tools[:1]}, FIELDS[route], '"not"'),
-            (formatted(route, FLAG) | {"tools": tools}, "tools", "\"not\".* in tool 'b'"),
+            (formatted(route, NEGATED) | {"tools": tools[:1]}, FIELDS[route], "'not' at #/properties/a"),
+            (formatted(route, FLAG) | {"tools": tools}, "tools", "in tool 'b', 'not' at #/properties/a"),
         ]
     for fields, field, cause in cases:
         reply = server.send(route, body_for(route, "hi", stream=True, **fields))
@@ -114,10 +116,11 @@ def test_bad_schemas_are_refused_while_others_are_served(long_folder):
         assert not select.select([slow.sock], [], [], 0)[0]
         server.process.stdin.write(b".")
         server.process.stdin.flush()
-        assert re.search("too (large|complex)", Reply.read(slow).json["error"]["message"])
+        assert Reply.read(slow).status == 200
 
         for schema, cause in [
             ({"type": "nothing"}, "nothing"),
+            (FORKED, "too large"),
             (HUGE, "the limit is"),
             (ENDLESS, "without end"),
         ]:

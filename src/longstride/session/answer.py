@@ -92,13 +92,16 @@ class AnswerParser:
         )
         if token in self._stop_tokens:
             self._stop_reason = token
-        elif (part := constraint.accept(token) if constraint else Phase.CONTENT) is Phase.CONTENT:
-            content = self._stream.push(token, may_stop=len(self._content) >= (params.min_tokens or 0))
-            self._stop_reason = self._stream.stopped_by
         else:
-            self._reasoning_tokens += 1
-            stream = self._reasoning_stream
-            reasoning = self._reasoning_text.push(stream.push(token) if part else stream.flush())
+            earlier = constraint.held if constraint else ()
+            part = constraint.accept(token) if constraint else Phase.CONTENT
+            settled = (*earlier, token)[: len(earlier) + 1 - len(constraint.held if constraint else ())]
+            if part is Phase.CONTENT:
+                may_stop = len(self._content) >= (params.min_tokens or 0)
+                content = "".join([self._stream.push(each, may_stop=may_stop) for each in settled])
+                self._stop_reason = self._stream.stopped_by
+            else:
+                reasoning = self._reasoned(settled if part else earlier, at_marker=not part)
         self._content.append(content)
         self._reasoning.append(reasoning)
         self._logprobs += [logprob] if logprob else []
@@ -110,7 +113,16 @@ class AnswerParser:
         self.finished = True
         if self._content:
             self._content[-1] += self._stream.flush()
+            self._reasoning[-1] += self._reasoned(self.constraint.held if self.constraint else ())
             self._reasoning[-1] += self._reasoning_text.push(self._reasoning_stream.flush())
+
+    def _reasoned(self, tokens: tuple[int, ...], *, at_marker: bool = False) -> str:
+        """The text that some tokens of reasoning add, and the marker after them if there is one."""
+        stream = self._reasoning_stream
+        self._reasoning_tokens += len(tokens) + at_marker
+        return self._reasoning_text.push(
+            "".join(map(stream.push, tokens)) + (stream.flush() if at_marker else "")
+        )
 
     def report(self, sequence: Sequence) -> None:
         now, start, parts = time.perf_counter(), self._sent_tokens, self._new_parts()

@@ -1,12 +1,21 @@
 """Holds a query's answers to its tools."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from hashlib import sha256
+from itertools import count
+from weakref import WeakKeyDictionary
 
 from longstride.errors import RequestError
 from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
-from longstride.sampling.grammar import GrammarSource, grammar_source
+from longstride.sampling.grammar import GrammarCompiler, GrammarSource, grammar_source
 from longstride.text.tools import Tool
+
+# An agent sends the same tools with each request, so each model keeps what it made of the last few.
+_KNOWN: WeakKeyDictionary[GrammarCompiler, dict[bytes, GrammarSource]] = WeakKeyDictionary()
+_MAX_KNOWN = 16
+_MAX_SEARCHES = 4  # for the one tool at fault, each of which takes several compilations
 
 
 @dataclass(frozen=True)
@@ -19,39 +28,53 @@ class ToolUse:
 
 
 def tool_constraint(model: Model, use: ToolUse, params: SamplingParams) -> GrammarSource:
-    """Compiles it too, so that a refusal can blame the response format or the one tool at fault."""
+    """The source of a grammar that compiles. Only a strict tool or the response format can be refused."""
     schema = None if use.required else params.json_schema
     assert isinstance(schema, dict | None)
+    known, key = _KNOWN.setdefault(model.grammars, {}), sha256(repr((use, schema)).encode()).digest()
+    if source := known.get(key):
+        return source
     if schema is not None and (alone := grammar_source(params)):
-        model.grammars.compile(alone)
+        model.grammars.compile(alone)  # so that its faults are not blamed on the tools
 
-    def written(tools: list[Tool]) -> GrammarSource:
-        text = model.tool_format.grammar(
-            tools,
-            required=use.required,
-            parallel=use.parallel,
-            spell=model.grammars.marker_token,
-            content_schema=schema,
+    def compiled(tools: list[Tool]) -> GrammarSource | RequestError:
+        form, spell = model.tool_format, model.grammars.marker_token
+        text = form.grammar(
+            tools, required=use.required, parallel=use.parallel, spell=spell, content_schema=schema
         )
-        return GrammarSource("lark", text, "tools", tools[0].name if len(tools) == 1 else None)
-
-    def refusal(tools: list[Tool]) -> RequestError | None:
         try:
-            model.grammars.compile(written(tools))
+            source = GrammarSource(
+                "lark", text, "tools", None if tools[1:] else tools[0].name, form.openings(tools)
+            )
+            model.grammars.compile(source)
         except RequestError as error:
             return error
-        return None
+        return source
 
-    whole = written(use.tools)
-    try:
-        model.grammars.compile(whole)
-    except RequestError as error:
-        if error.code == "grammar_too_complex":  # each further try could run out of time as well
-            raise
-        suspects = use.tools
-        while half := len(suspects) // 2:
-            suspects = suspects[:half] if refusal(suspects[:half]) else suspects[half:]
-        if (own := refusal(suspects)) is None:
-            raise
-        raise own from None
-    return whole
+    source = _relaxed_until(compiled, use.tools)
+    if len(known) >= _MAX_KNOWN:
+        known.clear()
+    known[key] = source
+    return source
+
+
+def _relaxed_until(
+    compiled: Callable[[list[Tool]], GrammarSource | RequestError], tools: list[Tool]
+) -> GrammarSource:
+    """Relaxes the tools that seem to be at fault, more of them at each try, until the grammar compiles."""
+    tries = count()
+    while isinstance(outcome := compiled(tools), RequestError):
+        attempt, suspects = next(tries), [tool for tool in tools if tool.relaxed]
+        if outcome.code == "grammar_too_complex":  # a search could run out of time at each step
+            suspects = sorted(suspects, key=lambda tool: -len(repr(tool)))[: 4**attempt]
+        elif attempt < _MAX_SEARCHES or not suspects:
+            found = tools
+            while half := len(found) // 2:
+                found = found[:half] if isinstance(compiled(found[:half]), RequestError) else found[half:]
+            if isinstance(own := compiled(found), RequestError):
+                outcome, suspects = own, [tool for tool in found if tool.relaxed]
+        if not suspects:
+            raise outcome
+        names = {tool.name for tool in suspects}
+        tools = [(tool.name in names and tool.relaxed) or tool for tool in tools]
+    return outcome

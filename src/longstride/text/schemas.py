@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import unquote
 
 from longstride.errors import FieldError
 
@@ -15,6 +14,10 @@ _NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "
 
 class SchemaError(Exception):
     """Why a schema cannot be enforced, as a clause. `enforcing` makes a sentence of it."""
+
+    def __init__(self, reason: str, code: str | None = None) -> None:
+        super().__init__(reason)
+        self.code = code
 
 
 def refusal(param: str, reason: object, tool: str | None = None, code: str | None = None) -> FieldError:
@@ -29,18 +32,13 @@ def enforcing(param: str, tool: str | None = None) -> Iterator[None]:
     try:
         yield
     except SchemaError as error:
-        raise refusal(param, error, tool) from None
+        raise refusal(param, error, tool, error.code) from None
     except RecursionError:
-        raise refusal(param, "it is too deep, or its $ref leads back to itself", tool) from None
-    except (TypeError, AttributeError) as error:
-        raise refusal(param, f"it is not valid JSON Schema ({error})", tool) from None
+        raise refusal(param, "its nesting or its chain of $ref is too deep", tool) from None
 
 
 def map_schemas(schema: Any, change: Callable[[Schema], Schema]) -> Any:
-    """A copy with every subschema changed. Data, such as a default or a property's name, is left alone.
-
-    Unknown keywords are entered too, since a $ref may point into them.
-    """
+    """A copy with every subschema changed. Data, such as a default or a property's name, is left alone."""
     if isinstance(schema, list):
         return [map_schemas(part, change) for part in schema]
     if not isinstance(schema, Mapping):
@@ -52,23 +50,3 @@ def map_schemas(schema: Any, change: Callable[[Schema], Schema]) -> Any:
         elif key not in _DATA_KEYWORDS:
             copy[key] = map_schemas(value, change)
     return change(copy)
-
-
-def follow(root: Any, reference: str) -> list[Any]:
-    """The values that a $ref passes through, from `root` to its target."""
-    start, *steps = unquote(reference).split("/")
-    if start != "#":
-        raise SchemaError(f"its $ref to {reference!r} is not a path within the schema")
-    trail = [root]
-    try:
-        for step in steps:
-            key = step.replace("~1", "/").replace("~0", "~")
-            trail.append(trail[-1][int(key) if isinstance(trail[-1], list) else key])
-    except (LookupError, TypeError, ValueError):
-        raise SchemaError(f"the target of its $ref to {reference!r} does not exist") from None
-    return trail
-
-
-def listed(value: object) -> list[Any]:
-    """The items of a keyword that should hold a list, and none if it does not."""
-    return value if isinstance(value, list) else []

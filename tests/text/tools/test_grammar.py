@@ -97,6 +97,15 @@ VALUES = [
         [["a"], [1, "a", 2]],
     ),
     ({"type": "array", "items": INTEGER, "minItems": 3}, [[1, 2, 3], [1, 2, 3, 4]], [[1, 2]]),
+    ({"type": "array", "items": [INTEGER, STRING], "maxItems": 2}, [[1, "a"]], [["a", 1]]),
+    ({"anyOf": [{"not": {}}, INTEGER]}, [1], ["a"]),
+    ({"oneOf": [{"enum": ["all"]}, STRING | {"pattern": "(^1+$)|(^2$)"}]}, ["all", "11", "2"], ["12"]),
+    (
+        {"type": "array", "items": {"enum": ["a", "b", 1]}, "uniqueItems": True},
+        [[1, "b", "a"]],
+        [["a", 1, "a"]],
+    ),
+    ({"type": "object", "patternProperties": {"^a": INTEGER}}, [{"ab": 1, "b": "c"}], [{"ab": "c"}]),
     ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, [{"x": {"x": None}}], [{"x": 1}]),
 ]
 
@@ -167,7 +176,7 @@ def test_llama_may_tag_its_call(named):
 @pytest.mark.parametrize("required", [True, False])
 def test_random_walks_give_valid_calls(spelled, required):
     matcher, made = spelled.matcher(TOOLS, required=required), 0
-    validators = {tool.name: jsonschema.Draft202012Validator(tool.schema()) for tool in TOOLS}
+    validators = {tool.name: jsonschema.Draft202012Validator(tool.parameters or {}) for tool in TOOLS}
     for seed in range(20):
         text, finished = spelled.walk(matcher, seed)
         content, calls = spelled.parse(TOOLS, text)
@@ -182,7 +191,7 @@ def test_random_walks_give_valid_calls(spelled, required):
 
 @pytest.mark.parametrize(("schema", "good", "bad"), VALUES)
 def test_schemas_hold_where_arguments_are_not_json(raw, schema, good, bad):
-    tools = [Tool("f", None, record(x=schema))]
+    tools = [Tool("f", None, record(x=schema), strict=True)]
     matcher = raw.matcher(tools, parallel=False)
     for value in good + bad:
         call = ("f", {"x": value})
@@ -192,7 +201,12 @@ def test_schemas_hold_where_arguments_are_not_json(raw, schema, good, bad):
     calls = [call for seed in range(12) for call in raw.parse(tools, raw.walk(matcher, seed)[0])[1]]
     assert calls
     for _, arguments in calls:
-        jsonschema.Draft202012Validator(tools[0].parameters).validate(arguments)
+        draft = (
+            jsonschema.Draft7Validator
+            if isinstance(schema.get("items"), list)
+            else jsonschema.Draft202012Validator
+        )
+        draft(tools[0].parameters).validate(arguments)
 
 
 def test_odd_names_and_keys(spelled):
@@ -205,32 +219,17 @@ def test_odd_names_and_keys(spelled):
     assert spelled.parse(tools, text) == ("", [('a"b\\', {"x:y}": 1})])
 
 
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"not": STRING}, "'not'"),
-        ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
-        ({"type": "string", "pattern": "^(?!a)"}, "pattern"),
-        ({"type": "string", "minLength": "1"}, "minLength"),
-        ({"$ref": "#/$defs/missing"}, "does not exist"),
-        ({"$ref": "#/properties/x"}, "back to itself"),
-        ({"const": '<|"|>\n</parameter>'}, "ends a string"),
-        ({"type": "text"}, "'type'"),
-        ({"enum": []}, "no value fits"),
-        ({"anyOf": 1}, "not valid JSON Schema"),
-        ({"allOf": [{"anyOf": [{}, {}]}] * 40}, "too large"),
-    ],
-)
-def test_what_cannot_be_enforced_is_named(raw, schema, cause):
-    with pytest.raises(RequestError, match=f"tool 'f'.*{cause}"):
-        raw.matcher([Tool("f", None, record(x=schema))])
+def test_a_constant_cannot_hold_the_end_of_a_raw_string(raw):
+    schema = record(x={"const": '<|"|>\n</parameter>'})
+    with pytest.raises(RequestError, match=r"tool 'f'.*ends a string"):
+        raw.matcher([Tool("f", None, schema, strict=True)])
+    assert raw.accepts(raw.matcher([Tool("f", None, schema)]), raw.written(("f", {"x": "a"})))
 
 
 def test_bad_tools(named):
     for fields in [""], ["a\n"], ["f", 1], ["f", "", []], ["f", "", STRING], ["f", "", {"a": {1}}]:
         with pytest.raises(RequestError, match="tool"):
-            Tool(*fields)
+            Tool(*fields, strict=True)
     for tools, cause in ([EDIT, EDIT], "Two tools"), ([], "at least one"):
         with pytest.raises(RequestError, match=cause):
             named("generic").matcher(tools)

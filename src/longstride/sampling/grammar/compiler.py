@@ -18,6 +18,8 @@ from longstride.text.workarounds.vocabulary import grammar_tokenizer
 
 _TRIAL_SECONDS = 2  # of processor time
 _TRIAL_BYTES = 1 << 30
+# Five and ten times the defaults, for objects with many keys. masks.py limits the time that they take.
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=10_000, step_max_items=500_000)
 _CACHED_GRAMMARS = 64
 _CACHED_BYTES = 4 << 20  # of their source
 
@@ -26,6 +28,7 @@ _CACHED_BYTES = 4 << 20  # of their source
 class Grammar:
     matcher: LLMatcher  # at the start, and never advanced: sequences take copies
     tokenizer: LLTokenizer
+    openings: tuple[bytes, ...] = ()  # see GrammarSource
 
 
 class GrammarCompiler:
@@ -68,12 +71,12 @@ class GrammarCompiler:
         if source.param == "grammar" and is_endless(text):
             raise source.refusal("it recurses without end, so no text matches it")
         tokenizer = self._grammar_tokenizer()
-        matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(tokenizer, text, log_level=0, limits=_LIMITS)
         first = matcher.deep_copy()
         first.compute_bitmask()
         if first.is_error():
             raise source.refusal(trial.brief(first.get_error()))
-        return Grammar(matcher, tokenizer)
+        return Grammar(matcher, tokenizer, tuple(opening.encode() for opening in source.openings))
 
     def _grammar_tokenizer(self) -> LLTokenizer:
         """The tokenizer for llguidance. It is built on first use, since that takes up to a second."""

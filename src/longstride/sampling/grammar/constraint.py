@@ -20,6 +20,10 @@ class Constraint:
     """One answer's place in its reasoning and its grammar.
 
     `budget` is the most tokens of reasoning: after them, only the closing marker is allowed.
+
+    A tool call may start inside reasoning, which then ends. The call's opener alone proves nothing, since
+    a model may just mention it. So the tokens from the opener on are `held` until they have named a tool,
+    which makes them a call, or have gone another way, which leaves them reasoning.
     """
 
     def __init__(
@@ -31,10 +35,13 @@ class Constraint:
     ) -> None:
         self.grammar = grammar
         self.phase = phase
+        self.held: tuple[int, ...] = ()  # the last tokens, whose part is not yet known
         self.slow_seconds: float | None = None  # kept by the mask filler
         self._style = style
         self._budget = budget
         self._in_phase = 0  # tokens since it began
+        self._is_unclosed = False  # a call ended the reasoning, so its closing marker may yet come
+        self._has_ended = False  # at that marker
         self._matcher: LLMatcher | None = None  # copied on first use, so that a queued request holds none
 
     def copy(self) -> "Constraint":
@@ -60,19 +67,33 @@ class Constraint:
     def may_end(self) -> bool:
         """Whether the content so far is whole."""
         matcher = self.matcher
-        return matcher.is_accepting() if matcher else self.grammar is None
+        return (
+            self._has_ended
+            or self._awaits_closer
+            or (matcher.is_accepting() if matcher else not self.grammar)
+        )
 
     @property
     def must_end(self) -> bool:
-        return self.phase is Phase.CONTENT and self._matcher is not None and self._matcher.is_stopped()
+        is_stopped = self.phase is Phase.CONTENT and self._matcher is not None and self._matcher.is_stopped()
+        return self._has_ended or is_stopped
 
     def accept(self, token: int) -> Phase | None:
-        """Moves on. Returns the part that the token belongs to, or None for a marker or the gap."""
-        style = self._style
+        """Moves on. Returns the part that the token belongs to, or None for a marker or the gap.
+
+        Tokens that were `held` before it, and are no longer, are content if it is, and else reasoning.
+        """
+        style, held = self._style, self.held
+        if self._awaits_closer and token in self._markers():
+            self.held, self._has_ended = (), True
+            return None
+        # After a whole call, a line end leads either to another call or to the closing marker.
+        is_layout = style is not None and self._awaits_closer and token in style.line_ends
+        self.held = (*held, token) if is_layout else ()
         self._in_phase += 1
         if style is not None and self.phase is not Phase.CONTENT:
             if self.phase is Phase.REASONING and token != style.closer:
-                return Phase.REASONING
+                return self._reason(held, token)
             if self.phase is Phase.REASONING or (self.phase is Phase.UNDECIDED and token == style.opener):
                 self.phase = Phase.GAP if token == style.closer else Phase.REASONING
                 self._in_phase = 0
@@ -85,6 +106,31 @@ class Constraint:
             matcher.consume_token(token)
             self._check()
         return Phase.CONTENT
+
+    def _reason(self, held: tuple[int, ...], token: int) -> Phase:
+        """Takes a token of reasoning, which may start or complete the opening of a call."""
+        if self.grammar is None or not (openings := self.grammar.openings):
+            return Phase.REASONING
+        for tokens in dict.fromkeys([(*held, token), (token,)]):
+            text = self.grammar.tokenizer.decode_bytes(list(tokens))
+            if text.startswith(openings):
+                matcher = self.grammar.matcher.deep_copy()
+                if len(tokens) > len(held) and matcher.try_consume_tokens(list(tokens)) == len(tokens):
+                    self.phase, self._matcher, self._is_unclosed = Phase.CONTENT, matcher, True
+                    break
+            elif text[:1] == openings[0][:1] and any(opening.startswith(text) for opening in openings):
+                self.held = tokens
+                break
+        return self.phase
+
+    @property
+    def _awaits_closer(self) -> bool:
+        """Whether the calls that ended the reasoning are whole, but for a line end after them."""
+        return (
+            self._is_unclosed
+            and self._matcher is not None
+            and (bool(self.held) or self._matcher.is_accepting())
+        )
 
     def _check(self) -> None:
         """Raises if the matcher has failed. It would allow only the end of text, like a normal finish."""
@@ -114,7 +160,11 @@ class Constraint:
         if self._must_close:
             return list(self._markers())
         matcher = self.matcher
-        return matcher.compute_ff_tokens() if matcher and self.phase is Phase.CONTENT else []
+        return (
+            matcher.compute_ff_tokens()
+            if matcher and not self._markers() and self.phase is Phase.CONTENT
+            else []
+        )
 
     @property
     def _must_close(self) -> bool:
@@ -123,6 +173,8 @@ class Constraint:
     def _markers(self) -> tuple[int, ...]:
         """The tokens that are allowed now whatever the grammar says."""
         style = self._style
+        if style is not None and self.grammar is not None and self._awaits_closer:
+            return (style.closer, *self.grammar.tokenizer.eos_tokens)
         if style is None or self.phase is Phase.CONTENT:
             return ()
         if self.phase is Phase.GAP:

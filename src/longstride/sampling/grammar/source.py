@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 
 from longstride.errors import FieldError
 from longstride.sampling.params import SamplingParams
+from longstride.text.grammars.lark import Lark
+from longstride.text.grammars.values import json_answer
 from longstride.text.schemas import enforcing, refusal
 from longstride.text.workarounds import gbnf
-from longstride.text.workarounds.json_schema import for_llguidance
 from longstride.text.workarounds.lark import literal
 
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -19,6 +21,7 @@ class GrammarSource:
     text: str
     param: str  # the field to blame
     tool: str | None = None  # the tool to blame, if the grammar is for one alone
+    openings: tuple[str, ...] = ()  # texts that start a tool call, even inside reasoning
 
     def __post_init__(self) -> None:
         try:
@@ -36,9 +39,7 @@ class GrammarSource:
 def grammar_source(params: SamplingParams) -> GrammarSource | None:
     if params.json_schema is not None:
         assert isinstance(params.json_schema, dict)
-        with enforcing("json_schema"):
-            schema = for_llguidance(params.json_schema)
-        return GrammarSource("json_schema", json.dumps(schema, ensure_ascii=False), "json_schema")
+        return _schema_source(json.dumps(params.json_schema))
     if params.regex is not None:
         return GrammarSource("regex", params.regex, "regex")
     if params.choice is not None:
@@ -49,3 +50,11 @@ def grammar_source(params: SamplingParams) -> GrammarSource | None:
         lark = GrammarSource("lark", params.grammar, "grammar")  # its size is checked before it is read
         return GrammarSource("gbnf", gbnf.respell(lark.text), "grammar") if gbnf.is_gbnf(lark.text) else lark
     return None
+
+
+@lru_cache(16)  # a batch job gives one schema with each of its rows
+def _schema_source(schema: str) -> GrammarSource:
+    lark = Lark()
+    with enforcing("json_schema"):
+        start = json_answer(lark, json.loads(schema))
+    return GrammarSource("lark", lark.source(start), "json_schema")

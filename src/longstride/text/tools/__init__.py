@@ -1,5 +1,6 @@
 """Tool calls as text: how each model family is told of tools, held to them, and read back."""
 
+from longstride.text.grammars.cases import InputFormat
 from longstride.text.tokenizer import Tokenizer
 from longstride.text.tools.format import ToolFormat
 from longstride.text.tools.gemma import Gemma
@@ -9,7 +10,7 @@ from longstride.text.tools.llama import Llama
 from longstride.text.tools.mistral import Mistral
 from longstride.text.tools.parser import CallArguments, CallEnd, CallStart, Content, ToolEvent, ToolParser
 from longstride.text.tools.qwen_xml import QwenXml
-from longstride.text.tools.tool import InputFormat, Tool, check_names
+from longstride.text.tools.tool import Tool, check_names
 
 __all__ = [
     "CallArguments",

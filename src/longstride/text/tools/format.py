@@ -3,17 +3,19 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from longstride.errors import RequestError
-from longstride.text.schemas import enforcing
+from longstride.text.grammars.lark import Lark, Spell
+from longstride.text.grammars.values import Values, json_answer
+from longstride.text.schemas import SchemaError, enforcing
 from longstride.text.tokenizer import Tokenizer
 from longstride.text.tools.history import Message, Turn, read_turns
-from longstride.text.tools.lark import Lark, Spell
 from longstride.text.tools.parser import CallEnd, CallStart, Reader, Reading, ToolParser
 from longstride.text.tools.tool import Tool, check_names
 from longstride.text.workarounds.lark import ANY, either, without
 
+T = TypeVar("T")
 ReadArguments = Callable[[Reader], Reading[bool]]
 Encode = Callable[..., list[int]]  # the tokenizer's encode_chat, with a request's options
 
@@ -78,10 +80,7 @@ class ToolFormat:
         if not tools:
             raise RequestError("A tool call needs at least one tool.", "tools")
         lark = Lark(self.markers, spell)
-        options = []
-        for tool in tools:
-            with enforcing("tools", tool.name):
-                options.append(f"{self._head_rule(lark, tool)} {self._arguments_rule(lark, tool)}")
+        options = [_fitted(partial(self._call_rule, lark), tool) for tool in tools]
         call = lark.rule(f"{either(options)} {self._tail_rule(lark)}")
         more = f"({lark.text(self.separator)} {call})*" if parallel and self.separator is not None else ""
         calls = lark.rule(f"{lark.text(self.lead)} {call} {more} {lark.text(self.end)}")
@@ -95,11 +94,16 @@ class ToolFormat:
 
     def parser(self, tools: Sequence[Tool]) -> ToolParser:
         """A parser for one reply. Whitespace just before a call is layout, and is dropped."""
-        calls = {}
-        for tool in tools:
-            with enforcing("tools", tool.name):
-                calls[self._head(tool.name)] = tool.name, self._arguments_reader(tool)
+        calls = {self._head(tool.name): (tool.name, _fitted(self._arguments_reader, tool)) for tool in tools}
         return ToolParser(partial(self._read, calls))
+
+    def openings(self, tools: Sequence[Tool]) -> tuple[str, ...]:
+        """For each tool, the start of a call, up to the character after its name."""
+        heads = {tool.name: self._head(tool.name) for tool in tools}
+        ends = {
+            name: head.rfind(name) + len(name) + 1 if name in head else None for name, head in heads.items()
+        }
+        return tuple(self.opener + self.lead + head[: ends[name]] for name, head in heads.items())
 
     def _encode(self, encode: Encode, messages: list[Message], tools: Sequence[Tool]) -> list[int]:
         return encode(messages, tools=[self._declaration(tool) for tool in tools] or None)
@@ -114,6 +118,9 @@ class ToolFormat:
         """The text that names a call's tool. No tool's head may be a prefix of another's."""
         return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
 
+    def _call_rule(self, lark: Lark, tool: Tool) -> str:
+        return f"{self._head_rule(lark, tool)} {self._arguments_rule(lark, tool)}"
+
     def _opener_rule(self, lark: Lark) -> str:
         return lark.text(self.opener)
 
@@ -121,7 +128,7 @@ class ToolFormat:
         return lark.text(self._head(tool.name))
 
     def _arguments_rule(self, lark: Lark, tool: Tool) -> str:
-        return lark.json(tool.schema())
+        return Values(lark, strict=tool.strict).value(tool.arguments())
 
     def _tail_rule(self, lark: Lark) -> str:
         return lark.text(self.tail)
@@ -132,7 +139,7 @@ class ToolFormat:
 
     def _json_content_rule(self, lark: Lark, schema: Mapping[str, Any]) -> str:
         """The rule for a JSON answer. A string in it may hold the opener, but never a head after that."""
-        return lark.json(schema)
+        return json_answer(lark, schema)
 
     def _read(self, calls: dict[str, tuple[str, ReadArguments]], reader: Reader) -> Reading[None]:
         first = {self.opener + self.lead + head: call for head, call in calls.items()}
@@ -176,3 +183,15 @@ class ToolFormat:
 
     def _read_tail(self, reader: Reader) -> Reading[None]:
         yield from reader.skip(self.tail)
+
+
+def _fitted(make: Callable[[Tool], T], tool: Tool) -> T:
+    """Makes something from a tool's schema, relaxing the tool until that works. A strict one is refused."""
+    with enforcing("tools", tool.name):
+        while True:
+            try:
+                return make(tool)
+            except (SchemaError, RecursionError):
+                if (looser := tool.relaxed) is None:
+                    raise
+                tool = looser

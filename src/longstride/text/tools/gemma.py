@@ -1,19 +1,21 @@
-"""Gemma 4's calls are like JSON, but keys are bare and sorted, and a string is raw text between two markers.
+"""Gemma 4's calls are like JSON, but keys are bare, and a string is raw text between two markers.
 
 <|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:[1,2]}<tool_call|>
 """
 
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from longstride.text.schemas import Schema, SchemaError, enforcing, map_schemas
+from longstride.errors import RequestError
+from longstride.text.grammars.cases import Case, Constants, Node, Others, objects
+from longstride.text.grammars.lark import Lark
+from longstride.text.grammars.values import other_keys
 from longstride.text.tools.format import ReadArguments, ToolFormat
+from longstride.text.tools.gemma_declaration import HIDING_TEST, declared
 from longstride.text.tools.history import Message, Turn, with_text_after_calls
-from longstride.text.tools.lark import Lark, other_than, raw_string, scalar
 from longstride.text.tools.parser import WORDS, Reader, Reading
-from longstride.text.tools.schema import Cases, item_at, listed_keys
+from longstride.text.tools.raw import RawValues
 from longstride.text.tools.tool import Tool
 from longstride.text.workarounds.lark import ANY, either, literal, without
 
@@ -21,9 +23,6 @@ _QUOTE = '<|"|>'
 _BARE_KEY = r"[^:<{}\[\],\n]+"
 # A call could sit inside a string of a JSON answer, so a reply that starts like one has no calls.
 _JSON_STARTS = ("{", "[", '"')
-# A template with this test leaves out every property that has one of these names.
-_HIDING_TEST = "if key not in standard_keys"
-_HIDDEN_NAMES = ("description", "type", "properties", "required", "nullable")
 
 
 class Gemma(ToolFormat):
@@ -39,20 +38,17 @@ class Gemma(ToolFormat):
 
     def _declaration(self, tool: Tool) -> dict[str, Any]:
         declaration = tool.declaration()
-        with enforcing("tools", tool.name):
-            parameters = {"type": "object"} | _spelled_out(declaration["function"]["parameters"])
-            if _HIDING_TEST in self._tokenizer.tool_template_source:
-                parameters = map_schemas(parameters, _with_names_shown)
-            declaration["function"]["parameters"] = parameters
-        return declaration
+        hides_names = HIDING_TEST in self._tokenizer.tool_template_source
+        return declaration | {"function": declared(declaration["function"], hides_names=hides_names)}
 
     def _head(self, name: str) -> str:
         if "{" in name:
-            raise SchemaError("this model cannot call a tool with '{' in its name")
+            raise RequestError(f"This model cannot call tool {name!r}, which has '{{' in its name.", "tools")
         return f"call:{name}{{"
 
     def _arguments_rule(self, lark: Lark, tool: Tool) -> str:
-        return _Values(lark, tool.schema()).arguments()
+        values = _Values(lark, strict=tool.strict)
+        return either(values.members(case, '"}"') for case in objects(tool.arguments()))
 
     def _free_rule(self, lark: Lark, calls: str) -> str:
         prose = f"{ANY} & ~({either(map(literal, _JSON_STARTS))} {ANY})"
@@ -67,74 +63,21 @@ class Gemma(ToolFormat):
         return _read_arguments
 
 
-class _Values:
-    """The rules for one tool's values."""
+class _Values(RawValues):
+    comma = '","'
+    delimiter = _QUOTE
 
-    def __init__(self, lark: Lark, root: Schema) -> None:
-        self._lark = lark
-        self._root = root
-        self._cases = Cases(root)
-        self._rules: dict[str, str] = {}
+    def strings(self, cases: Sequence[Case]) -> str:
+        return f"{self.lark.text(_QUOTE)} {self.raw_strings(cases)}"
 
-    def arguments(self) -> str:
-        if not (cases := self._cases.of(self._root)):
-            raise SchemaError("no arguments fit it")
-        return either(f'{self._members(case)} "}}"' for case in cases)
-
-    def _value(self, schema: object) -> str:
-        key = json.dumps(schema)
-        if key not in self._rules:
-            self._rules[key] = self._lark.reserve()
-            cases = self._cases.of(schema)
-            options = [self._case(case) for case in cases if case["type"] != "string"]
-            if strings := [raw_string(case, _QUOTE) for case in cases if case["type"] == "string"]:
-                options.append(self._string(either(strings)))
-            self._lark.define(self._rules[key], either(options))
-        return self._rules[key]
-
-    def _case(self, case: Schema) -> str:
-        if case["type"] == "object":
-            return f'"{{" {self._members(case)} "}}"'
-        if case["type"] == "array":
-            return f'"[" {self._items(case)} "]"'
-        return scalar(self._lark, case)
-
-    def _string(self, allowed: str) -> str:
-        return f"{self._lark.text(_QUOTE)} {self._lark.until(allowed, _QUOTE)}"
-
-    def _key(self, key: str) -> str:
+    def member(self, key: str, value: Node) -> str:
         if re.fullmatch(_BARE_KEY, key):
-            return literal(f"{key}:")
-        return f'{self._string(raw_string({"const": key}, _QUOTE))} ":"'
+            return f"{literal(f'{key}:')} {self.value(value)}"
+        return f'{self.strings([Constants("string", [key])])} ":" {self.value(value)}'
 
-    def _members(self, case: Schema) -> str:
-        members, others = self._cases.members(case)
-        members.sort(key=lambda member: member.key.lower())  # as the template's dictsort does
-        listed = [(f"{self._key(key)} {self._value(schema)}", required) for key, schema, required in members]
-        other = None
-        if others is not False:
-            name = other_than(f"/{_BARE_KEY}/", listed_keys(case))
-            other = self._lark.terminal(f'{name} ":"') + " " + self._value(others)
-        return self._lark.members(listed, other, '","')
-
-    def _items(self, case: Schema) -> str:
-        least, most = case.get("minItems", 0), case.get("maxItems")
-        items = []  # one for each place that has its own schema, and one for the rest
-        for place in range(len(case.get("prefixItems", ())) + 1):
-            if place == most or not self._cases.of(item_at(case, place)):
-                most = place
-                break
-            items.append(self._value(item_at(case, place)))
-        if most is not None and most < least:
-            raise SchemaError("no array fits its 'minItems'")
-        rule = ""
-        if items and most != len(items):
-            counts = f"{max(least - len(items), 0)},{'' if most is None else most - len(items)}"
-            rule = f'("," {items[-1]}){{{counts}}}'
-        for place, item in reversed(list(enumerate(items))):
-            comma = '","' if place else ""
-            rule = self._lark.rule(f"({comma} {item} {rule}){'' if place < least else '?'}")
-        return rule
+    def other_member(self, others: Others, listed: Sequence[str]) -> str:
+        key = self.lark.terminal(f'{other_keys(f"/{_BARE_KEY}/", others, listed)} ":"')
+        return f"{key} {self.value(others.value)}"
 
 
 def _read_arguments(reader: Reader) -> Reading[bool]:
@@ -163,42 +106,3 @@ def _read_arguments(reader: Reader) -> Reading[bool]:
             return False
         wants_key = mark in ("{", ",") and closers[-1] == "}"
     return True
-
-
-def _with_names_shown(schema: Schema) -> Schema:
-    """Adds a space to names that the template hides. Given no properties, it would list keywords."""
-    properties = schema.get("properties", {} if schema.get("type") == "object" else None)
-    if not isinstance(properties, Mapping):
-        return schema
-    shown = {f"{key} " if key in _HIDDEN_NAMES else key: value for key, value in properties.items()}
-    return schema | {"properties": shown}
-
-
-def _spelled_out(root: Schema) -> Schema:
-    """Puts in what simple references and unions stand for, since the template shows neither."""
-    definitions = {
-        f"#/{section}/{name}": schema
-        for section in ("$defs", "definitions")
-        for name, schema in root.get(section, {}).items()
-    }
-    inside: list[str] = []
-    budget = 200  # references can multiply without being recursive
-
-    def simplify(schema: Schema) -> Schema:
-        nonlocal budget
-        if (name := schema.get("$ref")) in definitions and name not in inside and budget:
-            budget -= 1
-            inside.append(name)
-            target = map_schemas(definitions[name], simplify)
-            inside.pop()
-            if isinstance(target, dict):
-                schema = target | {key: value for key, value in schema.items() if key != "$ref"}
-        match schema:
-            case {"anyOf": [dict(only), {"type": "null"}] | [{"type": "null"}, dict(only)], **rest}:
-                return only | rest | {"nullable": True}
-            case {"type": [kind, "null"] | ["null", kind]}:
-                return schema | {"type": kind, "nullable": True}
-        return schema
-
-    shown = {key: value for key, value in root.items() if key not in ("$defs", "definitions")}
-    return dict(map_schemas(shown, simplify))

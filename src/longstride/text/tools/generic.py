@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from longstride.errors import RequestError
+from longstride.text.grammars.lark import Spell
 from longstride.text.tools.format import Encode
 from longstride.text.tools.hermes import Hermes
 from longstride.text.tools.history import Message, Turn
-from longstride.text.tools.lark import Spell
 from longstride.text.tools.tool import Tool
 
 _PROMPT = """You can call these tools:

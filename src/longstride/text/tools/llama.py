@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from longstride.errors import RequestError
+from longstride.text.grammars.lark import Lark
 from longstride.text.tools.format import ToolFormat
 from longstride.text.tools.history import Message, Turn
-from longstride.text.tools.lark import Lark
 from longstride.text.tools.parser import Reader, Reading
 from longstride.text.tools.tool import Tool
 from longstride.text.workarounds.lark import ANY, literal
@@ -39,7 +39,7 @@ class Llama(ToolFormat):
         return "".join(_head_pieces(name))
 
     def _head_rule(self, lark: Lark, tool: Tool) -> str:
-        # Cut as llguidance cuts JSON, or the lexer would run past the start of a JSON answer.
+        # Cut as any JSON is cut, or the lexer would run past the start of a JSON answer.
         return " ".join(map(literal, _head_pieces(tool.name)))
 
     def _opener_rule(self, lark: Lark) -> str:
@@ -53,10 +53,10 @@ class Llama(ToolFormat):
         """Rules out one of a call's keys, since an answer with both could not be told from a call."""
         listed = schema.get("properties", {})
         if not isinstance(listed, Mapping):
-            return lark.json(schema)  # for llguidance to refuse
+            return super()._json_content_rule(lark, schema)  # which refuses it
         for key in ("parameters", "name"):
             if key not in listed:
-                return lark.json({**schema, "properties": {**listed, key: False}})
+                return super()._json_content_rule(lark, {**schema, "properties": {**listed, key: False}})
         raise RequestError(
             "This model cannot have both tools and a JSON answer with the properties 'name' and "
             "'parameters': its tool calls look the same.",

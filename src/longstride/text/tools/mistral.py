@@ -5,9 +5,9 @@
 
 from hashlib import sha256
 
+from longstride.text.grammars.lark import Lark
 from longstride.text.tools.format import ToolFormat
 from longstride.text.tools.history import Message, Turn, with_text_after_calls
-from longstride.text.tools.lark import Lark
 from longstride.text.tools.parser import Reader, Reading
 from longstride.text.workarounds.lark import literal
 

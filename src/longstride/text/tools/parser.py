@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TypeAlias, TypeVar
 
+from longstride.text.tools.repeats import RepeatFilter
+
 
 @dataclass(frozen=True, slots=True)
 class Content:
@@ -165,17 +167,31 @@ class ToolParser:
     def __init__(self, read: Callable[[Reader], Reading[None]]) -> None:
         self._reader = Reader()
         self._reading = read(self._reader)
+        self._repeats = RepeatFilter()
 
     def push(self, text: str) -> list[ToolEvent]:
         self._reader.feed(text)
         next(self._reading, None)
         events, self._reader.events = self._reader.events, []
-        return join_events(events)
+        kept: list[ToolEvent] = []
+        for event in join_events(events):
+            if isinstance(event, CallArguments):
+                kept += _arguments(self._repeats.push(event.json_fragment))
+            else:
+                kept += [*_arguments(self._repeats.flush()), event]
+                self._repeats = RepeatFilter()
+        return (
+            join_events(kept + _arguments(self._repeats.flush())) if self._reader.ended else join_events(kept)
+        )
 
     def flush(self) -> list[ToolEvent]:
         """Gives what was held back, once no text will follow. A call cut off in its name is content."""
         self._reader.ended = True
         return self.push("")
+
+
+def _arguments(fragment: str) -> list[ToolEvent]:
+    return [CallArguments(fragment)] if fragment else []
 
 
 def join_events(events: list[ToolEvent]) -> list[ToolEvent]:

@@ -10,14 +10,17 @@ Oslo
 """
 
 import re
-from collections.abc import Set
+from collections import defaultdict
+from collections.abc import Sequence, Set
 
+from longstride.text.grammars.cases import Case, Node, Others, objects
+from longstride.text.grammars.lark import Lark
+from longstride.text.grammars.values import Values, other_keys
 from longstride.text.schemas import SchemaError
 from longstride.text.tools.format import ReadArguments
 from longstride.text.tools.hermes import Hermes
-from longstride.text.tools.lark import Lark, other_than, raw_string, scalar
 from longstride.text.tools.parser import WORDS, Reader, Reading
-from longstride.text.tools.schema import Cases, listed_keys
+from longstride.text.tools.raw import RawValues
 from longstride.text.tools.tool import Tool
 from longstride.text.workarounds.lark import ANY, either, literal
 
@@ -42,59 +45,29 @@ class QwenXml(Hermes):
         return f"<function={name}>\n"
 
     def _arguments_rule(self, lark: Lark, tool: Tool) -> str:
-        return f"{_Parameters(tool).rule(lark)} {literal(_END)}"
+        parameters = _Parameters(tool)
+        values = _Values(lark, parameters, strict=tool.strict)
+        return either(values.members(shape, literal(_END)) for shape in parameters.shapes)
 
     def _arguments_reader(self, tool: Tool) -> ReadArguments:
         return _Parameters(tool).read
 
 
 class _Parameters:
+    """A tool's parameters, each with the types that it has in any shape of the arguments."""
+
     def __init__(self, tool: Tool) -> None:
-        schema = tool.schema()
-        self._cases = Cases(schema)
-        cases = self._cases.of(schema)
-        self._shapes = [self._cases.members(case) for case in cases]
-        self._listed = [key for case in cases for key in listed_keys(case)]
-        self._types: dict[str, set[str]] = {}
-        self._other_types: set[str] = set()
-        for members, others in self._shapes:
-            self._other_types |= {case["type"] for case in self._cases.of(others)}
-            for key, member, _ in members:
-                if "\n" in key:
-                    raise SchemaError(f"the name of its property {key!r} has a line break")
-                self._types.setdefault(key, set()).update(case["type"] for case in self._cases.of(member))
-
-    def rule(self, lark: Lark) -> str:
-        if not self._shapes:
-            raise SchemaError("no arguments fit it")
-        shapes = []
-        for members, others in self._shapes:
-            listed = [
-                (f"{literal(_OPEN + key + _OPENED)} {self._value(lark, schema, self._types[key])}", required)
-                for key, schema, required in members
-            ]
-            other = None
-            if others is not False:
-                name = other_than(r"/[^>\n]+/", self._listed)
-                opening = lark.terminal(f"{literal(_OPEN)} {name} {literal(_OPENED)}")
-                other = f"{opening} {self._value(lark, others, self._other_types)}"
-            shapes.append(lark.members(listed, other))
-        return either(shapes)
-
-    def _value(self, lark: Lark, schema: object, types: Set[str]) -> str:
-        strings, options = [], []
-        for case in self._cases.of(schema):
-            if case["type"] == "string":
-                strings.append(raw_string(case, _CLOSE))
-            elif case["type"] in _BRACKETS:
-                options.append(f"{lark.json(self._cases.standalone(case))} {literal(_CLOSE)}")
-            else:
-                options.append(f"{scalar(lark, case)} {literal(_CLOSE)}")
-        if strings:
-            taken = [f'/{word}/ ("\\n" {ANY})?' for kind, word in _WORDS.items() if kind in types]
-            taken += [f'"{bracket}" {ANY}' for kind, bracket in _BRACKETS.items() if kind in types]
-            options.append(lark.until(either(strings) + (f" & ~{either(taken)}" if taken else ""), _CLOSE))
-        return lark.rule(f'{either(options)} "\\n"')
+        self.shapes = objects(tool.arguments())
+        self.types: dict[str, set[str]] = defaultdict(set)
+        self.other_types: set[str] = set()
+        for shape in self.shapes:
+            self.other_types.update(case.type for others in shape.others for case in others.value.cases)
+            for key, value, _ in shape.members:
+                if _OPENED in key:
+                    raise SchemaError(
+                        f"the name of its property {key!r} holds {_OPENED!r}, which ends a name"
+                    )
+                self.types[key].update(case.type for case in value.cases)
 
     def read(self, reader: Reader) -> Reading[bool]:
         reader.arguments("{")
@@ -108,13 +81,45 @@ class _Parameters:
             if not opened:
                 return False
             reader.arguments('": ')
-            if not (yield from _read_value(reader, self._types.get(key, self._other_types))):
+            if not (yield from _read_value(reader, self.types.get(key, self.other_types))):
                 return False
             yield from reader.skip("\n")
             separator = ", "
         if tag is not None:
             reader.arguments("}")
         return tag is not None
+
+
+class _Values(RawValues):
+    """Writes the parameters. What lies inside an object or an array is JSON."""
+
+    comma = ""
+    delimiter = _CLOSE
+
+    def __init__(self, lark: Lark, parameters: _Parameters, *, strict: bool) -> None:
+        super().__init__(lark, strict=strict)
+        self._parameters = parameters
+        self._json = Values(lark, strict=strict)
+
+    def member(self, key: str, value: Node) -> str:
+        return f"{literal(_OPEN + key + _OPENED)} {self._parameter(value.cases, self._parameters.types[key])}"
+
+    def other_member(self, others: Others, listed: Sequence[str]) -> str:
+        name = other_keys(r"/[^>\n]+/", others, list(self._parameters.types))
+        opening = self.lark.terminal(f"{literal(_OPEN)} {name} {literal(_OPENED)}")
+        return f"{opening} {self._parameter(others.value.cases, self._parameters.other_types)}"
+
+    def _parameter(self, cases: Sequence[Case], types: Set[str]) -> str:
+        options = []
+        if nested := [case for case in cases if case.type in _BRACKETS]:
+            options.append(f"{self._json.any_of(nested)} {literal(_CLOSE)}")
+        if words := [case for case in cases if case.type in _WORDS]:
+            options.append(f"{self.any_of(words)} {literal(_CLOSE)}")
+        if strings := [case for case in cases if case.type == "string"]:
+            taken = [f'/{word}/ ("\\n" {ANY})?' for kind, word in _WORDS.items() if kind in types]
+            taken += [f'"{bracket}" {ANY}' for kind, bracket in _BRACKETS.items() if kind in types]
+            options.append(self.raw_strings(strings, taken))
+        return self.lark.rule(f'{either(options)} "\\n"')
 
 
 def _read_value(reader: Reader, types: Set[str]) -> Reading[bool]:

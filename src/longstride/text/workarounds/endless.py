@@ -1,12 +1,8 @@
-"""Finds grammars and schemas that no finite text matches. llguidance accepts them, and would never let go."""
+"""Finds Lark grammars that no finite text matches. llguidance accepts them, and would never let go."""
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
-
-from longstride.text.schemas import SchemaError, follow, listed
 
 _TOKEN = re.compile(
     r"""(?P<head>^[ \t]*[?!]*(?P<defined>[A-Za-z_][\w-]*)[ \t]*(?:\.[ \t]*-?\d+[ \t]*)?
@@ -76,72 +72,3 @@ def _read(lark: str) -> _Rules | None:
         elif text in (")", "]") and len(nesting) > 1:
             nesting.pop()
     return rules
-
-
-def is_endless_schema(schema: Mapping[str, Any]) -> bool:
-    """Whether no finite value matches. What this cannot follow is left for llguidance to judge."""
-    return not _Finiteness(schema).holds()
-
-
-class _Finiteness:
-    """Finds whether a schema's recursion has a way out."""
-
-    _MAX_ROUNDS = 16
-
-    def __init__(self, root: Mapping[str, Any]) -> None:
-        self._root = root
-        # Subschemas, by identity. Each is entered once a round, however many ways lead to it.
-        self._finite: set[int] = set()
-        self._entered: set[int] = set()
-
-    def holds(self) -> bool:
-        """A subschema counts as endless until it is shown finite, which may then show others to be."""
-        for _ in range(self._MAX_ROUNDS):
-            known, self._entered = len(self._finite), set()
-            if self._check(self._root):
-                return True
-            if len(self._finite) == known:
-                return False
-        return True
-
-    def _check(self, schema: Any) -> bool:
-        if not isinstance(schema, Mapping):
-            return True
-        if id(schema) not in self._finite and id(schema) not in self._entered:
-            self._entered.add(id(schema))
-            if self._has_own_base(schema) or self._has_way_out(schema):
-                self._finite.add(id(schema))
-        return id(schema) in self._finite
-
-    def _has_own_base(self, schema: Mapping[str, Any]) -> bool:
-        """Then the references inside it do not start from our root."""
-        base = schema.get("$id", schema.get("id"))
-        return schema is not self._root and isinstance(base, str) and not base.startswith("#")
-
-    def _has_way_out(self, schema: Mapping[str, Any]) -> bool:
-        if isinstance(reference := schema.get("$ref"), str) and not self._check(self._resolve(reference)):
-            return False
-        if not all(map(self._check, listed(schema.get("allOf")))):
-            return False
-        for keyword in ("anyOf", "oneOf"):
-            if (options := listed(schema.get(keyword))) and not any(map(self._check, options)):
-                return False
-        kinds = set(map(str, listed(schema.get("type")) or [schema.get("type")]))
-        return any(all(map(self._check, _needed_parts(schema, kind))) for kind in kinds)
-
-    def _resolve(self, reference: str) -> Any:
-        try:
-            *passed, target = follow(self._root, reference)
-        except SchemaError:
-            return None
-        return None if any(isinstance(p, Mapping) and self._has_own_base(p) for p in passed) else target
-
-
-def _needed_parts(schema: Mapping[str, Any], kind: object) -> list[Any]:
-    """The subschemas that every value of this type must have a value of."""
-    properties, least = schema.get("properties"), schema.get("minItems")
-    if kind == "object" and isinstance(properties, Mapping):
-        return [properties.get(name) for name in listed(schema.get("required")) if isinstance(name, str)]
-    if kind == "array" and isinstance(least, int) and least > 0:
-        return [*listed(schema.get("prefixItems")), schema.get("items")][:least]
-    return []

@@ -5,16 +5,11 @@ terminal, and of two terminals that can start together, the shorter must not be 
 """
 
 import json
-import re
 from collections.abc import Iterable
 
-from llguidance import regex_to_lark
-
-from longstride.text.schemas import SchemaError
-
 ANY = "/(?s:.*)/"
-_PATTERN_PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
-_NOT_REGULAR = re.compile(r"[$^]|\\[bBAZzk1-9]|\(\?<?[=!]")
+# A rule that is just one reference, with no condition, loses the change that it makes to its number.
+ALWAYS = "%if ge(_, 0)"
 
 
 def literal(text: str) -> str:
@@ -37,24 +32,3 @@ def without(allowed: str, delimiter: str) -> str:
         further = f"|{expected}{astray}" if astray else ""
         astray = f"(?:[^{first}{expected}][^{first}]*{further})?"
     return f"({allowed}) & /[^{first}]*(?:{first}{astray})*/"
-
-
-def searching(pattern: str) -> str:
-    """The texts in which a schema's pattern is found. A terminal matches whole texts, and has no anchors."""
-    branches: list[list[str]] = [[]]
-    depth = 0
-    for piece in _PATTERN_PIECE.findall(pattern):
-        depth += piece.startswith("(") - (piece == ")")
-        if piece == "|" and depth == 0:
-            branches.append([])
-        else:
-            branches[-1].append(piece)
-    options = []
-    for pieces in branches:
-        at_start, at_end = pieces[:1] == ["^"], pieces[-1:] == ["$"]
-        inner = pieces[at_start : len(pieces) - at_end]
-        if any(map(_NOT_REGULAR.fullmatch, inner)):
-            raise SchemaError("its pattern has look-around, a back-reference or an inner anchor")
-        regex = regex_to_lark("".join(inner), "dw")
-        options.append(f"{'' if at_start else ANY} /(?:{regex})/ {'' if at_end else ANY}")
-    return either(options)
