@@ -196,7 +196,7 @@ def test_resuming_from_a_prompts_pages_leaves_the_head_its_state(model):
     rig.run(counting(b"ae", 3 * PAGE_SLOTS), max_tokens=1)
     sequence = rig.add(counting(b"ae", 5), GREEDY)
     rig.step(3)
-    rig.scheduler._preempt_youngest()
+    rig.scheduler._preempt(rig.scheduler.running[-1])
     rig.finish()
     assert sequence.accepted > 20
     assert_as_if_fresh(model, head.scored)
@@ -207,7 +207,7 @@ def test_a_prefill_that_ends_one_token_short_leaves_the_head_its_state(model):
     rig = Rig(model, head, draft_nodes=1, prefill_rows=2)
     sequence = rig.add(counting(b"ae", 6), GREEDY)
     rig.step(3)
-    rig.scheduler._preempt_youngest()
+    rig.scheduler._preempt(rig.scheduler.running[-1])
     sequence.table = PageTable("as if its pages had been evicted")
     assert len(sequence.tokens) % 2 == 1
     rig.finish()

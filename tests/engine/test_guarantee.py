@@ -189,7 +189,7 @@ def test_a_prompt_preempted_while_it_is_being_scored_resumes(model):
     sequence = rig.add(prompt, params, salt="other")
     while not rig.scheduler.preemptions and rig.engine.busy:
         rig.step()
-    assert 1 < len(sequence.prompt_logprobs) < len(prompt)
+    assert 0 < sequence.first_wanted_row < len(prompt) - 1
     rig.finish()
     assert sequence.answer == plain(model, prompt, params)
 

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
+from longstride import SamplingParams
 from longstride.cache import PAGE_SLOTS
-from tests.support.engine import Rig, load
+from tests.support.engine import Rig, load, plain
 
 
 @pytest.fixture(scope="module")
@@ -57,18 +58,33 @@ def test_a_flood_of_short_prompts_does_not_starve_a_long_one(model):
 
 
 def test_requests_beyond_the_batch_wait_their_turn(model):
-    rig = Rig(model, sequences=2)
+    rig = Rig(model, sequences=2, express_places=0)
     sequences = [add(rig, 5, 6, seed) for seed in range(7)]
     rig.step()
     assert rig.scheduler.running == sequences[:2]
     assert finishing_order(rig, sequences) == sequences
 
 
-def test_small_requests_do_not_overtake_one_that_waits_for_room(model):
-    rig = Rig(model, pages=6)
+def test_the_queue_does_not_pass_one_that_waits_for_room(model):
+    rig = Rig(model, pages=6, express_places=0)
     first = add(rig, 70, 20, seed=0)
     large, small = add(rig, 150, 3, seed=1), add(rig, 4, 3, seed=2)
     assert finishing_order(rig, [small, large, first]) == [first, large, small]
+
+
+@pytest.mark.parametrize("limits", [{"sequences": 2}, {"pages": 6}], ids=str)
+def test_making_way_for_a_short_request_changes_no_answer(model, limits):
+    params = SamplingParams(max_tokens=60, ignore_eos=True, seed=1, logprobs=0)
+    prompts = [[seed] * length for seed, length in enumerate([70, 70, *[5] * 6])]
+    answers = [plain(model, prompt, params) for prompt in prompts]
+    rig, sequences = Rig(model, express_places=2, **limits), []
+    for prompt in prompts:
+        sequences.append(rig.add(prompt, params))
+        rig.step(5)
+        add(rig, 8, 1, seed=100 + len(sequences))
+        rig.step(2)
+    rig.finish()
+    assert rig.scheduler.preemptions and [sequence.answer for sequence in sequences] == answers
 
 
 def test_a_full_cache_preempts_the_youngest_and_never_the_oldest(model):
@@ -92,7 +108,7 @@ def test_the_largest_batch_fits_the_program(model):
     while rig.engine.busy:
         rig.step()
         most = max(most, len(rig.scheduler.running))
-    assert most == rig.limits.sequences
+    assert rig.limits.sequences < most <= rig.limits.sequences + rig.limits.express_places
     assert all(sequence.completion.finish_reason == "length" for sequence in sequences)
 
 

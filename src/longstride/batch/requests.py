@@ -102,7 +102,7 @@ class Call:
             with body.blaming():
                 query = body.query()
                 params = _with_flags(request, body, query, {"seed": default_seed(index)} | flags)
-            self.query = replace(query, params=[params] * len(query.prompts), streamed=False)
+            self.query = replace(query, params=[params] * len(query.prompts), streamed=False, call="batch")
 
     async def reply(self, session: Session) -> Json:
         with _as_sent(), self._body.blaming():

@@ -59,6 +59,10 @@ class PagePool(Allocator[Page]):
             else None,
         )
 
+    def lookup(self, table: PageTable, content: list[int], reusable: int) -> int:
+        """How many slots `open` would find cached."""
+        return self._usable(table, content, *self._match(table, content, reusable))
+
     def open(self, table: PageTable, content: list[int], reusable: int, spare: int = 0) -> int | None:
         """Gives an empty table room for `content`. Returns how many of the first `reusable` it holds already.
 
@@ -68,11 +72,7 @@ class PagePool(Allocator[Page]):
         if (states and not states.spare) or (windows and not windows.fits(pages_for(len(content)), spare)):
             return None
         shared, closest, parted = self._match(table, content, reusable)
-        hit = parted
-        if states:
-            hit = states.longest(table.keys, content, hit)
-        elif windows:  # no architecture has both
-            hit = windows.usable([*shared, closest] if closest else shared, hit)
+        hit = self._usable(table, content, shared, closest, parted)
         if hit < parted:
             shared, closest, hit = self._match(table, content, hit)
         in_use = sum(page.users > 0 for page in shared)
@@ -161,6 +161,14 @@ class PagePool(Allocator[Page]):
             if closest is None or count < PAGE_SLOTS:
                 return shared, closest, hit
             shared.append(parent := closest)
+
+    def _usable(
+        self, table: PageTable, content: list[int], shared: list[Page], closest: Page | None, hit: int
+    ) -> int:
+        """Cuts a match back to where there is a recurrent state, or a whole window. No model has both."""
+        if self.states:
+            return self.states.longest(table.keys, content, hit)
+        return self.windows.usable([*shared, closest] if closest else shared, hit) if self.windows else hit
 
     def _book(self, table: PageTable) -> bool:
         return self.windows is None or self.windows.book(table.window)

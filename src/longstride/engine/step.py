@@ -1,7 +1,7 @@
 """The one loop: plan, forward, walk, commit. Plain decoding is the empty tree."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from longstride.cache import PAGE_SLOTS, PagePool
 from longstride.engine.scheduler import Limits, Scheduler
@@ -24,14 +24,17 @@ class Engine:
         self.pool = pool
         self.scheduler = Scheduler(self.pool, limits)
         self.speculator = speculator
-        self._masks = MaskFiller(program.vocabulary, limits.sequences, program.runtime.threads)
+        self._masks = MaskFiller(
+            program.vocabulary, limits.sequences + limits.express_places, program.runtime.threads
+        )
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, sequence: Sequence) -> None:
-        self.scheduler.waiting[sequence] = None
+    def add(self, sequence: Sequence, call: Hashable = None) -> None:
+        """Queues a sequence. Those of one `call`, or else of one request, share a turn in the queue."""
+        self.scheduler.add(sequence, call or id(sequence.request))
 
     def remove(self, sequence: Sequence) -> None:
         """Frees whatever a sequence holds. It hears nothing more."""

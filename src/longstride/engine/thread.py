@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 
 from longstride.engine.sequence import Sequence
@@ -25,8 +26,8 @@ class EngineThread:
         self._thread = threading.Thread(target=self._run, name="longstride-engine", daemon=True)
         self._thread.start()
 
-    def start(self, sequences: list[Sequence]) -> None:
-        """Queues new sequences, or paused ones."""
+    def start(self, sequences: list[Sequence], call: str | None = None) -> None:
+        """Queues new sequences, or paused ones. They share a turn, also with others of the same `call`."""
         if os.getpid() != self._process:
             raise LongstrideError("An LLM cannot be used after a fork. Create one in each process.")
         if threading.current_thread() is self._thread:
@@ -34,7 +35,7 @@ class EngineThread:
         with self._closing:
             if self._closed:
                 raise LongstrideError("This LLM is closed.", code="closed")
-            self._inbox.put((self._queue, sequences))
+            self._inbox.put((partial(self._queue, call or object()), sequences))
 
     def pause(self, sequences: list[Sequence]) -> None:
         """Frees their places and pages before the next step, as preemption does, until they are started."""
@@ -76,9 +77,9 @@ class EngineThread:
                 self._after_step()
                 return
 
-    def _queue(self, sequence: Sequence) -> None:
+    def _queue(self, call: object, sequence: Sequence) -> None:
         if not sequence.ended:  # it may have finished before its pause took effect
-            self.engine.add(sequence)
+            self.engine.add(sequence, call)
 
     def _fail(self, sequences: list[Sequence], error: GenerationError) -> None:
         for sequence in sequences:

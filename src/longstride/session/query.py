@@ -88,6 +88,7 @@ class Query:
     streamed: bool = False  # if not, the pieces between a choice's first and last may be held back
     echo: bool = False  # each choice opens with its prompt
     max_sampled_tokens: int | None = None  # a limit on n times the prompts' tokens
+    call: str | None = None  # queries that name the same share one turn in the engine's queue
 
     @property
     def choices(self) -> int:

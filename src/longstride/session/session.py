@@ -35,10 +35,11 @@ class Answer:
         sequences: list[Sequence],
         reader: Reader,
         thread: EngineThread,
-        streamed: bool,
+        query: Query,
     ) -> None:
         self.started = started
-        self._sequences, self._reader, self._thread, self._streamed = sequences, reader, thread, streamed
+        self._sequences, self._reader, self._thread = sequences, reader, thread
+        self._streamed, self._call = query.streamed, query.call
         self._unfinished = len(sequences)
 
     def __iter__(self) -> Generator[Piece | Failure, None, None]:
@@ -46,7 +47,7 @@ class Answer:
         self._reader.deliver = queue.put
         self._reader.interval = 0 if self._streamed else delivery.UNSTREAMED_INTERVAL
         try:
-            self._thread.start(self._sequences)
+            self._thread.start(self._sequences, self._call)
             while self._unfinished:
                 yield self._counted(queue.get())
         finally:
@@ -58,10 +59,10 @@ class Answer:
         self._reader.deliver, self._reader.loop = queue.put, asyncio.get_running_loop()
         self._reader.interval = delivery.MIN_INTERVAL if self._streamed else delivery.UNSTREAMED_INTERVAL
         try:
-            self._thread.start(self._sequences)
+            self._thread.start(self._sequences, self._call)
             while self._unfinished:
                 if queue.full:  # the reader is back
-                    self._thread.start(self._sequences)
+                    self._thread.start(self._sequences, self._call)
                 yield [self._counted(event) for event in await queue.take()]
         finally:
             self._cancel()
@@ -165,7 +166,7 @@ class Session:
                 for earlier in join_pieces(resume.pieces.get(index, [])) if resume else ():
                     parser.resume(sequences[-1], earlier)
         started = Started(query_id, [r.prompt for r in requests], [r.params for r in requests])
-        return Answer(started, sequences, reader, self._thread, query.streamed)
+        return Answer(started, sequences, reader, self._thread, query)
 
 
 def _check_copies(requests: list[Request], limit: int | None) -> None:
