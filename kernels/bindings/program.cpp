@@ -19,6 +19,15 @@ std::vector<KvShape> shapes_of(const Sizes& layers, const Formats& formats) {
   return shapes;
 }
 
+using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+// Binds a method that copies a page or a state to or from an array, without the GIL.
+template <class Owner, auto method>
+void copy_block(Owner& self, int index, const Bytes& bytes) {
+  const nb::gil_scoped_release released;
+  (self.*method)(index, {bytes.data(), bytes.size()});
+}
+
 }  // namespace
 
 void bind_program(nb::module_& m) {
@@ -42,6 +51,9 @@ void bind_program(nb::module_& m) {
           },
           "layers"_a, "formats"_a = Formats{})
       .def_prop_ro("pages", &KvStore::pages)
+      .def_prop_ro("bytes_per_page", &KvStore::bytes_per_page)
+      .def("read_page", &copy_block<KvStore, &KvStore::read_page>)
+      .def("write_page", &copy_block<KvStore, &KvStore::write_page>)
       .def("copy_page", &KvStore::copy_page)
       .def("keep_path", &KvStore::keep_path);
 
@@ -104,6 +116,9 @@ void bind_program(nb::module_& m) {
           WithoutGil())
       .def("keep_path", &Program::keep_path, WithoutGil())
       .def("copy_state", &Program::copy_state, WithoutGil())
+      .def_prop_ro("state_bytes", &Program::state_bytes)
+      .def("read_state", &copy_block<Program, &Program::read_state>)
+      .def("write_state", &copy_block<Program, &Program::write_state>)
       .def("abandon", &Program::abandon)
       .def_prop_ro("seconds", &Program::seconds);
 

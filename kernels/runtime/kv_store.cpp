@@ -85,6 +85,18 @@ void KvStore::copy_page(int from, int to) {
   if (from != to) std::memcpy(page(to), page(from), page_bytes_);
 }
 
+void KvStore::read_page(int index, std::span<uint8_t> out) const {
+  check_table({index}, 0);
+  require(out.size() == bytes_per_page(), "the buffer is not the size of a page");
+  std::memcpy(out.data(), page(index), out.size());
+}
+
+void KvStore::write_page(int index, std::span<const uint8_t> bytes) {
+  check_table({index}, 0);
+  require(bytes.size() == bytes_per_page(), "the buffer is not the size of a page");
+  std::memcpy(page(index), bytes.data(), bytes.size());
+}
+
 void KvStore::keep_path(const std::vector<int32_t>& page_table, int chain, const std::vector<int32_t>& path) {
   if (path.empty()) return;
   require(chain >= 0 && path[0] >= 0 &&

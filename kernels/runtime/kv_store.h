@@ -1,6 +1,7 @@
 // The memory of the paged cache. Which page holds what is decided in Python.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "kernels.h"
@@ -30,6 +31,11 @@ class KvStore {
   Half* vector(int layer, const int32_t* page_table, int slot) const;
 
   void copy_page(int from, int to);
+
+  // A page as opaque bytes, for the disk cache. Any thread may call these, while a pass works on other pages.
+  size_t bytes_per_page() const { return page_bytes(layers_); }
+  void read_page(int index, std::span<uint8_t> out) const;
+  void write_page(int index, std::span<const uint8_t> bytes);
 
   // Moves the accepted draft nodes, an ascending path, from their scratch slots to the end of the chain.
   void keep_path(const std::vector<int32_t>& page_table, int chain, const std::vector<int32_t>& path);

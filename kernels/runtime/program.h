@@ -102,6 +102,11 @@ class Program {
   void keep_path(int state, const std::vector<int32_t>& path);
   void copy_state(int from, int to);
 
+  // A state as opaque bytes, for the disk cache. Any thread may call these, while a pass works on others.
+  size_t state_bytes() const;
+  void read_state(int state, std::span<uint8_t> out) const;
+  void write_state(int state, std::span<const uint8_t> bytes);
+
   // Seconds that the last run spent in each phase.
   const std::array<double, kPhases>& seconds() const { return seconds_; }
 

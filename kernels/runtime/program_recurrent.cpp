@@ -3,6 +3,7 @@
 // A span's chain advances its state in place. Draft nodes advance scratch copies, and leave their inputs in a
 // journal, from which `keep_path` replays the accepted ones with the same kernels, and so to the same bits.
 #include <cmath>
+#include <cstring>
 
 #include "runtime/exact_math.h"
 #include "runtime/program.h"
@@ -83,6 +84,28 @@ void Program::copy_state(int from, int to) {
   runtime_->pool.run(from == to ? 0 : int(recurrences_.size()), [&](int item, int) {
     std::copy_n(recurrences_[item][from], recurrences_[item].floats, recurrences_[item][to]);
   });
+}
+
+size_t Program::state_bytes() const {
+  size_t floats = 0;
+  for (const Recurrence& recurrence : recurrences_) floats += recurrence.floats;
+  return floats * sizeof(float);
+}
+
+void Program::read_state(int state, std::span<uint8_t> out) const {
+  require(state >= 0 && state < states_ && out.size() == state_bytes(), "no such state, or not its size");
+  for (const Recurrence& recurrence : recurrences_) {
+    std::memcpy(out.data(), recurrence[state], recurrence.floats * sizeof(float));
+    out = out.subspan(recurrence.floats * sizeof(float));
+  }
+}
+
+void Program::write_state(int state, std::span<const uint8_t> bytes) {
+  require(state >= 0 && state < states_ && bytes.size() == state_bytes(), "no such state, or not its size");
+  for (const Recurrence& recurrence : recurrences_) {
+    std::memcpy(recurrence[state], bytes.data(), recurrence.floats * sizeof(float));
+    bytes = bytes.subspan(recurrence.floats * sizeof(float));
+  }
 }
 
 // The state is the last taps - 1 inputs, oldest first.

@@ -52,6 +52,11 @@ class PrefixKeys:
         self.namespace = hashlib.sha256(ascii({"salt": salt}).encode()).digest()
         self._chain = [self.namespace]  # by the number of full pages
 
+    def copy(self) -> "PrefixKeys":
+        keys = PrefixKeys(None)
+        keys.namespace, keys._chain = self.namespace, list(self._chain)
+        return keys
+
     def at(self, content: Sequence[int], length: int) -> bytes:
         """The key of the first `length` slots, which is also that of the page where they end."""
         full, rest = divmod(length, PAGE_SLOTS)
@@ -76,7 +81,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> str:
 def model_digest(checkpoint: Checkpoint) -> str:
     """Hashes every byte of a model's files, wherever they lie. Batch records store it, so it is fixed."""
     digests = b""
-    for path in _model_files(checkpoint):
+    for path in model_files(checkpoint):
         try:
             with path.open("rb") as file:
                 digests += hashlib.file_digest(file, "sha256").digest()
@@ -89,7 +94,7 @@ def _link(parent: bytes, content: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + ",".join(map(str, content)).encode()).digest()
 
 
-def _model_files(checkpoint: Checkpoint) -> list[Path]:
+def model_files(checkpoint: Checkpoint) -> list[Path]:
     folder = checkpoint.folder
     if isinstance(checkpoint, GgufCheckpoint):
         return [folder / name for name in shards(Path(checkpoint.config.source).name)]

@@ -7,7 +7,7 @@ from contextlib import aclosing, closing
 from types import SimpleNamespace
 from typing import Any, Self, Unpack
 
-from longstride.defaults import DEFAULT_MODEL
+from longstride.defaults import DEFAULT_DISK_CACHE_SIZE, DEFAULT_MODEL
 from longstride.errors import GenerationError, LongstrideError, OptionError
 from longstride.generation.arguments import read_settings
 from longstride.generation.batch import read_batch
@@ -39,6 +39,8 @@ class LLM:
         threads: By default, one for each core that this process may use.
         context: The most tokens in a prompt and its answer. By default the model's, if the cache holds it.
         cache_memory: The most that the KV cache may grow to, in bytes or as in "2GB".
+        disk_cache: A folder in which computed prefixes outlive eviction and restarts. It holds prompts.
+        disk_cache_size: The most that the disk cache may hold.
         drafters: auto, none, or a list of names and of callables from a token array to a token array.
         draft: To guess for this model: a smaller one with the same vocabulary, or its Gemma 4 assistant.
         max_draft: The most guesses to check for a sequence in a step. By default 32.
@@ -54,6 +56,8 @@ class LLM:
         threads: int | None = None,
         context: int | None = None,
         cache_memory: int | str | None = None,
+        disk_cache: str | os.PathLike[str] | None = None,
+        disk_cache_size: int | str = DEFAULT_DISK_CACHE_SIZE,
         drafters: str | Sequence[str | DraftFunction] = "auto",
         draft: str | os.PathLike[str] | None = None,
         max_draft: int | None = None,
@@ -65,6 +69,8 @@ class LLM:
             threads=threads,
             context=context,
             cache_memory=cache_memory,
+            disk_cache=disk_cache,
+            disk_cache_size=disk_cache_size,
             drafters=drafters,
             draft=draft,
             max_draft=max_draft,

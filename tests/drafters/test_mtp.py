@@ -12,6 +12,8 @@ import torch
 from longstride import LLM, SamplingParams
 from longstride._native import PANEL
 from longstride.cache import PAGE_SLOTS, PageTable
+from longstride.loading.load import make_engine
+from longstride.loading.options import EngineOptions
 from longstride.speculation.costs import StepCosts
 from longstride.speculation.drafters.grammar import GrammarDrafter
 from longstride.speculation.drafters.lookup import LookupDrafter
@@ -212,6 +214,26 @@ def test_a_prefill_that_ends_one_token_short_leaves_the_head_its_state(model):
     assert len(sequence.tokens) % 2 == 1
     rig.finish()
     assert_as_if_fresh(model, head.scored)
+
+
+def test_the_head_s_layers_come_back_from_the_disk_cache(saved, tmp_path):
+    def run(**options):
+        model = load(saved.folder, disk_cache=tmp_path, **options)
+        head = model.head and WatchedMtp(model)
+        rig, engine = (
+            Rig(model, *filter(None, [head])),
+            make_engine(model, EngineOptions(drafters="none", disk_cache=tmp_path)),
+        )
+        engine.speculator, rig.engine = rig.engine.speculator, engine
+        sequence = rig.run(counting(b"ae", 70), GREEDY)
+        engine.close()
+        if head:
+            assert sequence.accepted > 20
+            assert_as_if_fresh(model, head.scored[:10])
+        return sequence.cached_tokens
+
+    assert run(drafters="none") == run(**saved.options) == 0  # pages without the head's layers are no use
+    assert run(**saved.options) >= 64
 
 
 def test_it_drafts_to_the_end_of_a_pool_that_the_sequence_fills(model, headless):

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from longstride import machine
@@ -36,6 +36,7 @@ class Report:
 
 
 def measure(name: str, options: EngineOptions, rounds: int, depth: int, cases: list[Case] | None) -> Report:
+    options = replace(options, disk_cache=None)  # it times computing, in pages that hold no real prefix
     start = time.perf_counter()
     model = load_model(name, options)
     engine = make_engine(model, options)

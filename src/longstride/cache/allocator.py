@@ -1,6 +1,7 @@
 """The free list and the eviction order that pages, window pages and recurrent states have in common."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 Entry = TypeVar("Entry")
@@ -11,6 +12,7 @@ class Allocator(Generic[Entry]):
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.on_take: Callable[[int], None] = lambda _: None  # hears an id before its memory is reused
         self._untouched = 0  # ids from here up have never been used, and take no memory
         self._recycled: list[int] = []
         self._cached: OrderedDict[Entry, int] = OrderedDict()  # held by no sequence; oldest first
@@ -29,12 +31,13 @@ class Allocator(Generic[Entry]):
 
     def _take(self) -> int:
         if self._recycled:
-            return self._recycled.pop()
-        if self._untouched < self.size:
-            self._untouched += 1
-            return self._untouched - 1
-        entry, taken = self._cached.popitem(last=False)
-        self._evicted(entry)
+            taken = self._recycled.pop()
+        elif self._untouched < self.size:
+            taken, self._untouched = self._untouched, self._untouched + 1
+        else:
+            entry, taken = self._cached.popitem(last=False)
+            self._evicted(entry)
+        self.on_take(taken)
         return taken
 
     def _evicted(self, entry: Entry) -> None:

@@ -4,8 +4,9 @@ A full page never changes, so sequences share it. A partial page has one owner, 
 others take a copy. Equal content gives equal bits, so which copy a sequence reads makes no difference.
 """
 
+import sys
 from collections.abc import Collection, Sequence
-from typing import Self
+from typing import Protocol, Self
 
 from longstride import _native
 from longstride.cache.allocator import Allocator
@@ -22,10 +23,24 @@ def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SLOTS)
 
 
+class Restore(Protocol):
+    """The filling of a newly opened table from disk. Meanwhile the table may be closed, but not used."""
+
+    count: int | None  # once it has ended: the slots that the table holds, or None if it must be reopened
+
+    def poll(self) -> bool:
+        """Moves it on, without waiting. Returns whether it has ended, and so has left its table."""
+
+    def wait(self, seconds: float) -> None:
+        """Waits, for at most this long, until a poll would move it on."""
+
+    def cancel(self) -> None: ...
+
+
 class PageTable:
     """One sequence's pages, in order."""
 
-    __slots__ = ("full", "ids", "keys", "pages", "state", "window")
+    __slots__ = ("full", "ids", "keys", "pages", "restorable", "restore", "state", "window")
 
     def __init__(self, salt: str | None = None) -> None:
         self.keys = PrefixKeys(salt)
@@ -34,6 +49,8 @@ class PageTable:
         self.full = 0  # leading pages that are full and in the trie
         self.state: State | None = None  # if the model has recurrent layers
         self.window = Window()  # if it has sliding-window layers
+        self.restore: Restore | None = None
+        self.restorable = sys.maxsize  # past this many slots, the disk has failed it
 
 
 class PagePool(Allocator[Page]):

@@ -37,6 +37,16 @@ class StatePool(Allocator[tuple[int, bytes]]):
         found = (n for n, key in self._cached if n <= limit and key == keys.at(content, n))
         return max(found, default=0)
 
+    def find(self, keys: PrefixKeys, content: list[int], length: int) -> int | None:
+        return self._cached.get((length, keys.at(content, length)))
+
+    def adopt(self, state: State, keys: PrefixKeys, content: list[int], length: int) -> None:
+        """Takes a state that was filled from elsewhere, up to `length`, and caches a copy if it can."""
+        state.stops = [stop for stop in state.stops if stop > length]
+        if self.spare:
+            self._copy(state.id, copy := self._take())
+            self._keep(copy, keys, content, length)
+
     def open(self, keys: PrefixKeys, content: list[int], start: int, parted: int) -> State:
         """Makes a state for the first `start` slots, as `longest` gave. Earlier sequences shared `parted`."""
         prefix = start, keys.at(content, start)

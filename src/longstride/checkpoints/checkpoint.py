@@ -28,6 +28,7 @@ class Checkpoint:
     ) -> None:
         self.name = name
         self.folder = folder
+        self.opened = 0  # nanoseconds: just before `open_checkpoint` opened its files
         self.config = config
         self.generation_config = generation_config
         self._tensors = tensors

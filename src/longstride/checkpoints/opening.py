@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -50,10 +51,11 @@ def open_checkpoint(
         path = fetch(place, quant, progress=progress, check_folder=check_folder)
     elif path.is_dir():
         check_folder(path)
-    if path.is_dir():
-        return open_folder(name, path)
-    checkpoint = GgufCheckpoint(name, path)
-    check(checkpoint.config)
+    opened = time.time_ns()
+    checkpoint = open_folder(name, path) if path.is_dir() else GgufCheckpoint(name, path)
+    checkpoint.opened = opened
+    if isinstance(checkpoint, GgufCheckpoint):
+        check(checkpoint.config)
     return checkpoint
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 from typer import Argument, Option
 
 from longstride.cli.files import read_text
+from longstride.defaults import DEFAULT_DISK_CACHE_SIZE
 
 if TYPE_CHECKING:
     from longstride import LLM, SamplingParams
@@ -46,6 +47,13 @@ def _engine_options(
             help="The most that the KV cache may grow to, as in 2GB. [default: from free memory]",
         ),
     ] = None,
+    disk_cache: Annotated[
+        str | None,
+        Option(metavar="DIR", help="Keep computed prefixes here, across restarts. It will hold prompts."),
+    ] = None,
+    disk_cache_size: Annotated[
+        str, Option(metavar="SIZE", help="The most that the disk cache may hold.")
+    ] = DEFAULT_DISK_CACHE_SIZE,
     drafters: Annotated[
         str,
         Option(

@@ -4,7 +4,12 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from longstride.defaults import DEFAULT_MAX_QUEUE, DEFAULT_MODEL, DEFAULT_SEND_TIMEOUT
+from longstride.defaults import (
+    DEFAULT_DISK_CACHE_SIZE,
+    DEFAULT_MAX_QUEUE,
+    DEFAULT_MODEL,
+    DEFAULT_SEND_TIMEOUT,
+)
 from longstride.errors import OptionError
 from longstride.loading.options import EngineOptions
 from longstride.server.settings import Settings
@@ -25,6 +30,8 @@ class _Arguments(BaseModel):
     threads: int = 1
     context: int | None = None
     cache_memory: int | str | None = None
+    disk_cache: str | None = None
+    disk_cache_size: int | str = DEFAULT_DISK_CACHE_SIZE
     drafters: list[str] | str = "auto"
     draft: str | None = None
     max_draft: int | None = None

@@ -81,17 +81,30 @@ class Scheduler:
     def schedule(self) -> list[tuple[Sequence, int]]:
         """Chooses the step's sequences, and how many tokens each feeds. All have pages for those."""
         self._step += 1
+        self._poll_restores()
         self._grow()
         if self.waiting or self._express:
             self._admit()
         batch = [(sequence, 1) for sequence in self.running if _gap(sequence) == 1]
+        prefilling = [sequence for sequence in self._prefilling() if not sequence.table.restore]
         limits = self._limits
-        if len(batch) < len(self.running):
+        if prefilling:
             rows = min(limits.prefill_rows, limits.prefill_rows_beside_decoding if batch else limits.rows)
-            batch += self._share_prefill(rows)
+            batch += _share_prefill(prefilling, rows)
         earned = _WASTE_SHARE * (_STEP_ROWS + sum(rows for _, rows in batch))
         self._waste_budget = min(self._waste_budget + earned, _MAX_WASTE)
         return batch
+
+    def _poll_restores(self) -> None:
+        """Moves on the sequences that are being read from the disk cache. They get no rows meanwhile."""
+        for sequence, restore in [(one, one.table.restore) for one in self.running if one.table.restore]:
+            if not restore.poll():
+                continue
+            if restore.count is None:
+                self._stop(sequence)
+                self.waiting.add(sequence, first=True)
+            else:
+                _begin_at(sequence, restore.count)
 
     def _grow(self) -> None:
         """Finds a page for each sequence that needs one. Those in an express turn are preempted late."""
@@ -219,9 +232,7 @@ class Scheduler:
         self._settle(ticket, lost)
         catching_up = lost // self._limits.prefill_rows_beside_decoding
         ticket.safe_until = self._step + min(self._step - ticket.preempted_at, _TURN) + 2 * catching_up
-        sequence.cursor = hit
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = hit
+        _begin_at(sequence, hit)
         return True
 
     def _stop(self, sequence: Sequence) -> None:
@@ -246,18 +257,6 @@ class Scheduler:
             self._waste_budget = max(self._waste_budget + ticket.deposit - lost, -_MAX_WASTE)
             ticket.deposit = 0
 
-    def _share_prefill(self, rows: int) -> list[tuple[Sequence, int]]:
-        """Gives half the rows to the oldest prompt and the rest to the shortest, so neither starves."""
-        prefilling = self._prefilling()
-        shares = dict.fromkeys(prefilling, 0)
-        shares[prefilling[0]] = min(_gap(prefilling[0]), (rows + 1) // 2)
-        rows -= shares[prefilling[0]]
-        for sequence in sorted(prefilling, key=_gap):
-            more = min(rows, _gap(sequence) - shares[sequence])
-            shares[sequence] += more
-            rows -= more
-        return [(sequence, count) for sequence, count in shares.items() if count]
-
     def _free_places(self) -> int:
         return self._limits.sequences - len(self.running) + len(self._express)
 
@@ -266,6 +265,24 @@ class Scheduler:
 
     def _decoding_express(self) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence in self._express and _gap(sequence) == 1]
+
+
+def _share_prefill(prefilling: list[Sequence], rows: int) -> list[tuple[Sequence, int]]:
+    """Gives half the rows to the oldest prompt and the rest to the shortest, so neither starves."""
+    shares = dict.fromkeys(prefilling, 0)
+    shares[prefilling[0]] = min(_gap(prefilling[0]), (rows + 1) // 2)
+    rows -= shares[prefilling[0]]
+    for sequence in sorted(prefilling, key=_gap):
+        more = min(rows, _gap(sequence) - shares[sequence])
+        shares[sequence] += more
+        rows -= more
+    return [(sequence, count) for sequence, count in shares.items() if count]
+
+
+def _begin_at(sequence: Sequence, cached: int) -> None:
+    sequence.cursor = cached
+    if sequence.cached_tokens is None and not sequence.table.restore:
+        sequence.cached_tokens = cached
 
 
 def _gap(sequence: Sequence) -> int:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Hashable
 
 from longstride.cache import PAGE_SLOTS, PagePool
+from longstride.cache.disk import DiskCache
 from longstride.engine.scheduler import Limits, Scheduler
 from longstride.engine.sequence import Sequence
 from longstride.engine.work import Work
@@ -13,15 +14,23 @@ from longstride.sampling.grammar import MaskFiller
 from longstride.speculation.costs import FETCH_ROWS
 from longstride.speculation.speculator import Speculator
 
+_IDLE_SECONDS = 0.005  # the longest that a new request goes unnoticed
+
 
 class Engine:
     """Advances sequences a step at a time. It is not thread-safe: one thread calls it."""
 
     def __init__(
-        self, program: Program, pool: PagePool, speculator: Speculator | None, limits: Limits
+        self,
+        program: Program,
+        pool: PagePool,
+        speculator: Speculator | None,
+        limits: Limits,
+        disk: DiskCache | None = None,
     ) -> None:
         self.program = program
         self.pool = pool
+        self.disk = disk
         self.scheduler = Scheduler(self.pool, limits)
         self.speculator = speculator
         self._masks = MaskFiller(
@@ -43,8 +52,17 @@ class Engine:
         if self.speculator:
             self.speculator.release(sequence)
 
+    def close(self) -> None:
+        """Finishes writing to the disk cache, once every sequence has been removed."""
+        if self.disk:
+            self.disk.close()
+
     def step(self) -> None:
         batch = self._plan()
+        if not batch:  # all that runs is being read from disk
+            if restore := self.scheduler.running[0].table.restore:
+                restore.wait(_IDLE_SECONDS)
+            return
         started = time.perf_counter()
         spans = [work.span(self.pool) for work in batch]
         if not self.program.run(spans):

@@ -75,6 +75,7 @@ class EngineThread:
                 closed = GenerationError("The LLM was closed.", "closed")
                 self._fail([*scheduler.running, *scheduler.waiting], closed)
                 self._after_step()
+                engine.close()
                 return
 
     def _queue(self, call: object, sequence: Sequence) -> None:

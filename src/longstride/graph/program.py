@@ -120,6 +120,17 @@ class Program:
     def copy_state(self, source: int, target: int) -> None:
         self._native.copy_state(source, target)
 
+    @property
+    def state_bytes(self) -> int:
+        return self._native.state_bytes
+
+    def read_state(self, state: int, out: NDArray[np.uint8]) -> None:
+        """Copies out a state that no pass is using. Any thread may call it, as it may `write_state`."""
+        self._native.read_state(state, out)
+
+    def write_state(self, state: int, data: NDArray[np.uint8]) -> None:
+        self._native.write_state(state, data)
+
     def abandon(self) -> None:
         """Cuts this pass and all later ones short. Any thread may call it."""
         self._native.abandon()

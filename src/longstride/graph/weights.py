@@ -24,7 +24,7 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, weight_format: _native.Format | None) -> None:
         self.model = checkpoint.name
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         self._format = weight_format
         names = checkpoint.tensor_names
         if any(map(_NESTED.match, names)):  # the rest is for images and sound
@@ -38,7 +38,7 @@ class Weights:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         self._unread.pop(name, None)
-        return self._checkpoint.tensor(self._stored_as.get(name, name), shape)
+        return self.checkpoint.tensor(self._stored_as.get(name, name), shape)
 
     def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
         tensor = self.tensor(name, *shape)
@@ -77,7 +77,7 @@ class Weights:
         names = (
             n for n in self._stored_as if n.startswith("model.") and not n.endswith((_REDUNDANT, _COMPUTED))
         )
-        return fingerprint(self._checkpoint.tensor(self._stored_as[name]) for name in sorted(names))
+        return fingerprint(self.checkpoint.tensor(self._stored_as[name]) for name in sorted(names))
 
     def experts(self, name: str, count: int, outer: int, inner: int) -> list[tuple[StackedWeights, ...]]:
         """Returns each expert's gate and up projections, and its down projection, stored fused or apart."""

@@ -3,17 +3,22 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from longstride import machine
 from longstride.cache import PagePool
+from longstride.cache.disk import DiskCache
+from longstride.cache.disk_pool import DiskBackedPool
 from longstride.engine.scheduler import Limits
 from longstride.engine.step import Engine
 from longstride.errors import OptionError
 from longstride.graph import Program, packed_bytes
 from longstride.graph.cache_formats import choose_formats
 from longstride.loading import budget
+from longstride.loading.disk import identify, open_disk_cache, open_folder
 from longstride.loading.model import DraftModel, Model
 from longstride.loading.options import EngineOptions
 from longstride.loading.recording import Recording, record_model
@@ -43,7 +48,12 @@ def load_model(
     max_rows: int = Limits().rows,
     progress: bool = True,
 ) -> Model:
-    return pack_model(record_model(name, options, progress), options, max_rows=max_rows, progress=progress)
+    open_folder(options)  # a bad one is refused before anything is downloaded
+    recording = record_model(name, options, progress)
+    with ThreadPoolExecutor(1) as beside:
+        identity = beside.submit(identify, recording, options) if options.disk_cache else None
+        model = pack_model(recording, options, max_rows=max_rows, progress=progress)
+    return replace(model, disk_identity=identity.result()) if identity else model
 
 
 def pack_model(
@@ -102,16 +112,25 @@ def pack_model(
 
 
 def make_engine(model: Model, options: EngineOptions) -> Engine:
-    speculator = (
-        make_speculator(model, options, StepCosts.measure(model.program)) if options.speculates() else None
-    )
-    return Engine(model.program, PagePool.of(model.program, model.defaults.eos_tokens), speculator, Limits())
+    disk, speculator = open_disk_cache(options, model.disk_identity), None
+    if options.speculates():
+        speculator = make_speculator(model, options, StepCosts.measure(model.program), disk)
+    return Engine(model.program, _make_pool(model, model.program, disk), speculator, Limits(), disk)
 
 
-def make_speculator(model: Model, options: EngineOptions, costs: StepCosts) -> Speculator:
+def make_speculator(
+    model: Model, options: EngineOptions, costs: StepCosts, disk: DiskCache | None = None
+) -> Speculator:
     return Speculator(
-        _make_drafters(model, options), Planner(costs), int(options.max_draft or Limits().draft_nodes)
+        _make_drafters(model, options, disk), Planner(costs), int(options.max_draft or Limits().draft_nodes)
     )
+
+
+def _make_pool(model: Model, program: Program, disk: DiskCache | None) -> PagePool:
+    if disk is None or (identity := model.disk_identity) is None:
+        return PagePool.of(program, model.defaults.eos_tokens)
+    own = identity.target if program is model.program else identity.draft
+    return DiskBackedPool(program, model.defaults.eos_tokens, disk, own)
 
 
 def _sampling_defaults(recording: Recording) -> SamplingDefaults:
@@ -123,7 +142,7 @@ def _sampling_defaults(recording: Recording) -> SamplingDefaults:
     return SamplingDefaults.read(generation, eos_tokens, recording.target.graph.outputs["logits"].width)
 
 
-def _make_drafters(model: Model, options: EngineOptions) -> list[Drafter]:
+def _make_drafters(model: Model, options: EngineOptions, disk: DiskCache | None) -> list[Drafter]:
     makers: dict[str, Callable[[], Drafter]] = {
         "lookup": LookupDrafter,
         "prediction": PredictionDrafter,
@@ -133,7 +152,7 @@ def _make_drafters(model: Model, options: EngineOptions) -> list[Drafter]:
     if model.head:
         makers["mtp"] = partial(MtpDrafter, model.head)
     if model.draft:
-        pool = PagePool.of(model.draft.program, model.defaults.eos_tokens)
+        pool = _make_pool(model, model.draft.program, disk)
         makers["model"] = partial(ModelDrafter, model.draft.program, pool, model.draft.context)
     drafters: dict[str, Drafter] = {}
     for choice in options.drafter_choices():

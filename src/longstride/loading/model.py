@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from longstride.graph import Program
+from longstride.loading.disk import DiskIdentity
 from longstride.sampling import SamplingDefaults
 from longstride.sampling.grammar import GrammarCompiler
 from longstride.text import Tokenizer
@@ -32,6 +33,7 @@ class Model:
     tool_format: ToolFormat
     draft: DraftModel | None
     head: Program | None  # multi-token prediction, in `program`'s cache
+    disk_identity: DiskIdentity | None = None  # if a disk cache was asked for
 
     @cached_property
     def traits(self) -> Traits:

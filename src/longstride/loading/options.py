@@ -7,6 +7,7 @@ from numbers import Integral
 
 from longstride import _native, machine
 from longstride.checkpoints.scheme import WEIGHT_FORMATS
+from longstride.defaults import DEFAULT_DISK_CACHE_SIZE
 from longstride.errors import OptionError
 from longstride.speculation.drafters.callable import DraftFunction
 
@@ -21,6 +22,8 @@ class EngineOptions:
     threads: int | None = None
     context: int | None = None
     cache_memory: int | str | None = None
+    disk_cache: str | os.PathLike[str] | None = None
+    disk_cache_size: int | str = DEFAULT_DISK_CACHE_SIZE
     drafters: str | DraftFunction | Sequence[str | DraftFunction] = "auto"
     draft: str | os.PathLike[str] | None = None
     max_draft: int | None = None
@@ -37,6 +40,11 @@ class EngineOptions:
             if value is not None and not (is_integer and low <= value <= high):
                 raise OptionError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
         self.cache_bytes()
+        self.disk_cache_bytes()
+        if self.disk_cache is not None and not (
+            isinstance(self.disk_cache, str | os.PathLike) and self.disk_cache
+        ):
+            raise OptionError(f"disk_cache must be the path of a folder, not {self.disk_cache!r}.")
         if self.draft is None and "model" in self.drafter_choices(auto=False):
             raise OptionError("The drafter 'model' needs a draft model: name one with --draft, or draft=.")
         instruction_set()
@@ -52,6 +60,9 @@ class EngineOptions:
 
     def cache_bytes(self) -> int | None:
         return None if self.cache_memory is None else machine.parse_size(self.cache_memory)
+
+    def disk_cache_bytes(self) -> int:
+        return machine.parse_size(self.disk_cache_size)
 
     def make_runtime(self) -> _native.Runtime:
         threads = int(self.threads or machine.usable_threads())

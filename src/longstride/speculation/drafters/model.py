@@ -57,7 +57,7 @@ class ModelDrafter(ScoringDrafter):
         return state if state is not None and state.gap <= _SHORT_GAP else None
 
     def _state(self, subject: DraftSubject) -> DraftState | None:
-        """Brings a sequence's draft state up to date. Returns None while the draft model has no room."""
+        """Brings a sequence's draft state up to date. Returns None while it has no room, or is on disk."""
         if (state := self._states.get(subject)) is None:
             state = self._states[subject] = DraftState(subject, self._program, self.pool)
         if (
@@ -65,7 +65,7 @@ class ModelDrafter(ScoringDrafter):
             and max(subject.tokens[state.cursor :], default=0) < self._program.vocabulary
             and state.sync()
         ):
-            return state
+            return None if state.restoring else state
         state.close()
         return None
 

@@ -26,6 +26,10 @@ class DraftState(Scratch):
     def gap(self) -> int:
         return len(self.subject.tokens) - self.cursor
 
+    @property
+    def restoring(self) -> bool:
+        return self._table.restore is not None
+
     def sync(self) -> bool:
         """Keeps the scratch nodes that came true, and finds room for more. False if it cannot."""
         tokens, table = self.subject.tokens, self._table
@@ -36,6 +40,12 @@ class DraftState(Scratch):
             if hit is None:
                 return False
             self.cursor = hit
+        if restore := table.restore:
+            if not restore.poll():
+                return True
+            if restore.count is None:
+                return False
+            self.cursor = restore.count
         if path := [] if table.state else self._true_path():
             span = Span((), self.cursor, (), table.ids, 0, window_pages=table.window.ids)
             self._program.keep_path(span, path)
