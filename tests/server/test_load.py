@@ -66,10 +66,17 @@ def test_hanging_up_while_decoding(long, route, stream):
 def test_hanging_up_while_queued(long, stream):
     batch = long.open(CHAT, endless(CHAT, n=64))
     long.wait_until(sequences_running=64)
-    queued = long.open(CHAT, endless(CHAT, stream=stream))
-    long.wait_until(sequences_waiting=1)
+    queued = long.open(CHAT, endless(CHAT, stream=stream, n=2))
+    long.wait_until(sequences_waiting=1, sequences_running=65)  # its first sample has an express place
     queued.close()
     long.wait_until(sequences_waiting=0, sequences_running=64, queue_length=64)
+    batch.close()
+
+
+def test_a_short_request_is_answered_beside_a_full_batch(long):
+    batch = long.open(CHAT, endless(CHAT, n=70))
+    long.wait_until(sequences_running=64)
+    assert long.post(CHAT, body_for(CHAT, "hi", 5, ignore_eos=True))["usage"]["completion_tokens"] == 5
     batch.close()
 
 
