@@ -55,7 +55,7 @@ def test_its_logits_are_the_models_own_whatever_its_cache_went_through(
     answers = [plain(model, prompt, PARAMS) for prompt in prompts[:5]] * 2
     drafter, program = model_drafter(model, monkeypatch, pages=draft_pages)
     drafter.pool.states = StatePool(draft_states, program.copy_state, [EOS])
-    rig = Rig(model, RandomTrees(random.Random(0)), drafter, pages=pages, sequences=5)
+    rig = Rig(model, RandomTrees(random.Random(0)), drafter, pages=pages, sequences=5, express_places=0)
     sequences = [rig.add(p, PARAMS, truth=a.token_ids) for p, a in zip(prompts, answers, strict=True)]
     scores = [record_scores(sequence, []) for sequence in sequences]
     rig.finish()
