@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from longstride import LongstrideError, OptionError
+from longstride import LongstrideError, OptionError, _native
 from longstride.engine.step import Engine
+from longstride.loading.options import EngineOptions
 from tests.batch.jobs import Silent, read, run_job, settled, write
 from tests.checkpoints.gguf_files import random_gguf
 from tests.support.models import random_model
@@ -170,8 +171,10 @@ def test_sorting_keeps_a_link_and_a_files_permissions(tiny_folder, tmp_path):
     assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
 
 
-def test_an_output_in_format_1_resumes_with_the_answers_that_it_had(tiny_folder, tmp_path):
+def test_an_output_in_format_1_resumes_with_the_answers_that_it_had(tiny_folder, tmp_path, monkeypatch):
     """Users keep such files. The fixture must never be written anew."""
+    # It was written with a cache of floats, whose bits in a short context are still the same.
+    monkeypatch.setattr(EngineOptions, "kv_format", lambda _: _native.KvFormat.f16)
     # Libraries may lay out the model's files differently, so its digest is worked out as the format says.
     files = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
     digests = [hashlib.sha256((tiny_folder / f).read_bytes()).digest() for f in [*files, "model.safetensors"]]

@@ -42,6 +42,17 @@ def test_a_table_from_a_pipe_under_a_constraint(longstride, tiny_folder, tmp_pat
     assert (code, err.splitlines()[-1]) == (1, "out is already complete: 1 answered, 1 failed.")
 
 
+def test_a_job_from_a_release_with_other_arithmetic_resumes_and_says_so(longstride, tiny_folder, tmp_path):
+    command = ["batch", tiny_folder, "-i", write(tmp_path / "in", LINES[:3]), "-o", "out"]
+    first, second, _ = run_job(tiny_folder, tmp_path / "in", tmp_path / "out")
+    del first["arithmetic"]  # as the first release wrote it
+    write(tmp_path / "out", [first, second])
+    assert "--kv was not given then" in longstride(*command, "--kv", "f16")[2]
+    code, _, err = longstride(*command)
+    assert (code, "The arithmetic has changed since 1 of those" in err) == (0, True)
+    assert read(tmp_path / "out")[:2] == [first, second]
+
+
 def test_after_a_full_disk_ctrl_c_and_a_kill_the_same_command_resumes(
     longstride, arguments, expected, tmp_path
 ):

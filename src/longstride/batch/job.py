@@ -123,7 +123,8 @@ def _identify(job: Job, flags: dict[str, Any], source: Source, output: Output) -
     """Returns the job's identity, and refuses to add to another job's records."""
     checkpoint = open_checkpoint(job.model, check_config=read_architecture)
     context = job.engine.context or (output.job or {}).get("context")
-    others = {"template": job.template, "raw": job.raw, "context": context}
+    kv = None if job.engine.kv == "auto" else job.engine.kv
+    others = {"kv": kv, "template": job.template, "raw": job.raw, "context": context}
     given = flags | {name: value for name, value in others.items() if value}
     with closing(checkpoint):
         identity = identify(source.digest(), checkpoint, job.engine.weights, given)

@@ -19,6 +19,7 @@ from typing import IO, Self
 from longstride.batch import records
 from longstride.batch.identity import Identity
 from longstride.errors import LongstrideError, OptionError
+from longstride.identity import ARITHMETIC
 from longstride.protocols.fields import Json
 
 _SLOT_BYTES = 8
@@ -29,6 +30,7 @@ class Tally:
     done: int = 0  # the failed among them
     failed: int = 0
     cut_short: int = 0
+    other_arithmetic: int = 0  # records of a release whose seeded answers differ from this one's
 
 
 class Output:
@@ -183,6 +185,7 @@ class Output:
         self.tally.done += 1
         self.tally.failed += record.get("error") is not None
         self.tally.cut_short += records.is_cut_short(record)
+        self.tally.other_arithmetic += record.get("arithmetic", 1) != ARITHMETIC
 
     @property
     def last_index(self) -> int:

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from longstride.batch.identity import Identity
+from longstride.identity import ARITHMETIC
 from longstride.protocols.errors import ApiError, openai_error
 from longstride.protocols.fields import Json
 from longstride.protocols.reply import new_id
@@ -64,4 +65,5 @@ def _record(place: Place, job: Identity, response: Json | None, error: Json | No
         "response": response,
         "error": error and error | {"line": place.line},
         "job": job,
+        "arithmetic": ARITHMETIC,
     }

@@ -43,6 +43,11 @@ class BatchProgress:
         self._started = time.monotonic()
         resuming = f"Resuming with {self._count()} done."
         self._line.say(resuming if self._done_before else f"Answering {_requests(self._total)}.")
+        if earlier := self._tally.other_arithmetic:
+            self._line.say(
+                f"The arithmetic has changed since {earlier:,} of those were answered, by another release. "
+                "They are kept, but this one might have answered them differently."
+            )
         self._line.start()
 
     def advanced(self, tokens: int) -> None:
