@@ -65,6 +65,11 @@ class Engine:
         name = serve.get_replica_context().replica_id.unique_id
         self._replica = Replica(name, model, replace(options, threads=max(1, int(cpus))))
 
+    def __del__(self) -> None:
+        """Finishes writing to the disk cache. Serve calls it once the replica has drained."""
+        if hasattr(self, "_replica") and (disk := self._replica.session.engine.disk):
+            disk.flush()
+
     async def record_replica_metadata(self) -> dict[str, Description]:
         return {"description": self._replica.description}
 
