@@ -12,7 +12,8 @@ from longstride.errors import GenerationError, LongstrideError, ModelError, Opti
 if TYPE_CHECKING:
     from longstride.llm import LLM
     from longstride.sampling import SamplingParams, TokenLogprob
-    from longstride.session.events import Completion, Piece, Speculation, ToolCall
+    from longstride.session.events import Completion, Piece, Speculation
+    from longstride.text.parts import ToolCall
 
 __all__ = [
     "LLM",
@@ -35,7 +36,7 @@ _HOMES = {
     "Completion": "session.events",
     "Piece": "session.events",
     "Speculation": "session.events",
-    "ToolCall": "session.events",
+    "ToolCall": "text.parts",
     "SamplingParams": "sampling",
     "TokenLogprob": "sampling",
 }

@@ -10,8 +10,8 @@ from longstride.cluster import dispatch
 from longstride.engine.sequence import Sequence
 from longstride.protocols.chat import ChatBody
 from longstride.session.delivery import EventQueue
-from longstride.session.events import Reasoning, Text
 from longstride.session.query import RawText
+from longstride.text.parts import Reasoning, Text
 from tests.cluster.fleets import Fleet, loaded, on_calls, told
 from tests.server import test_tool_formats, test_tools
 from tests.server.calls import thinking, tool

@@ -6,7 +6,8 @@ from dataclasses import replace
 from longstride.protocols.fields import Json
 from longstride.protocols.reply import Reply
 from longstride.sampling import TokenLogprob
-from longstride.session.events import Part, Piece, Started, Text, ToolCall, join_parts, owner_of
+from longstride.session.events import Piece, Started
+from longstride.text.parts import Part, Text, ToolCall, join_parts, owner_of
 
 
 class BlocksReply(Reply):

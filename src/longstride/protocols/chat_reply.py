@@ -7,7 +7,8 @@ from longstride.protocols.choices import ChoicesReply, StreamOptions
 from longstride.protocols.fields import Json
 from longstride.protocols.reply import token_logprobs
 from longstride.sampling import TokenLogprob
-from longstride.session.events import Completion, Piece, Started, Text, ToolCall
+from longstride.session.events import Completion, Piece, Started
+from longstride.text.parts import Text, ToolCall
 
 
 class ChatReply(ChoicesReply):

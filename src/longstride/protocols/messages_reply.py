@@ -6,7 +6,7 @@ from contextlib import suppress
 from longstride.protocols.blocks import BlocksReply
 from longstride.protocols.errors import ApiError, anthropic_error
 from longstride.protocols.fields import Json
-from longstride.session.events import Part, Reasoning, Text, ToolCall
+from longstride.text.parts import Part, Reasoning, Text, ToolCall
 
 _SIGNATURE = "unsigned"  # nothing checks it, but some clients drop thinking that has none
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}

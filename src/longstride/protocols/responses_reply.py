@@ -10,7 +10,8 @@ from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.protocols.reply import token_logprobs
 from longstride.protocols.responses_items import Origin
-from longstride.session.events import Part, Reasoning, Started, Text, ToolCall
+from longstride.session.events import Started
+from longstride.text.parts import Part, Reasoning, Text, ToolCall
 
 _ITEM_PREFIXES = {Text: "msg", Reasoning: "rs", ToolCall: "fc"}
 

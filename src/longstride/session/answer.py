@@ -5,7 +5,7 @@ This runs on the engine's thread, a token at a time, since a stop string must en
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from hashlib import sha256
 
@@ -15,24 +15,11 @@ from longstride.errors import GenerationError
 from longstride.loading.model import Model
 from longstride.sampling import TokenLogprob, read_logprob
 from longstride.sampling.logprobs import count_characters, described
-from longstride.session.events import (
-    Completion,
-    Failure,
-    FinishReason,
-    Part,
-    Piece,
-    Reasoning,
-    Speculation,
-    Text,
-    TokenSource,
-    ToolCall,
-    join_parts,
-    text_of,
-)
+from longstride.session.events import Completion, Failure, FinishReason, Piece, Speculation, TokenSource
 from longstride.speculation.drafters.prediction import count_accepted
 from longstride.text import TextStream
+from longstride.text.parts import Part, Reasoning, Text, ToolCall, join_parts, text_of
 from longstride.text.reasoning import Phase, ReasoningText
-from longstride.text.tools import CallArguments, CallEnd, CallStart, Content
 
 Send = Callable[[Piece | Failure], None]  # called on the engine's thread, so it must be quick
 
@@ -62,7 +49,6 @@ class AnswerParser:
         self._content: list[str] = []  # this and the next have an entry for every token
         self._reasoning: list[str] = []
         self._reasoning_tokens = 0
-        self._calls: list[ToolCall] = []  # each with no text
         self._logprobs: list[TokenLogprob] = []
         self._prompt_logprobs: list[TokenLogprob] = []  # from the prompt's second token on
         self._parts: list[Part] = []  # all that has been sent
@@ -160,28 +146,17 @@ class AnswerParser:
         start, self._sent_tokens = self._sent_tokens, len(self._content)
         reasoning, text = "".join(self._reasoning[start:]), "".join(self._content[start:])
         parts: list[Part] = [Reasoning(reasoning)] if reasoning else []
-        if self._tool_parser:
-            return parts + join_parts(self._text_and_calls(text))
-        return [*parts, Text(text)] if text else parts
+        if (parser := self._tool_parser) is None:
+            return [*parts, Text(text)] if text else parts
+        found = join_parts(parser.push(text) + (parser.flush() if self.finished else []))
+        return parts + [self._with_id(part) if isinstance(part, ToolCall) else part for part in found]
 
-    def _text_and_calls(self, text: str) -> Iterator[Part]:
-        parser, calls = self._tool_parser, self._calls
-        assert parser is not None
-        for event in parser.push(text) + (parser.flush() if self.finished else []):
-            match event:
-                case Content():
-                    yield Text(event.text)
-                case CallStart():  # its id is derived, so that another engine would give it the same
-                    digest = sha256(f"{self._query_id} {self._index} {len(calls)}".encode()).hexdigest()
-                    calls.append(ToolCall(f"call_{digest[:24]}", event.name, ""))
-                    yield calls[-1]
-                case CallArguments():
-                    yield replace(calls[-1], text=event.json_fragment)
-                case CallEnd():
-                    calls[-1] = replace(calls[-1], complete=True)
-                    yield calls[-1]
+    def _with_id(self, call: ToolCall) -> ToolCall:
+        """A call's id is derived from its number, so that another engine would give it the same."""
+        digest = sha256(f"{self._query_id} {self._index} {call.id}".encode()).hexdigest()
+        return replace(call, id=f"call_{digest[:24]}")
 
-    def _finish_reason(self) -> FinishReason:
+    def _finish_reason(self, calls: list[ToolCall]) -> FinishReason:
         """Under a grammar, anything but "length" promises a whole answer."""
         constraint, stop = self.constraint, self._stop_reason
         if stop is None:
@@ -192,23 +167,24 @@ class AnswerParser:
             is_cut = True  # the stop string was part of what the grammar allowed, and is left out
         else:
             is_cut = constraint is not None and not constraint.may_end
-        if is_cut or not all(call.complete for call in self._calls):
+        if is_cut or not all(call.complete for call in calls):
             return "length"
-        return "tool_calls" if self._calls else "stop"
+        return "tool_calls" if calls else "stop"
 
     def _completion(self, sequence: Sequence, speculation: Speculation) -> Completion:
         request, parts = self._request, join_parts(self._parts)
         tokens = sequence.tokens[sequence.prompt_length :]
+        calls = [part for part in parts if isinstance(part, ToolCall)]
         predicted = count_accepted(request.prediction, tokens)
         return Completion(
             text=text_of(parts, Text),
             reasoning=text_of(parts, Reasoning) or None,
-            tool_calls=[part for part in parts if isinstance(part, ToolCall)],
+            tool_calls=calls,
             parts=parts,
             reasoning_tokens=self._reasoning_tokens,
             token_ids=tokens,
             logprobs=None if request.params.logprobs is None else self._logprobs,
-            finish_reason=self._finish_reason(),
+            finish_reason=self._finish_reason(calls),
             stop_reason=self._stop_reason,
             seed=request.seed,
             speculation=speculation,

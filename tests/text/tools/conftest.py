@@ -9,8 +9,8 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from longstride.text import Tokenizer
-from longstride.text.tools import CallArguments, CallEnd, CallStart, Content, find_tool_format
-from longstride.text.tools.parser import join_events
+from longstride.text.parts import Text, ToolCall, join_parts, text_of
+from longstride.text.tools import find_tool_format
 from tests.support.shared import shared_file
 from tests.support.tokens import CHATML
 
@@ -113,22 +113,13 @@ class Model:
 
     def events(self, tools, *chunks):
         parser = self.format.parser(tools)
-        return join_events([event for chunk in chunks for event in parser.push(chunk)] + parser.flush())
+        return join_parts([event for chunk in chunks for event in parser.push(chunk)] + parser.flush())
 
     def parse(self, tools, text):
         """The content, and the finished calls as (name, arguments)."""
-        content, calls = "", []
-        for event in self.events(tools, text):
-            match event:
-                case Content(piece):
-                    content += piece
-                case CallStart(name):
-                    arguments = None
-                case CallArguments(arguments):
-                    pass
-                case CallEnd():
-                    calls.append((name, json.loads(arguments)))
-        return content, calls
+        parts = self.events(tools, text)
+        calls = [part for part in parts if isinstance(part, ToolCall) and part.complete]
+        return text_of(parts, Text), [(call.name, json.loads(call.text)) for call in calls]
 
 
 @cache

@@ -4,7 +4,8 @@ import jsonschema
 import pytest
 
 from longstride.errors import RequestError
-from longstride.text.tools import CallStart, Tool
+from longstride.text.parts import ToolCall
+from longstride.text.tools import Tool
 
 
 def record(required=None, **properties):
@@ -183,7 +184,7 @@ def test_random_walks_give_valid_calls(spelled, required):
         for name, arguments in calls:
             validators[name].validate(arguments)
         if finished:
-            assert len(calls) == sum(isinstance(event, CallStart) for event in spelled.events(TOOLS, text))
+            assert len(calls) == sum(isinstance(event, ToolCall) for event in spelled.events(TOOLS, text))
             assert (calls and not content) if required else (calls or content == text)
         made += len(calls)
     assert made >= (10 if required else spelled.name != "llama")

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from longstride.text.tools import CallArguments, CallEnd, CallStart, Content, Tool
+from longstride.text.parts import Text, ToolCall
+from longstride.text.tools import Tool
 from longstride.text.tools.parser import Reader
 
 PROPERTIES = {"a": {"type": "string"}, "b": {"type": "array"}, "c": {"type": ["string", "null"]}}
@@ -45,7 +46,7 @@ def test_strings_round_trip_exactly(model, value):
 def test_arguments_stream(model):
     text = model.written(("write", {"a": "one two"}))
     events = model.format.parser(TOOLS).push(text[: text.index("two")])
-    assert events == [CallStart("write"), CallArguments('{"a": "one ')]
+    assert events == [ToolCall("1", "write", '{"a": "one ')]
 
 
 def test_a_reply_that_is_cut_off_loses_nothing(model):
@@ -53,18 +54,18 @@ def test_a_reply_that_is_cut_off_loses_nothing(model):
     text = model.written(("write", {"a": value}))
     for cut in range(1, len(text)):
         events, shown = model.events(TOOLS, text[:cut]), cut - text.index(value)
-        if CallStart("write") not in events:
-            assert events == [Content(text[:cut])]
-        elif CallEnd() in events:
-            assert json.loads(events[1].json_fragment) == {"a": value}
-            assert len(events) == 3
+        if not any(isinstance(event, ToolCall) for event in events):
+            assert events == [Text(text[:cut])]
+        elif events[0].complete:
+            assert json.loads(events[0].text) == {"a": value}
+            assert len(events) == 1
         elif shown > 0:
-            assert events[1].json_fragment.startswith('{"a": "' + value[:shown])
+            assert events[0].text.startswith('{"a": "' + value[:shown])
 
 
 def test_an_unknown_tool_is_content(model):
     text = model.written(("other", {}))
-    assert model.events(TOOLS, text) == [Content(text)]
+    assert model.events(TOOLS, text) == [Text(text)]
 
 
 def test_work_is_linear(named, raw):
@@ -84,7 +85,7 @@ def test_work_is_linear(named, raw):
             events = model.events(TOOLS, *text)
         finally:
             sys.setprofile(previous)
-        assert events[-1] == CallEnd()
+        assert events[-1].complete
         return count
 
     for model in raw, named("generic"):

@@ -8,20 +8,13 @@ from longstride.text.tools.generic import Generic
 from longstride.text.tools.hermes import Hermes
 from longstride.text.tools.llama import Llama
 from longstride.text.tools.mistral import Mistral
-from longstride.text.tools.parser import CallArguments, CallEnd, CallStart, Content, ToolEvent, ToolParser
 from longstride.text.tools.qwen_xml import QwenXml
 from longstride.text.tools.tool import Tool, check_names
 
 __all__ = [
-    "CallArguments",
-    "CallEnd",
-    "CallStart",
-    "Content",
     "InputFormat",
     "Tool",
-    "ToolEvent",
     "ToolFormat",
-    "ToolParser",
     "check_names",
     "find_tool_format",
 ]

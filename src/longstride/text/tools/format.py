@@ -11,7 +11,7 @@ from longstride.text.grammars.values import Values, json_answer
 from longstride.text.schemas import SchemaError, enforcing
 from longstride.text.tokenizer import Tokenizer
 from longstride.text.tools.history import Message, Turn, read_turns
-from longstride.text.tools.parser import CallEnd, CallStart, Reader, Reading, ToolParser
+from longstride.text.tools.parser import Reader, Reading, ToolParser
 from longstride.text.tools.tool import Tool, check_names
 from longstride.text.workarounds.lark import ANY, either, without
 
@@ -147,10 +147,10 @@ class ToolFormat:
         found = yield from self._read_start(reader, first)
         while found is not None:
             name, read_arguments = first.get(found) or later[found]
-            reader.events.append(CallStart(name))
-            if not (yield from read_arguments(reader)):
+            reader.begin_call(name)
+            reader.end_call(complete=(complete := (yield from read_arguments(reader))))
+            if not complete:
                 break
-            reader.events.append(CallEnd())
             yield from self._read_tail(reader)
             if (found := (yield from reader.choose(later))) is None:
                 yield from reader.skip(self.end)

@@ -7,34 +7,11 @@ Where the text was cut therefore cannot change what is read.
 import json
 import re
 from collections.abc import Callable, Collection, Generator
-from dataclasses import dataclass
-from itertools import groupby
 from typing import TypeAlias, TypeVar
 
+from longstride.text.parts import Part, Text, ToolCall, join_parts
 from longstride.text.tools.repeats import RepeatFilter
 
-
-@dataclass(frozen=True, slots=True)
-class Content:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class CallStart:
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class CallArguments:
-    json_fragment: str
-
-
-@dataclass(frozen=True, slots=True)
-class CallEnd:
-    """The arguments are complete. A call that was cut short has no end, and its JSON is left open."""
-
-
-ToolEvent: TypeAlias = Content | CallStart | CallArguments | CallEnd
 T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
@@ -51,21 +28,34 @@ class Reader:
     """A cursor in a reply. It keeps only what may yet be a delimiter, so its cost does not grow."""
 
     def __init__(self) -> None:
-        self.events: list[ToolEvent] = []
+        self.parts: list[Part] = []
         self.ended = False
         self._text = ""
-        self._at = 0
+        self._at = self._calls = 0
+        self._call: ToolCall | None = None  # the open one
+        self._repeats = RepeatFilter()
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
 
     def content(self, text: str) -> None:
         if text:
-            self.events.append(Content(text))
+            self.parts.append(Text(text))
+
+    def begin_call(self, name: str) -> None:
+        self._calls += 1
+        self._call, self._repeats = ToolCall(str(self._calls), name, ""), RepeatFilter()
+        self.parts.append(self._call)
 
     def arguments(self, fragment: str) -> None:
-        if fragment:
-            self.events.append(CallArguments(fragment))
+        if self._call and (kept := self._repeats.push(fragment)):
+            self.parts.append(ToolCall(self._call.id, self._call.name, kept))
+
+    def end_call(self, *, complete: bool) -> None:
+        """Closes the open call, if there is one. One that was cut short leaves its JSON open."""
+        if self._call and ((rest := self._repeats.flush()) or complete):
+            self.parts.append(ToolCall(self._call.id, self._call.name, rest, complete))
+        self._call = None
 
     def escaped(self, text: str) -> None:
         """Adds `text` to the JSON string that is open in the arguments."""
@@ -167,43 +157,15 @@ class ToolParser:
     def __init__(self, read: Callable[[Reader], Reading[None]]) -> None:
         self._reader = Reader()
         self._reading = read(self._reader)
-        self._repeats = RepeatFilter()
 
-    def push(self, text: str) -> list[ToolEvent]:
+    def push(self, text: str) -> list[Part]:
+        """The text and calls that are new. A call's id is its number, from 1."""
         self._reader.feed(text)
         next(self._reading, None)
-        events, self._reader.events = self._reader.events, []
-        kept: list[ToolEvent] = []
-        for event in join_events(events):
-            if isinstance(event, CallArguments):
-                kept += _arguments(self._repeats.push(event.json_fragment))
-            else:
-                kept += [*_arguments(self._repeats.flush()), event]
-                self._repeats = RepeatFilter()
-        return (
-            join_events(kept + _arguments(self._repeats.flush())) if self._reader.ended else join_events(kept)
-        )
+        parts, self._reader.parts = self._reader.parts, []
+        return join_parts(parts)
 
-    def flush(self) -> list[ToolEvent]:
-        """Gives what was held back, once no text will follow. A call cut off in its name is content."""
+    def flush(self) -> list[Part]:
+        """Gives what was held back, once no text will follow. A call cut off in its name is text."""
         self._reader.ended = True
         return self.push("")
-
-
-def _arguments(fragment: str) -> list[ToolEvent]:
-    return [CallArguments(fragment)] if fragment else []
-
-
-def join_events(events: list[ToolEvent]) -> list[ToolEvent]:
-    """The same events, with neighbouring pieces of content or of arguments made one."""
-    joined: list[ToolEvent] = []
-    for kind, run in groupby(events, type):
-        if kind is Content:
-            joined.append(Content("".join(e.text for e in run if isinstance(e, Content))))
-        elif kind is CallArguments:
-            joined.append(
-                CallArguments("".join(e.json_fragment for e in run if isinstance(e, CallArguments)))
-            )
-        else:
-            joined += run
-    return joined
