@@ -69,7 +69,7 @@ def test_no_argument_is_returned_twice(model):
     tools = [Tool("f", None, {"type": "object"})]
     text = written(model, [("a", {"a": [1, 2]}), ("b", ',"a": }'), ("a", [{}, "]"]), ("c", 3), ("b", 4)])
     whole = model.events(tools, text)
-    assert whole[1].json_fragment == json.dumps({"a": {"a": [1, 2]}, "b": ',"a": }', "c": 3})
+    assert whole[0].text == json.dumps({"a": {"a": [1, 2]}, "b": ',"a": }', "c": 3})
     assert model.events(tools, *text) == whole
 
 
