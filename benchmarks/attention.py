@@ -7,9 +7,8 @@ One page is computed and copied over the whole context, so no long prefill is ne
 """
 
 import argparse
-import importlib
-import importlib.util
 import random
+from importlib.util import find_spec
 from statistics import median
 
 from longstride.cache import PAGE_SLOTS, pages_for
@@ -19,9 +18,13 @@ READ_STREAMS = (1, 2, 4)
 
 
 def load(name, **options):
-    package = "longstride.loading" if importlib.util.find_spec("longstride.loading") else "longstride.engine"
-    options = importlib.import_module(f"{package}.options").EngineOptions(drafters="none", **options)
-    return importlib.import_module(f"{package}.load").load_model(name, options, progress=False).program
+    if find_spec("longstride.loading"):
+        from longstride.loading.load import load_model
+        from longstride.loading.options import EngineOptions
+    else:
+        from longstride.engine.loading import load_model
+        from longstride.engine.options import EngineOptions
+    return load_model(name, EngineOptions(drafters="none", **options), progress=False).program
 
 
 def fill(program, slots):

@@ -48,7 +48,6 @@ LS_INLINE void add_key_products(const uint8_t* block, const QueryGroup* queries,
   LS_UNROLL for (int r = 0; r < kRows; ++r) {
     LS_UNROLL for (int v = 0; v < 4; ++v) {
       sums[r][v] = kFirst ? widen(pairs[r][v]) : sums[r][v] + widen(pairs[r][v]);
-      asm volatile("" : "+m"(sums[r][v]));
     }
   }
 }
