@@ -38,6 +38,26 @@ TEST(every_item_runs_once_under_stress_and_oversubscription) {
   }
 }
 
+// Scanning every other share would waste threads * (threads - 1) visits on each of these jobs.
+TEST(a_job_wastes_no_more_visits_on_more_threads) {
+  constexpr int kJobs = 20;
+  for (int threads : {2, 8, 64, 70}) {
+    describe("%d threads", threads);
+    ThreadPool pool(threads);
+    for (int job = 0; job < kJobs; ++job) {
+      std::latch everyone(threads);
+      pool.run(threads, [&](int, int) { everyone.arrive_and_wait(); });
+      for (int items : {2, 3 * threads}) check_each_item_runs_once(pool, items);
+    }
+    CHECK(pool.wasted_visits() <= uint64_t(3 * kJobs * threads));
+  }
+}
+
+TEST(a_job_may_have_more_items_than_the_shares_can_count) {
+  ThreadPool pool(2);
+  for (int items : {2 * 65535, 2 * 65535 + 1, 300000}) check_each_item_runs_once(pool, items);
+}
+
 TEST(every_worker_wakes_after_sleeping) {
   constexpr int kThreads = 4;
   ThreadPool pool(kThreads);
