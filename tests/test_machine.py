@@ -87,9 +87,23 @@ def test_siblings_count_once(host, monkeypatch, allowed, threads):
     assert machine.usable_threads(host) == threads
 
 
-@pytest.mark.parametrize(("performance_cores", "threads"), [("6\n", 6), ("", 10)])
-def test_macos_uses_performance_cores_where_it_has_them(host, monkeypatch, performance_cores, threads):
-    answers = {"hw.perflevel0.physicalcpu": performance_cores, "machdep.cpu.brand_string": "Apple M2\n"}
+@pytest.mark.parametrize(
+    ("levels", "threads"),
+    [
+        ([("Performance", 6), ("Efficiency", 4)], 6),
+        ([("Super", 6), ("Performance", 12)], 18),
+        ([("Super", 2), ("Performance", 4), ("Efficiency", 6)], 6),
+        ([("", 8), ("", 2)], 8),
+        ([], 10),
+    ],
+)
+def test_macos_uses_every_core_that_is_not_an_efficiency_core(host, monkeypatch, levels, threads):
+    answers = {"hw.nperflevels": f"{len(levels) or ''}\n", "machdep.cpu.brand_string": "Apple M2\n"}
+    for level, (name, cores) in enumerate(levels):
+        answers |= {
+            f"hw.perflevel{level}.name": f"{name}\n",
+            f"hw.perflevel{level}.physicalcpu": f"{cores}\n",
+        }
     monkeypatch.delattr(os, "sched_getaffinity")
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 10)

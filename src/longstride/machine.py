@@ -86,12 +86,20 @@ def format_size(size: int) -> str:
 def _physical_cores(root: Path) -> int:
     allowed_cpus = getattr(os, "sched_getaffinity", None)
     if allowed_cpus is None:
-        # An efficiency core would set the pace for all the others.
-        performance_cores = _sysctl("hw.perflevel0.physicalcpu")
-        return int(performance_cores or psutil.cpu_count(logical=False) or 1)
+        return _fast_mac_cores() or psutil.cpu_count(logical=False) or 1
     cpus = root / "sys/devices/system/cpu"
     # Hardware threads of one core have the same list of siblings.
     return len({_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed_cpus(0)})
+
+
+def _fast_mac_cores() -> int:
+    """Counts a Mac's cores of every kind but efficiency cores, which would set the pace for the others.
+
+    Levels run from the fastest down. The second is "Efficiency" on an M4, but "Performance" on an M5 Max.
+    """
+    levels = [f"hw.perflevel{level}" for level in range(int(_sysctl("hw.nperflevels") or 0))]
+    fast = levels[:1] + [level for level in levels[1:] if _sysctl(f"{level}.name") not in ("Efficiency", "")]
+    return sum(int(_sysctl(f"{level}.physicalcpu") or 0) for level in fast)
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:

@@ -140,6 +140,16 @@ def test_an_instruction_set_that_this_processor_lacks(tiny_folder, monkeypatch):
         LLM(tiny_folder)
 
 
+@pytest.mark.parametrize(("supported", "warns"), [(["portable"], True), (["avx2", "portable"], False)])
+def test_a_load_says_when_only_the_portable_kernels_can_run(
+    tiny_folder, monkeypatch, caplog, supported, warns
+):
+    monkeypatch.setattr("longstride._native.instruction_sets", lambda: supported)
+    monkeypatch.setenv("LONGSTRIDE_ISA", "portable")
+    LLM(tiny_folder).close()
+    assert caplog.text.count("only the portable kernels can run") == warns
+
+
 def test_too_little_memory(tiny_folder, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 1 << 20)
     with refused(OptionError, "Not enough memory: the model needs .* is available. Try weights q4"):

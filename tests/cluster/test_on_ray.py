@@ -16,7 +16,7 @@ import yaml
 from longstride import OptionError
 from longstride.cluster import build_app, loading
 from longstride.cluster.arguments import read_arguments
-from longstride.cluster.placement import threads_for
+from longstride.cluster.placement import cores_for, threads_for
 from longstride.loading.options import EngineOptions
 from tests.cluster.isolation import ISOLATED, run_isolated
 from tests.server.harness import COMMAND, TIMEOUT, patched
@@ -155,3 +155,11 @@ def test_the_example_config_names_the_builder_and_its_arguments():
     assert getattr(sys.modules[module], name) is build_app
     _, options, settings = read_arguments(application["args"])
     assert (options.threads, options.context, settings.max_queue) == (4, 8192, 256)
+
+
+@pytest.mark.parametrize(
+    ("reserved", "node_cpus", "cores", "threads"),
+    [(16, 32, 16, 8), (8, 16, 16, 8), (4, 4, 16, 4), (1, 2, 1, 1)],
+)
+def test_a_replica_takes_its_share_of_the_physical_cores(reserved, node_cpus, cores, threads):
+    assert cores_for(reserved, node_cpus, cores) == threads

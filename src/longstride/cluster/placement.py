@@ -13,3 +13,8 @@ def threads_for(replicas: int, threads: int | None, free_cpus: list[int]) -> int
         f"Too few CPUs for --replicas {replicas} with --threads {threads or 1}: each replica needs its "
         f"threads on one node, and Ray has {free} free."
     )
+
+
+def cores_for(reserved: float, node_cpus: float, node_cores: int) -> int:
+    """Returns a replica's share of its node's physical cores. Ray's CPUs are often hardware threads."""
+    return max(1, int(min(reserved, reserved * node_cores / node_cpus)))

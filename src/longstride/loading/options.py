@@ -1,5 +1,6 @@
 """The engine's options: named alike on every command and in Python."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,6 +67,11 @@ class EngineOptions:
 
     def make_runtime(self) -> _native.Runtime:
         threads = int(self.threads or machine.usable_threads())
+        if _native.instruction_sets() == ["portable"]:
+            logging.getLogger("longstride").warning(
+                "This processor has neither AVX2 nor NEON's dot products, so only the portable kernels can "
+                "run, and they are many times slower. In a virtual machine, expose the host's features."
+            )
         try:
             return _native.Runtime(instruction_set(), threads)
         except RuntimeError as error:

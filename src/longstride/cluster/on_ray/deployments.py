@@ -14,11 +14,13 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from longstride import machine
 from longstride.cluster.backend import ClusterBackend
 from longstride.cluster.fleet import Description, order_of
 from longstride.cluster.on_ray.fleet import RayFleet
 from longstride.cluster.on_ray.privacy import keep_replica_on_loopback
 from longstride.cluster.on_ray.router import AddressRouter
+from longstride.cluster.placement import cores_for
 from longstride.cluster.replica import Replica
 from longstride.cluster.roster import Roster
 from longstride.loading.options import EngineOptions
@@ -35,11 +37,14 @@ _OF_BOTH: dict[str, Any] = {
 }
 
 
-def bind_engines(model: str, options: EngineOptions, replicas: int = 1) -> serve.Application:
+def bind_engines(
+    model: str, options: EngineOptions, replicas: int = 1, cpus: int | None = None
+) -> serve.Application:
+    """Binds the replicas. Each reserves a CPU for each of its threads or, if those are not set, `cpus`."""
     engines = serve.deployment(
         Engine,
         num_replicas=replicas,
-        ray_actor_options={"num_cpus": options.threads},
+        ray_actor_options={"num_cpus": options.threads or cpus},
         request_router_config=RequestRouterConfig(request_router_class=AddressRouter),
         **_OF_BOTH,
     )
@@ -61,7 +66,11 @@ class Engine:
         keep_replica_on_loopback()
         sys.setswitchinterval(SWITCH_SECONDS)
         # A config may have changed what it reserves.
-        cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
+        context = ray.get_runtime_context()
+        cpus = context.get_assigned_resources().get("CPU", 0)
+        if options.threads is None:
+            [node] = [node for node in ray.nodes() if node["NodeID"] == context.get_node_id()]
+            cpus = cores_for(cpus, node["Resources"]["CPU"], machine.usable_threads())
         name = serve.get_replica_context().replica_id.unique_id
         self._replica = Replica(name, model, replace(options, threads=max(1, int(cpus))))
 

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 
 from ray import serve
 from ray._private.state import available_resources_per_node
@@ -42,13 +41,14 @@ def launch(
             serve.delete(application)
             time.sleep(_FREEING_SECONDS)
         free = [int(node.get("CPU", 0)) for node in available_resources_per_node().values()]
-        options = replace(options, threads=threads_for(replicas, options.threads, free))
-        print(f"Starting replicas: {replicas}. Threads for each: {options.threads}.", file=sys.stderr)
+        cpus = threads_for(replicas, options.threads, free)
+        threads = options.threads or f"the physical cores in {cpus} CPUs"
+        print(f"Starting replicas: {replicas}. Threads for each: {threads}.", file=sys.stderr)
 
         if ray_address is not None:
             stack.callback(_remove, application)
         serve.start(proxy_location="Disabled")  # no effect on a Serve that is running
-        target = serve.RunTarget(bind_engines(model, options, replicas), application, route_prefix=None)
+        target = serve.RunTarget(bind_engines(model, options, replicas, cpus), application, route_prefix=None)
         [handle] = serve.run_many([target], wait_for_applications_running=False)
         fleet = RayFleet(handle)
         while len(fleet.replicas()) < replicas:
