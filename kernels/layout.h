@@ -7,6 +7,8 @@
 // Kernels are compiled once per instruction set. Whatever they share must be inlined, or the linker
 // could keep the AVX-512 copy of a function for every caller.
 #define LS_INLINE inline __attribute__((always_inline))
+#define LS_LAMBDA __attribute__((always_inline))
+#define LS_ROLLED _Pragma("GCC unroll 1")
 #define LS_UNROLL _Pragma("GCC unroll 32")
 
 namespace longstride {
@@ -35,8 +37,10 @@ LS_INLINE constexpr T round_up(T n, T unit) {
 // A matrix is a run of panels, and a panel a run of groups, so a thread reads one stream.
 //   q8    8 steps of [32 channels][4 inputs] bytes, each a code: level + 128
 //   q4    8 steps of [16][4] bytes of codes, level + 8: channel c in the low nibble, c + 16 in the high
-//   bf16  32 inputs of 16 words: channel c in the low half, c + 16 in the high
-enum class Format { q8, q4, bf16 };
+//   q5    5 planes of [32][4] bytes: the low nibbles of steps 2p and 2p + 1, and then bit s for step s's
+//   fifth q6    for each 4 steps, 3 planes of [32][4] bytes: a step in the low six bits, and two of the
+//   fourth above bf16  32 inputs of 16 words: channel c in the low half, c + 16 in the high
+enum class Format { q8, q4, bf16, q5, q6 };
 
 struct FormatTraits {
   const char* name;
@@ -47,7 +51,11 @@ struct FormatTraits {
 
 // The one table of weight formats, in the enum's order. Python reads it too. Code that differs by format
 // switches with no default or goes through `with_format`, so a new one does not build until all handle it.
-constexpr FormatTraits kFormats[] = {{"q8", 8, true, true}, {"q4", 4, true, true}, {"bf16", 16, false, true}};
+constexpr FormatTraits kFormats[] = {{"q8", 8, true, true},
+                                     {"q4", 4, true, true},
+                                     {"bf16", 16, false, true},
+                                     {"q5", 5, true, false},
+                                     {"q6", 6, true, false}};
 
 LS_INLINE constexpr FormatTraits traits(Format format) { return kFormats[int(format)]; }
 LS_INLINE constexpr int value_bytes(Format format) { return kPanel * kGroup * traits(format).bits / 8; }
@@ -63,6 +71,10 @@ LS_INLINE auto with_format(Format format, Visit visit) {
       return visit.template operator()<Format::q4>();
     case Format::bf16:
       return visit.template operator()<Format::bf16>();
+    case Format::q5:
+      return visit.template operator()<Format::q5>();
+    case Format::q6:
+      return visit.template operator()<Format::q6>();
   }
   __builtin_unreachable();
 }
@@ -70,11 +82,18 @@ LS_INLINE auto with_format(Format format, Visit visit) {
 // The bits of one weight among a group's `values`.
 LS_INLINE constexpr uint32_t code_at(Format format, const uint8_t* values, int channel, int input) {
   const int step = input / kStep, i = input % kStep;
+  const uint8_t* planes = values + channel * kStep + i;
   switch (format) {
     case Format::q8:
-      return values[step * 128 + channel * kStep + i];
+      return planes[step * 128];
     case Format::q4:
       return values[step * 64 + channel % 16 * kStep + i] >> (channel / 16 * 4) & 15;
+    case Format::q5:
+      return (planes[step / 2 * 128] >> step % 2 * 4 & 15) | (planes[512] >> step & 1) << 4;
+    case Format::q6:
+      planes += step / 4 * 384;
+      if (step % 4 < 3) return planes[step % 4 * 128] & 63;
+      return planes[0] >> 6 | planes[128] >> 6 << 2 | planes[256] >> 6 << 4;
     case Format::bf16:
       values += input * kLine + channel % 16 * 4 + channel / 16 * 2;
       return values[0] | values[1] << 8;
@@ -90,8 +109,12 @@ enum class Scaling {
   single_zero,   // the same, with both in float32
   half_minimum,  // scale * code + minimum
   two_level,     // unit * a * code - minimum_unit * b: two halves, and three words of a 6-bit a and b a group
+  two_level_signed,  // unit * a * level: a half, and four words of a signed byte a for each half of a group
 };
-constexpr int kTwoLevelSpan = 8;
+
+// The two-level scalings are those of GGUF's K-quants, and each covers one superblock.
+constexpr int kSuperGroups = 8;
+constexpr int kSuperblock = kSuperGroups * kGroup;
 
 // `span` groups share their scaling, which follows the first of them: each half for all 32 channels, and
 // then each word.
@@ -100,15 +123,35 @@ struct Layout {
       : format(format), scaling(scaling), span(span) {}
 
   LS_INLINE constexpr bool plain() const { return scaling == Scaling::half && span == 1; }
+  LS_INLINE constexpr bool superblocks() const {
+    return scaling == Scaling::two_level || scaling == Scaling::two_level_signed;
+  }
+  // Whether the kernels multiply this combination.
+  LS_INLINE constexpr bool exists() const {
+    if (superblocks() && span != kSuperGroups) return false;
+    switch (format) {
+      case Format::q8:
+        return !superblocks();
+      case Format::q4:
+        return scaling != Scaling::two_level_signed;
+      case Format::q5:
+        return scaling == Scaling::two_level;
+      case Format::q6:
+        return scaling == Scaling::two_level_signed;
+      case Format::bf16:
+        return plain();
+    }
+    return false;
+  }
   LS_INLINE constexpr bool has_offsets() const {
-    return scaling != Scaling::half && scaling != Scaling::single;
+    return scaling != Scaling::half && scaling != Scaling::single && scaling != Scaling::two_level_signed;
   }
   LS_INLINE constexpr int halves() const {
     if (!traits(format).integer || scaling == Scaling::single || scaling == Scaling::single_zero) return 0;
-    return scaling == Scaling::half ? 1 : 2;
+    return has_offsets() ? 2 : 1;
   }
   LS_INLINE constexpr int words() const {
-    if (scaling == Scaling::two_level) return 3;
+    if (superblocks()) return has_offsets() ? 3 : 4;
     return scaling == Scaling::single ? 1 : scaling == Scaling::single_zero ? 2 : 0;
   }
   LS_INLINE constexpr int scaling_bytes() const { return kPanel * (2 * halves() + 4 * words()); }
@@ -139,6 +182,18 @@ struct Activations {
   int8_t values[kGroup];
   int16_t lane_starts[2][2];  // [half][even or odd pairs]: -offset * their sum
   int32_t start;              // -offset * the sum of all values: cancels the weights' offset
+  float scale;
+};
+
+// One superblock of one row's activations. A block of rows is stored [superblock][row].
+//
+// One scale serves all 256 values, so a K-quant's inner scales can be applied in integers. It is chosen so
+// that in each 16 values the magnitudes of the four even pairs sum to at most 511, and so do those of the
+// four odd pairs. Then a dot product with 16 codes of q5 or levels of q6, or 32 codes of q4, fits an int16.
+struct SuperActivations {
+  int8_t values[kSuperblock];
+  int16_t starts[16][2];       // for each 16 values: -32 * their sum, which cancels q6's offset, and then 0
+  int16_t sums[kSuperGroups];  // of groups 0, 2, 1, 3, 4, 6, 5, 7: they multiply the minimums
   float scale;
 };
 

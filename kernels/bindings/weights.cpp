@@ -16,7 +16,8 @@ void bind_weights(nb::module_& m) {
       .value("half_zero", Scaling::half_zero)
       .value("single_zero", Scaling::single_zero)
       .value("half_minimum", Scaling::half_minimum)
-      .value("two_level", Scaling::two_level);
+      .value("two_level", Scaling::two_level)
+      .value("two_level_signed", Scaling::two_level_signed);
   nb::class_<Layout>(m, "Layout").def(nb::init<Format, Scaling, int>());
   nb::enum_<Dtype>(m, "Dtype").value("f32", Dtype::f32).value("f16", Dtype::f16).value("bf16", Dtype::bf16);
 

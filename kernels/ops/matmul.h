@@ -1,19 +1,14 @@
-// One panel of weights times a block of rows.
+// One panel of weights with a float scale for each group, times a block of rows.
 //
-// Rows are the inner loop: a group of weights arrives from memory once and serves every row from L1.
-// Prefetches therefore issue at an even pace whatever the row count, and arithmetic hides behind them.
+// Rows are the inner loop: weights arrive from memory once and serve every row from L1. Prefetches
+// therefore issue at an even pace whatever the row count, and arithmetic hides behind them.
 #pragma once
 
+#include "ops/codes.h"
 #include "ops/scaling.h"
-#include "ops/tile.h"
 
 namespace longstride {
 namespace {
-
-// While one window of weights is multiplied, the next is prefetched into L2 as several interleaved runs.
-// Each run sets off a hardware prefetcher of its own, which is 15% faster than a single stream.
-constexpr int kWindowGroups = 64;  // 70 KB in q8: two windows fit the smallest L2
-constexpr int kRuns = 4;
 
 // Tiles multiply levels by scales. What a scheme adds to every weight of a group is one more term, times the
 // sum of the group's activations. The terms of this many groups follow their products.
@@ -21,11 +16,11 @@ constexpr int kOffsetGroups = 8;
 constexpr int kOffsetTileRows = kLanes == 16 ? 4 : 2;  // at least eight sums in flight
 
 // The groups of a panel in order, each with its scales as floats.
-template <Format kFormat, bool kPlain>
+template <Format kFormat>
 struct GroupReader {
   LS_INLINE const uint8_t* next(float* scales, float* offsets) {
     const uint8_t* group = at;
-    if constexpr (kPlain) {
+    if (layout.plain()) {
       LS_UNROLL for (int c = 0; c < kPanel; c += kLanes) {
         store(scales + c, load_halves(group + value_bytes(kFormat) + c * sizeof(Half)));
       }
@@ -39,7 +34,7 @@ struct GroupReader {
     }
     LS_UNROLL for (int c = 0; c < kPanel; c += kLanes) {
       constexpr float kMiddle = weight_offset(kFormat);
-      const QuantParams params = read_params({kFormat, layout.scaling}, scaling, within, c);
+      const QuantParams params = read_params({kFormat, layout.scaling}, scaling, 0, c);
       store(scales + c, params.scale);
       // The weight at level 0, over the factor by which `Activations::start` exceeds the sum.
       store(offsets + c, fma(kMiddle - params.zero, params.scale, params.minimum) * (-1 / kMiddle));
@@ -57,7 +52,7 @@ struct GroupReader {
 // `offsets` is [group][32].
 __attribute__((noinline)) void add_offsets(const float* offsets, int groups, const Activations* x, int rows,
                                            float* totals) {
-  for_tiles<kOffsetTileRows>(rows, [&](auto count, int first) __attribute__((always_inline)) {
+  for_tiles<kOffsetTileRows>(rows, [&](auto count, int first) LS_LAMBDA {
     constexpr int kRows = decltype(count)::value;
     float* out = totals + first * kPanel;
     Floats sums[kRows][kPanelVectors];
@@ -79,68 +74,128 @@ __attribute__((noinline)) void add_offsets(const float* offsets, int groups, con
   });
 }
 
-// Each group prefetches `run_bytes` of each run.
-template <Format kFormat, bool kPlain>
-LS_INLINE void multiply_window(GroupReader<kFormat, kPlain>& reader, int groups, const uint8_t* ahead,
-                               int run_bytes, const Activations* x, int rows, float* totals) {
-  const ptrdiff_t run = ptrdiff_t{groups} * run_bytes;
-  // Each tile issues a share, or a burst would fill the miss queue and stall the arithmetic behind it.
-  const int share = round_up(ceil_div(run_bytes, ceil_div(rows, kTileRows<kFormat>)), kLine);
-  alignas(kLine) float scales[kPanel], offsets[kOffsetGroups][kPanel];
-  for (int g = 0; g < groups; ++g, ahead += run_bytes, x += rows) {
-    const int waiting = g % kOffsetGroups;
-    const uint8_t* group = reader.next(scales, offsets[waiting]);
-    asm volatile("" : : "r"(scales), "r"(totals) : "memory");  // leaves the registers to the tiles
-    // One row of q8 outruns its own prefetches. Waiting for earlier ones to arrive paces it, and is 5%
-    // faster.
-    if (kFormat == Format::q8 && rows == 1 && g >= 2) {
-      LS_UNROLL for (int r = 0; r < kRuns; ++r) {
-        [[maybe_unused]] const uint8_t arrived =
-            *static_cast<const volatile uint8_t*>(ahead + r * run - 2 * run_bytes);
-      }
+// Adds some groups to the totals of kRows rows and kVectors vectors, from vector `first`. Their codes are
+// stored as in kStored. Each group is one fused multiply-add, of its dot product with the two scales'
+// product.
+template <Format kFormat, Format kStored, int kRows, int kVectors>
+LS_INLINE void group_tile(const uint8_t* const* groups, const float* scales, int count, int first,
+                          const Activations* x, int rows, float* totals) {
+  constexpr int kParts = kFormat == Format::q8 && Dots::kNarrow ? 2 : 1;  // q8 fills 16 bits in half a group
+  constexpr bool kLevels = kFormat == Format::q8 && Dots::kSigned;  // codes lose their offset as they load
+  const auto each = [&](auto visit) LS_LAMBDA {
+    LS_UNROLL for (int r = 0; r < kRows; ++r) {
+      LS_UNROLL for (int v = 0; v < kVectors; ++v) visit(r, v, tile_vector<kVectors>(v) * kLanes);
     }
-    int issued = 0;
-    for_tiles<kTileRows<kFormat>>(rows, [&](auto count, int row) __attribute__((always_inline)) {
-      for (const int stop = min(run_bytes, issued + share); issued < stop; issued += kLine) {
-        LS_UNROLL for (int r = 0; r < kRuns; ++r) __builtin_prefetch(ahead + r * run + issued, 0, 2);
+  };
+  totals += first * kLanes;
+  scales += first * kLanes;
+  Floats held[kRows][kVectors];
+  if constexpr (Dots::kTotalsInRegisters) {
+    each([&](int r, int v, int c) LS_LAMBDA { held[r][v] = load(totals + r * kPanel + c); });
+  }
+  LS_ROLLED for (int g = 0; g < count; ++g, x += rows, scales += kPanel) {
+    Ints dots[kRows][kVectors], first_part[kRows][kVectors];
+    LS_UNROLL for (int part = 0; part < kParts; ++part) {
+      each([&](int r, int v, int) LS_LAMBDA {
+        const Ints whole = kLevels || Dots::kNarrow ? Ints{} : Ints{} + x[r].start;
+        dots[r][v] = kParts == 2 ? Dots::start(x[r].lane_starts[part]) : whole;
+      });
+      add_steps<kStored>(
+          dots, groups[g] + first * kLanes * kStep, part * kSteps / kParts, kSteps / kParts,
+          [&](int r) LS_LAMBDA { return x[r].values; }, kLevels ? 0x80808080u : 0);
+      if (part + 1 == kParts) break;
+      each([&](int r, int v, int) LS_LAMBDA {
+        first_part[r][v] = Dots::finish(dots[r][v]);
+        spill(first_part[r][v]);
+      });
+    }
+    Floats row_scale{};
+    Ints start{};
+    each([&](int r, int v, int c) LS_LAMBDA {
+      if (v == 0) row_scale = splat(x[r].scale), start = Ints(splat(load<float>(&x[r].start)));
+      Ints sums = Dots::finish(dots[r][v]);
+      if constexpr (Dots::kNarrow) sums += kParts == 2 ? first_part[r][v] : start;
+      const Floats scale = load(scales + c) * row_scale;
+      if constexpr (Dots::kTotalsInRegisters) {
+        held[r][v] = fma(to_floats(sums), scale, held[r][v]);
+      } else {
+        store(totals + r * kPanel + c, fma(to_floats(sums), scale, load(totals + r * kPanel + c)));
       }
-      multiply_tile<kFormat, decltype(count)::value>(group, scales, x + row, totals + row * kPanel);
     });
-    if (!kPlain && reader.layout.has_offsets() && (waiting + 1 == kOffsetGroups || g + 1 == groups)) {
-      add_offsets(offsets[0], waiting + 1, x - waiting * rows, rows, totals);
-    }
+  }
+  if constexpr (Dots::kTotalsInRegisters) {
+    each([&](int r, int v, int c) LS_LAMBDA { store(totals + r * kPanel + c, held[r][v]); });
   }
 }
 
-template <Format kFormat, bool kPlain>
-__attribute__((noinline)) void multiply_panel(const uint8_t* panel, Layout layout, int groups,
-                                              const Activations* x, int rows, float* out, size_t out_stride,
-                                              const uint8_t* next_panel) {
-  alignas(kLine) float totals[kRowBlock * kPanel];
-  std::memset(totals, 0, rows * kPanel * sizeof(float));
-  const int bytes = kPlain ? group_bytes(kFormat) : int(layout.values_at(groups) / groups);  // on average
-  const int window = round_up(ceil_div(groups, ceil_div(groups, kWindowGroups)), kPlain ? 1 : kOffsetGroups);
-  GroupReader<kFormat, kPlain> reader{layout, panel};
-  for (int g = 0; g < groups; g += window) {
-    const uint8_t* ahead =
-        g + window < groups ? panel + size_t(min(g + window, groups - window)) * bytes : next_panel;
-    multiply_window(reader, min(window, groups - g), ahead, bytes / kRuns, x + size_t(g) * rows, rows,
-                    totals);
-  }
-  for (int row = 0; row < rows; ++row) {
-    std::memcpy(out + row * out_stride, totals + row * kPanel, kPanel * sizeof(float));
-  }
+// Few rows take one group at a time, as it arrives. Many rows unpack nibbles once, into L1, and if a tile's
+// totals can stay in registers, it takes kOffsetGroups at a time.
+template <Format kFormat, bool kMany, bool kPlain>
+__attribute__((noinline)) void multiply_groups(const uint8_t* panel, Layout layout, int groups,
+                                               const Activations* x, int rows, float* totals,
+                                               const uint8_t* next_panel) {
+  constexpr int kEach = kMany && Dots::kTotalsInRegisters ? kOffsetGroups : 1;
+  constexpr int kTileRows = Dots::tile_rows(kFormat);
+  constexpr Format kStored = kMany ? Format::q8 : kFormat;
+  if (kPlain) layout = kFormat;  // known here, the commonest layout costs no tests in the loop
+  const int bytes = int(layout.values_at(groups) / groups);  // on average
+  const int share = ceil_div(kEach * bytes / kRuns, ceil_div(rows, kTileRows));
+  GroupReader<kFormat> reader{layout, panel};
+  alignas(kLine) float scales[kEach][kPanel], offsets[kOffsetGroups][kPanel];
+  alignas(kLine) uint8_t unpacked[kEach][kStored != kFormat ? kUnpackedBytes : 1];
+  const auto window = [&](int, int length, Prefetcher ahead) LS_LAMBDA {
+    for (int g = 0; g < length; g += kEach) {
+      const int count = kEach > 1 ? min(kEach, length - g) : 1, waiting = g % kOffsetGroups;
+      const uint8_t* values[kEach];
+      for (int i = 0; i < count; ++i) {
+        values[i] = reader.next(scales[i], offsets[waiting + i]);
+        if constexpr (kStored != kFormat) {
+          unpack_codes<kFormat>(values[i], unpacked[i]);
+          values[i] = unpacked[i];
+        }
+      }
+      // What was just stored stays in memory, which leaves the registers to the tiles.
+      asm volatile("" : : "r"(scales), "r"(unpacked), "r"(totals) : "memory");
+      // One row of q8 outruns its own prefetches. Waiting for earlier ones to arrive paces it, and is 5%
+      // faster.
+      if (kFormat == Format::q8 && !kMany && rows == 1 && g >= 2) {
+        LS_UNROLL for (int r = 0; r < kRuns; ++r) {
+          [[maybe_unused]] const uint8_t arrived =
+              *static_cast<const volatile uint8_t*>(ahead.due + r * ahead.run - 2 * share);
+        }
+      }
+      for_tiles<kTileRows>(rows, [&](auto tile_rows, int row) LS_LAMBDA {
+        constexpr int kRows = decltype(tile_rows)::value, kVectors = Dots::tile_vectors(kRows);
+        ahead.advance(share);
+        LS_UNROLL for (int v = 0; v < kPanelVectors / 2; v += kVectors / 2) {
+          group_tile<kFormat, kStored, kRows, kVectors>(values, scales[0], count, v, x + row, rows,
+                                                        totals + row * kPanel);
+          asm volatile("" ::: "memory");  // reloading the inputs is cheaper than spilling them
+        }
+      });
+      x += count * rows;
+      if (layout.has_offsets() && (waiting + count == kOffsetGroups || g + count == length)) {
+        add_offsets(offsets[0], waiting + count, x - (waiting + count) * rows, rows, totals);
+      }
+    }
+  };
+  for_windows(panel, groups, bytes, next_panel, window);
 }
 
 void multiply_quantized(const uint8_t* panel, Layout layout, int columns, const Activations* x, int rows,
                         float* out, size_t out_stride, const uint8_t* next_panel) {
+  alignas(kLine) float totals[kRowBlock * kPanel];
+  std::memset(totals, 0, rows * kPanel * sizeof(float));
   with_format(layout.format, [&]<Format kFormat>() {
-    if constexpr (traits(kFormat).integer) {
-      (layout.plain() ? multiply_panel<kFormat, true>
-                      : multiply_panel<kFormat, false>)(panel, layout, ceil_div(columns, kGroup), x, rows,
-                                                        out, out_stride, next_panel ? next_panel : panel);
+    if constexpr (traits(kFormat).integer && Layout(kFormat).exists()) {
+      constexpr bool kGains = kFormat != Format::q8 || Dots::kTotalsInRegisters;
+      const auto few =
+          layout.plain() ? multiply_groups<kFormat, false, true> : multiply_groups<kFormat, false, false>;
+      (kGains && rows >= Dots::kManyRows ? multiply_groups<kFormat, kGains, false> : few)(
+          panel, layout, ceil_div(columns, kGroup), x, rows, totals, next_panel ? next_panel : panel);
     }
   });
+  copy_totals(totals, rows, out, out_stride);
 }
 
 void multiply_bf16(const uint8_t* panel, int columns, const float* x, int rows, float* out,

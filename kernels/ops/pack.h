@@ -153,11 +153,13 @@ LS_INLINE void unpack_group(const uint8_t* panel, Layout layout, int group, int 
     return;
   }
   const int lane = channel % kLanes;
-  const QuantParams params =
-      read_params(layout, panel + layout.scaling_at(group), group % layout.span, channel - lane);
-  for (int i = 0; i < kGroup; ++i) {
-    const uint32_t code = code_at(layout.format, values, channel, i);
-    weights[i] = (float(code) - params.zero[lane]) * params.scale[lane] + params.minimum[lane];
+  for (int first = 0; first < kGroup; first += kGroup / 2) {  // no scale serves fewer than half a group
+    const QuantParams params = read_params(layout, panel + layout.scaling_at(group),
+                                           group % layout.span * kGroup + first, channel - lane);
+    for (int i = first; i < first + kGroup / 2; ++i) {
+      const uint32_t code = code_at(layout.format, values, channel, i);
+      weights[i] = (float(code) - params.zero[lane]) * params.scale[lane] + params.minimum[lane];
+    }
   }
 }
 

@@ -8,9 +8,9 @@ namespace {
 
 template <class Combine>
 LS_INLINE void elementwise(const float* a, const float* b, int n, float* out, Combine combine) {
-  for (int i = 0; i < n; i += kLanes) {
-    store_some(out + i, n - i, combine(load_some(a + i, n - i), load_some(b + i, n - i)));
-  }
+  int i = 0;
+  for (; i + kLanes <= n; i += kLanes) store(out + i, combine(load(a + i), load(b + i)));
+  if (i < n) store_some(out + i, n - i, combine(load_some(a + i, n - i), load_some(b + i, n - i)));
 }
 
 void rms_norm(const float* x, const float* weight, int n, float epsilon, float* out) {

@@ -13,40 +13,52 @@ struct QuantParams {
   Floats minimum;
 };
 
-// The parameters of group `within` of the span whose scaling is at `from`, for the channels from `channel`.
-LS_INLINE QuantParams read_params(Layout layout, const uint8_t* from, int within, int channel) {
-  const auto half = [=](int field) __attribute__((always_inline)) {
+// The numbers in a span's scaling, for the vector of channels from `channel`.
+struct ScalingFields {
+  LS_INLINE Floats half(int field) const {
     return load_halves(from + (field * kPanel + channel) * sizeof(Half));
-  };
-  const auto word = [=](int field) __attribute__((always_inline)) {
-    return load<Words>(from + (field * kPanel + channel) * sizeof(uint32_t));
-  };
+  }
+  LS_INLINE Words word(int field) const {
+    return load<Words>(from + halves * kPanel * sizeof(Half) + (field * kPanel + channel) * sizeof(uint32_t));
+  }
+  // The a (field 0) or b (field 1) of `Scaling::two_level`, a byte for each of the first or last four groups.
+  // As in GGUF, byte i of the field's word has that of group i in its low six bits, and above them the top
+  // two bits of that of group 4 + i, whose low four are a nibble of the third word.
+  LS_INLINE Words six_bits(int field, bool last_four) const {
+    if (!last_four) return word(field) & 0x3F3F3F3Fu;
+    return (word(field) >> 2 & 0x30303030u) | (word(2) >> 4 * field & 0x0F0F0F0Fu);
+  }
+
+  const uint8_t* from;
+  int channel;
+  int halves;
+};
+
+// The parameters of input `input` of the span whose scaling is at `from`, for the channels from `channel`.
+LS_INLINE QuantParams read_params(Layout layout, const uint8_t* from, int input, int channel) {
+  const ScalingFields fields{from, channel, layout.halves()};
   const Floats middle = splat(float(weight_offset(layout.format)));
   const Floats nothing = splat(-0.0f);  // the one number whose addition changes no bit
-  switch (layout.scaling) {
+  const auto byte = [](Words bytes, int which)
+                        LS_LAMBDA { return to_floats(Ints(bytes << (24 - which % 4 * 8)) >> 24); };
+  switch (const int group = input / kGroup; layout.scaling) {
     case Scaling::half:
-      return {half(0), middle, nothing};
+      return {fields.half(0), middle, nothing};
     case Scaling::single:
-      return {Floats(word(0)), middle, nothing};
+      return {Floats(fields.word(0)), middle, nothing};
     case Scaling::half_zero:
-      return {half(0), half(1), nothing};
+      return {fields.half(0), fields.half(1), nothing};
     case Scaling::single_zero:
-      return {Floats(word(0)), Floats(word(1)), nothing};
+      return {Floats(fields.word(0)), Floats(fields.word(1)), nothing};
     case Scaling::half_minimum:
-      return {half(0), Floats{}, half(1)};
+      return {fields.half(0), Floats{}, fields.half(1)};
     case Scaling::two_level:
-      break;
+      return {fields.half(0) * byte(fields.six_bits(0, group >= 4), group), Floats{},
+              -(fields.half(1) * byte(fields.six_bits(1, group >= 4), group))};
+    case Scaling::two_level_signed:
+      return {fields.half(0) * byte(fields.word(input / 64), input / 16), middle, nothing};
   }
-  // As in GGUF's K-quants. Byte i of the first two words has a and b of group i in its low six bits, and
-  // above them the top two bits of those of group 4 + i, whose low four are the third word's nibbles.
-  const int shift = within % 4 * 8;
-  Words a = word(1) >> shift, b = word(2) >> shift;
-  if (within >= 4) {
-    const Words nibbles = word(3) >> shift;
-    a = (a >> 2 & 48u) | (nibbles & 15u);
-    b = (b >> 2 & 48u) | (nibbles >> 4 & 15u);
-  }
-  return {half(0) * to_floats(Ints(a & 63u)), Floats{}, -(half(1) * to_floats(Ints(b & 63u)))};
+  __builtin_unreachable();
 }
 
 }  // namespace

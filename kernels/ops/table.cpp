@@ -5,6 +5,7 @@
 #include "ops/attention.h"
 #include "ops/logits.h"
 #include "ops/matmul.h"
+#include "ops/matmul_superblocks.h"
 #include "ops/pack.h"
 #include "ops/quantize.h"
 #include "ops/read.h"
@@ -20,6 +21,8 @@ constinit const Kernels kKernels = {
     .unpack_row = unpack_row,
     .quantize = quantize,
     .multiply_quantized = multiply_quantized,
+    .quantize_super = quantize_super,
+    .multiply_super = multiply_super,
     .multiply_bf16 = multiply_bf16,
     .rms_norm = rms_norm,
     .rotate = rotate,

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <xmmintrin.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
@@ -13,6 +14,9 @@
 namespace longstride {
 
 namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace avxvnni {
 extern const Kernels kKernels;
 }
 namespace avx2 {
@@ -33,6 +37,12 @@ constexpr uint64_t kStandardMode = 0x1F80;
 uint64_t float_mode() { return _mm_getcsr(); }
 void set_float_mode(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
 
+// Not every supported compiler's __builtin_cpu_supports knows this one.
+bool has_avx_vnni() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
+}
+
 std::vector<const Kernels*> vector_kernels() {
   std::vector<const Kernels*> found;
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
@@ -40,7 +50,10 @@ std::vector<const Kernels*> vector_kernels() {
     found.push_back(&avx512::kKernels);
   }
   // F16C came before AVX2 on both makers' processors.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2::kKernels);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (has_avx_vnni()) found.push_back(&avxvnni::kKernels);
+    found.push_back(&avx2::kKernels);
+  }
   return found;
 }
 

@@ -40,9 +40,9 @@ Matrix::Matrix(std::shared_ptr<Runtime> runtime, Layout layout, int rows, int co
 size_t Matrix::packed_bytes(Layout layout, int rows, int packed_columns) {
   require(rows > 0 && packed_columns > 0 && rows <= kLargest && packed_columns <= kLargest,
           "a matrix must have between 1 and 2^24 rows and columns");
-  require(layout.span > 0 && layout.span <= kLargest && (traits(layout.format).integer || layout.plain()) &&
-              (layout.scaling != Scaling::two_level || layout.span == kTwoLevelSpan),
-          "there is no such layout");
+  require(layout.span > 0 && layout.span <= kLargest && layout.exists(), "there is no such layout");
+  require(!layout.superblocks() || packed_columns % kSuperblock == 0,
+          "the columns are not whole superblocks");
   return ceil_div(rows, kPanel) * layout.values_at(ceil_div(packed_columns, kGroup));
 }
 
@@ -79,15 +79,18 @@ void Matrix::prepare(const float* x, uint8_t* block, int row, int rows, int firs
                      int most_groups) const {
   const int end = std::min(packed_columns(), (first_group + most_groups) * kGroup);
   const bool quantized = traits(layout_.format).integer;
-  const int each = quantized && order_.empty() ? kLargest : kGroup;
+  const int piece = piece_columns();
+  const int each = quantized && !layout_.superblocks() && order_.empty() ? kLargest : piece;
   for (int at = first_group * kGroup; at < end; at += each) {
     const int count = std::min(each, end - at);
-    uint8_t* to = block + (size_t(at / kGroup) * rows + row) * prepared_group_bytes();
-    float gathered[kGroup];
+    uint8_t* to = block + (size_t(at / piece) * rows + row) * piece_bytes();
+    float gathered[kSuperblock];
     for (int i = 0; i < count && !order_.empty(); ++i)
       gathered[i] = order_[at + i] < 0 ? 0 : x[order_[at + i]];
     const float* from = order_.empty() ? x + at : gathered;
-    if (quantized) {
+    if (layout_.superblocks()) {
+      runtime_->kernels.quantize_super(from, reinterpret_cast<SuperActivations*>(to));
+    } else if (quantized) {
       runtime_->kernels.quantize(from, count, layout_.format, reinterpret_cast<Activations*>(to), rows);
     } else {
       std::memcpy(to, from, count * sizeof(float));
@@ -98,6 +101,11 @@ void Matrix::prepare(const float* x, uint8_t* block, int row, int rows, int firs
 void Matrix::multiply(int index, const uint8_t* block, int rows, float* out, size_t out_stride,
                       const uint8_t* next_panel) const {
   const Kernels& kernels = runtime_->kernels;
+  if (layout_.superblocks()) {
+    return kernels.multiply_super(panel(index), layout_.format, packed_columns(),
+                                  reinterpret_cast<const SuperActivations*>(block), rows, out, out_stride,
+                                  next_panel);
+  }
   with_format(layout_.format, [&]<Format kFormat>() {
     if constexpr (traits(kFormat).integer) {
       kernels.multiply_quantized(panel(index), layout_, packed_columns(),

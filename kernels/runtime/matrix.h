@@ -43,8 +43,9 @@ class Matrix {
 
   // A product in any layout: `prepare` each of up to kRowBlock rows into a block of
   // rows * prepared_bytes(), aligned for floats, and then `multiply` each panel by that block.
-  size_t prepared_bytes() const { return size_t(groups()) * prepared_group_bytes(); }
-  // Makes `x` row `row` of the block's `rows`. Threads may share a row by its groups.
+  size_t prepared_bytes() const { return ceil_div(packed_columns(), piece_columns()) * piece_bytes(); }
+  // Makes `x` row `row` of the block's `rows`. Threads may share a row by its groups, in runs that start at
+  // multiples of kSuperGroups.
   void prepare(const float* x, uint8_t* block, int row, int rows, int first_group = 0,
                int most_groups = kLargest) const;
   // Writes out[row][32]. `next_panel`, if any, is prefetched, and must be readable for panel_bytes().
@@ -62,7 +63,10 @@ class Matrix {
   static constexpr int kLargest = 1 << 24;
 
   int packed_columns() const { return order_.empty() ? columns_ : int(order_.size()); }
-  size_t prepared_group_bytes() const {
+  // A prepared block is [piece][row], where a piece is a superblock or a group.
+  int piece_columns() const { return layout_.superblocks() ? kSuperblock : kGroup; }
+  size_t piece_bytes() const {
+    if (layout_.superblocks()) return sizeof(SuperActivations);
     return traits(layout_.format).integer ? sizeof(Activations) : kGroup * sizeof(float);
   }
   void require_rows(int first_row, size_t rows) const;

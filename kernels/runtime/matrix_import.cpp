@@ -23,10 +23,10 @@ void transpose(const uint8_t* from, size_t row_bytes, int rows, size_t count, vo
   }
 }
 
-// `words` is [word of a row][32 channels].
-void pack_step(const QuantizedRows& source, const uint32_t* words, int column, int columns, Format format,
-               uint8_t* to) {
-  uint32_t step[kPanel] = {};
+// Gives each channel a word of four codes. `words` is [word of a row][32 channels].
+void read_step(const QuantizedRows& source, const uint32_t* words, int column, int columns, Format format,
+               uint32_t* step) {
+  std::fill_n(step, kPanel, 0);
   const uint32_t largest = 2 * weight_offset(format) - 1;
   for (int i = 0; i < std::min(kStep, columns - column); ++i) {
     uint32_t codes[kPanel];
@@ -40,15 +40,36 @@ void pack_step(const QuantizedRows& source, const uint32_t* words, int column, i
     }
     for (int c = 0; c < kPanel; ++c) step[c] |= (codes[c] & largest) << 8 * i;
   }
-  switch (format) {
-    case Format::q4:
-      for (int c = 0; c < kPanel / 2; ++c) step[c] |= step[c + kPanel / 2] << 4;
-      return void(std::memcpy(to, step, sizeof step / 2));
-    case Format::q8:
-      return void(std::memcpy(to, step, sizeof step));
-    case Format::bf16:  // holds no codes
-      return;
+}
+
+// Lays out a group's codes as layout.h describes.
+void store_codes(const uint32_t (&steps)[kSteps][kPanel], Format format, uint8_t* to) {
+  uint32_t planes[kSteps][kPanel] = {};
+  for (int step = 0; step < kSteps; ++step) {
+    const uint32_t* codes = steps[step];
+    switch (format) {
+      case Format::q8:
+        std::copy_n(codes, kPanel, planes[step]);
+        break;
+      case Format::q4:
+        for (int c = 0; c < 16; ++c) planes[step / 2][step % 2 * 16 + c] = codes[c] | codes[c + 16] << 4;
+        break;
+      case Format::q5:
+        for (int c = 0; c < kPanel; ++c) {
+          planes[step / 2][c] |= (codes[c] & 0x0F0F0F0Fu) << step % 2 * 4;
+          planes[4][c] |= (codes[c] >> 4 & 0x01010101u) << step;
+        }
+        break;
+      case Format::q6:
+        for (int c = 0; c < kPanel && step % 4 < 3; ++c) {
+          planes[step - step / 4][c] = codes[c] | (steps[step | 3][c] >> step % 4 * 2 & 0x03030303u) << 6;
+        }
+        break;
+      case Format::bf16:  // holds no codes
+        return;
+    }
   }
+  std::memcpy(to, planes, value_bytes(format));
 }
 
 }  // namespace
@@ -91,9 +112,13 @@ void Matrix::pack_quantized(int first_row, const QuantizedRows& source) {
     const uint8_t* scaling = source.scaling.data() + index * kPanel * scaling_bytes;
     for (int group = 0; group < groups(); ++group) {
       uint8_t* to = panel + layout_.values_at(group);
-      for (int step = 0; step < kSteps; ++step, to += value_bytes(layout_.format) / kSteps) {
-        pack_step(source, words, group * kGroup + step * kStep, packed_columns(), layout_.format, to);
+      uint32_t steps[kSteps][kPanel];
+      for (int step = 0; step < kSteps; ++step) {
+        read_step(source, words, group * kGroup + step * kStep, packed_columns(), layout_.format,
+                  steps[step]);
       }
+      store_codes(steps, layout_.format, to);
+      to += value_bytes(layout_.format);
       if (group % layout_.span != 0) continue;
       const size_t half_bytes = layout_.halves() * sizeof(Half);
       transpose<Half>(scaling, scaling_bytes, rows, layout_.halves(), to);

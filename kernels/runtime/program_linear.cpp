@@ -10,7 +10,7 @@ namespace longstride {
 void Program::prepare(const Matrix& matrix, const Rows& x, int rows) {
   // Split by columns: rows interleave in the output, so threads on different rows would share cache lines.
   constexpr int kGroupsPerItem = 64;
-  const int each = std::max(4, kGroupsPerItem / std::min(rows, kRowBlock));
+  const int each = round_up(kGroupsPerItem / std::min(rows, kRowBlock), kSuperGroups);
   const int parts = ceil_div(matrix.groups(), each);
   runtime_->pool.run(ceil_div(rows, kRowBlock) * parts, [&](int item, int) {
     const int first = item / parts * kRowBlock, count = std::min(kRowBlock, rows - first);

@@ -35,38 +35,12 @@ LS_INLINE Ints add_dots(Ints sums, Words weights, Ints inputs) {
   return sums;
 }
 
-template <Format kFormat>
-constexpr int kTileRows = 6;  // 12 independent sums cover vpdpbusd's latency at two a cycle
-
-template <Format kFormat, int kRows>
-LS_INLINE void multiply_tile(const uint8_t* group, const float* scales, const Activations* x, float* totals) {
-  Ints sums[kRows][2];
-  LS_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = broadcast(&x[r].start);
-  LS_UNROLL for (int step = 0; step < kSteps; ++step) {
-    Words weights[2];
-    if constexpr (kFormat == Format::q8) {
-      weights[0] = load<Words>(group + step * 128);
-      weights[1] = load<Words>(group + step * 128 + 64);
-    } else {
-      static_assert(kFormat == Format::q4);
-      const Words bytes = load<Words>(group + step * 64);
-      weights[0] = bytes & 0x0F0F0F0Fu;
-      weights[1] = (bytes >> 4) & 0x0F0F0F0Fu;
-    }
-    LS_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Ints inputs = broadcast(x[r].values + step * kStep);
-      LS_UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = add_dots(sums[r][v], weights[v], inputs);
-    }
-  }
-  LS_UNROLL for (int r = 0; r < kRows; ++r) {
-    const float scale = x[r].scale;
-    LS_UNROLL for (int v = 0; v < 2; ++v) {
-      add_scaled(totals + r * kPanel + v * 16, sums[r][v], scales + v * 16, scale);
-    }
-  }
+LS_INLINE Ints add_word_dots(Ints sums, Ints a, Ints b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
 
 }  // namespace
 }  // namespace longstride
 
 #include "simd/vnni_attention.h"
+#include "simd/vnni_dots.h"

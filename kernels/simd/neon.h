@@ -48,54 +48,41 @@ LS_INLINE void store_bytes(uint8_t* to, const Ints (&x)[kPanelVectors]) {
 }
 LS_INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)) != 0; }
 
-template <Format kFormat>
-constexpr int kTileRows = 4;  // 16 sums, 8 vectors of inputs and 4 of weights
+struct Dots {
+  static constexpr bool kNarrow = false;
+  static constexpr bool kSigned = true;
 
-// Adds one step to a tile of 16 channels: 8 * half + {0..7} and 16 more. sdot wants signed bytes, so q8
-// drops its offset here; nibbles are valid as they are.
-template <Format kFormat, int kRows, int kLane>
-LS_INLINE void add_step(const uint8_t* step, const int8x16_t* inputs, int32x4_t (*sums)[4]) {
-  LS_UNROLL for (int v = 0; v < 4; ++v) {
-    uint8x16_t weights;
-    if constexpr (kFormat == Format::q8) {
-      weights = veorq_u8(vld1q_u8(step + kLane * 128 + v / 2 * 64 + v % 2 * 16), vdupq_n_u8(128));
-    } else {
-      static_assert(kFormat == Format::q4);
-      const uint8x16_t bytes = vld1q_u8(step + kLane * 64 + v % 2 * 16);
-      weights = v < 2 ? vandq_u8(bytes, vdupq_n_u8(15)) : vshrq_n_u8(bytes, 4);
-    }
-    LS_UNROLL for (int r = 0; r < kRows; ++r) {
-      sums[r][v] = pinned(vdotq_laneq_s32(sums[r][v], vreinterpretq_s8_u8(weights), inputs[r], kLane));
+  // 16 sums, 8 vectors of inputs and 4 of weights.
+  static constexpr int tile_rows(Format) { return 4; }
+  static constexpr int tile_vectors(int) { return 4; }
+  static constexpr bool kTotalsInRegisters = false;
+  static constexpr int kManyRows = 16;
+
+  static LS_INLINE void hold(Words&) {}
+  template <int kVectors>
+  static LS_INLINE void add(Ints (&dots)[kVectors], const Words (&codes)[kVectors], const int8_t* values,
+                            int step) {
+    const int8x16_t inputs = vld1q_s8(values + step / 4 * 16);  // four steps share one load
+    LS_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const int32x4_t sums = int32x4_t(dots[v]);
+      const int8x16_t bytes = int8x16_t(codes[v]);
+      dots[v] = pinned(Ints(step % 4 == 0   ? vdotq_laneq_s32(sums, bytes, inputs, 0)
+                            : step % 4 == 1 ? vdotq_laneq_s32(sums, bytes, inputs, 1)
+                            : step % 4 == 2 ? vdotq_laneq_s32(sums, bytes, inputs, 2)
+                                            : vdotq_laneq_s32(sums, bytes, inputs, 3)));
     }
   }
-}
-
-template <Format kFormat, int kRows>
-LS_INLINE void multiply_tile(const uint8_t* group, const float* scales, const Activations* x, float* totals) {
-  for (int half = 0; half < 2; ++half) {
-    int32x4_t sums[kRows][4];
-    LS_UNROLL for (int r = 0; r < kRows; ++r) {
-      LS_UNROLL for (int v = 0; v < 4; ++v) sums[r][v] = vdupq_n_s32(kFormat == Format::q4 ? x[r].start : 0);
-    }
-    LS_UNROLL for (int part = 0; part < 2; ++part) {
-      int8x16_t inputs[kRows];
-      LS_UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = vld1q_s8(x[r].values + part * 16);
-      const uint8_t* steps = group + part * value_bytes(kFormat) / 2 + half * 32;
-      add_step<kFormat, kRows, 0>(steps, inputs, sums);
-      add_step<kFormat, kRows, 1>(steps, inputs, sums);
-      add_step<kFormat, kRows, 2>(steps, inputs, sums);
-      add_step<kFormat, kRows, 3>(steps, inputs, sums);
-    }
-    LS_UNROLL for (int r = 0; r < kRows; ++r) {
-      const float scale = x[r].scale;
-      LS_UNROLL for (int v = 0; v < 4; ++v) {
-        const int channel = half * 8 + v / 2 * 16 + v % 2 * 4;
-        add_scaled(totals + r * kPanel + channel, Ints(sums[r][v]), scales + channel, scale);
-      }
-    }
-    asm volatile("" ::: "memory");  // reloading the inputs is cheaper than spilling them
+  static LS_INLINE Ints start(const int16_t* pair) { return Ints{} + pair[0]; }
+  static LS_INLINE Ints finish(Ints dots) { return dots; }
+  static LS_INLINE Ints multiplier(Words bytes, int which) { return Ints(bytes << (24 - 8 * which)) >> 24; }
+  static LS_INLINE Ints add_multiple(Ints sums, Ints dots, Ints multiplier) {
+    return sums + dots * multiplier;
   }
-}
+  static LS_INLINE Ints add_pair(Ints sums, Ints halves, const int16_t* pair) {
+    const int32x4_t low = vmlal_n_s16(int32x4_t(sums), vmovn_s32(int32x4_t(halves)), pair[0]);
+    return Ints(vmlal_n_s16(low, vshrn_n_s32(int32x4_t(halves), 16), pair[1]));
+  }
+};
 
 }  // namespace
 }  // namespace longstride

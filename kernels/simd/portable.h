@@ -41,21 +41,48 @@ LS_INLINE void store_halves(void* to, Floats x) {
   }
 }
 
-template <Format kFormat>
-constexpr int kTileRows = 1;
+// Dot products of codes with int8 activations, with one channel in each lane.
+struct Dots {
+  static constexpr bool kNarrow = false;  // whether a lane is two wrapping 16-bit sums, of even and odd pairs
+  static constexpr bool kSigned = false;  // whether codes are read as signed bytes
 
-template <Format kFormat, int kRows>
-LS_INLINE void multiply_tile(const uint8_t* group, const float* scales, const Activations* x, float* totals) {
-  int32_t sums[kPanel];
-  for (int32_t& sum : sums) sum = x->start;
-  for (int step = 0; step < kGroup; step += kStep) {
-    for (int c = 0; c < kPanel; ++c) {
-      for (int i = 0; i < kStep; ++i)
-        sums[c] += int(code_at(kFormat, group, c, step + i)) * x->values[step + i];
+  // The shape of a tile, and whether its running totals fit in the registers beside its dot products.
+  static constexpr int tile_rows(Format) { return 1; }
+  static constexpr int tile_vectors(int /* rows */) { return kPanelVectors; }
+  static constexpr bool kTotalsInRegisters = false;
+  // From this many rows, it pays to unpack weights into bytes once, for all the tiles.
+  static constexpr int kManyRows = 4;
+
+  // Keeps codes in a register, where the compiler would load them again for each row.
+  static LS_INLINE void hold(Words&) {}
+  // Adds the products of each lane's four codes with step `step` of `values`.
+  template <int kVectors>
+  static LS_INLINE void add(Ints (&dots)[kVectors], const Words (&codes)[kVectors], const int8_t* values,
+                            int step) {
+    using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));  // every processor multiplies these
+    const Words inputs = Words{} + load<uint32_t>(values + step * kStep);
+    const Shorts even = Shorts(inputs << 8) >> 8, odd = Shorts(inputs) >> 8;
+    for (int v = 0; v < kVectors; ++v) {
+      const Words a = Words(Shorts(codes[v] & 0x00FF00FFu) * even),
+                  b = Words(Shorts(codes[v] >> 8 & 0x00FF00FFu) * odd);
+      dots[v] += (Ints(a << 16) >> 16) + (Ints(a) >> 16) + (Ints(b << 16) >> 16) + (Ints(b) >> 16);
     }
   }
-  for (int c = 0; c < kPanel; c += kLanes) add_scaled(totals + c, load<Ints>(sums + c), scales + c, x->scale);
-}
+  // Dot products that start from the sum of `pair`. Unless they are narrow, pair[1] must be 0.
+  static LS_INLINE Ints start(const int16_t* pair) { return Ints{} + pair[0]; }
+  // The dot products as 32-bit numbers.
+  static LS_INLINE Ints finish(Ints dots) { return dots; }
+  // One signed byte of each word, in the form that `add_multiple` takes.
+  static LS_INLINE Ints multiplier(Words bytes, int which) { return Ints(bytes << (24 - 8 * which)) >> 24; }
+  // sums + finish(dots) * multiplier, for dot products that fit an int16.
+  static LS_INLINE Ints add_multiple(Ints sums, Ints dots, Ints multiplier) {
+    return sums + dots * multiplier;
+  }
+  // Adds the dot product of each lane's two 16-bit halves, which are below 2^15, with `pair`.
+  static LS_INLINE Ints add_pair(Ints sums, Ints halves, const int16_t* pair) {
+    return sums + (halves & 0xFFFF) * pair[0] + (halves >> 16) * pair[1];
+  }
+};
 
 }  // namespace
 }  // namespace longstride

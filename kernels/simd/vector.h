@@ -69,10 +69,8 @@ LS_INLINE Ints lane_numbers() {
   return numbers;
 }
 
-// Adds `group_sums` times both scales to `total`: the one rounding order of every quantised product.
-LS_INLINE void add_scaled(float* total, Ints group_sums, const float* weight_scales, float scale) {
-  store(total, fma(to_floats(group_sums), load(weight_scales) * splat(scale), load(total)));
-}
+// Each instruction set also gives `Dots`, the byte dot products from which matrix tiles are built.
+// portable.h says what its members must do.
 
 // The sums of an attention tile: 32 outputs for each of its queries.
 template <int kRows>

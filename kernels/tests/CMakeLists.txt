@@ -8,4 +8,5 @@ set_target_properties(kernel_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_S
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   # Its 64-byte vectors never cross a file's edge, so their calling convention does not matter.
   add_instruction_set(kernel_tests emulated_avx512 avx512 -DLONGSTRIDE_EMULATE_AVX512 -Wno-psabi -O1)
+  add_instruction_set(kernel_tests emulated_avxvnni avxvnni -DLONGSTRIDE_EMULATE_AVX_VNNI -mavx2 -mfma -mf16c -O1)
 endif()

@@ -75,3 +75,12 @@ LS_EMULATED __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
   for (int i = 0; i < 64; ++i) result[i / 4] += uint32_t(unsigned_bytes[i] * signed_bytes[i]);
   return __m512i(result);
 }
+
+// The same with two products of signed 16-bit numbers.
+LS_EMULATED __m512i _mm512_dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
+  using Shorts = int16_t __attribute__((vector_size(64)));
+  auto result = longstride::emulated::Words(sums);
+  const auto left = Shorts(a), right = Shorts(b);
+  for (int i = 0; i < 32; ++i) result[i / 2] += uint32_t(left[i] * right[i]);
+  return __m512i(result);
+}

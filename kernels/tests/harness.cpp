@@ -15,6 +15,10 @@ namespace longstride::emulated_avx512 {
 extern const Kernels kKernels;
 }
 
+namespace longstride::emulated_avxvnni {
+extern const Kernels kKernels;
+}
+
 namespace longstride::testing {
 namespace {
 
@@ -75,6 +79,7 @@ const std::vector<const Kernels*>& instruction_sets() {
 #endif
     std::vector<const Kernels*> found = supported_kernels();
 #ifdef __x86_64__
+    if (found.size() > 1) found.push_back(&emulated_avxvnni::kKernels);  // the rest of it is real AVX2
     found.push_back(&emulated_avx512::kKernels);
 #endif
     return found;

@@ -13,7 +13,7 @@
 
 namespace longstride::testing {
 
-// All that this processor runs and, on x86, the AVX-512 source over emulated intrinsics.
+// All that this processor runs and, on x86, the AVX-512 and AVX-VNNI sources over emulated intrinsics.
 const std::vector<const Kernels*>& instruction_sets();
 const Kernels& portable();
 
@@ -63,9 +63,7 @@ constexpr double kRounding = 0x1p-24;  // the largest relative error of one floa
 constexpr float kUntouched = -12345;   // fills the outputs' surroundings
 
 constexpr Format kFormats[] = {Format::q8, Format::q4, Format::bf16};
-inline const char* name_of(Format format) {
-  return format == Format::q8 ? "q8" : format == Format::q4 ? "q4" : "bf16";
-}
+inline const char* name_of(Format format) { return traits(format).name; }
 constexpr KvFormat kKvFormats[] = {KvFormat::q8, KvFormat::f16};
 inline const char* name_of(KvFormat format) { return format == KvFormat::q8 ? "q8" : "f16"; }
 

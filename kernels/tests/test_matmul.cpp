@@ -83,15 +83,14 @@ TEST_EACH_SET(products_are_exact_for_every_row_count) {
 
 // Long panels are multiplied in pieces, for the sake of prefetching.
 TEST_EACH_SET(products_are_exact_for_long_panels) {
-  constexpr int kRows = 7;
   Random random(43);
   for (Format format : kFormats) {
-    for (int columns : {2048, 2049, 4999}) {
+    for (auto [columns, rows] : {std::pair{2048, 7}, {2049, 19}, {4999, 1}, {4999, 7}}) {
       describe("%s, %d columns", name_of(format), columns);
       const Panel panel = packed_panel(random.floats(kPanel * columns), format, columns);
-      const std::vector<float> x = random.floats(kRows * columns);
-      CHECK(same_bits(products(kernels, panel, x.data(), kRows, columns),
-                      exact_products(panel, x.data(), kRows, columns)));
+      const std::vector<float> x = random.floats(rows * columns);
+      CHECK(same_bits(products(kernels, panel, x.data(), rows, columns),
+                      exact_products(panel, x.data(), rows, columns)));
     }
   }
 }

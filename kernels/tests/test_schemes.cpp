@@ -15,8 +15,7 @@ std::vector<Layout> scheme_layouts() {
                                    {format, Scaling::single, 1000},
                                    {format, Scaling::half_zero, 3},
                                    {format, Scaling::single_zero, 2},
-                                   {format, Scaling::half_minimum, 1},
-                                   {format, Scaling::two_level, kTwoLevelSpan}});
+                                   {format, Scaling::half_minimum, 1}});
   }
   return layouts;
 }
@@ -114,25 +113,12 @@ struct ImportedMatrix {
   }
 
   void add_span(int count) {
-    const bool two_level = layout.scaling == Scaling::two_level;
-    Group group{add_number(random.bell() / float(middle) / (two_level ? 32 : 1)), float(middle), -0.0f};
+    Group group{add_number(random.bell() / float(middle)), float(middle), -0.0f};
     if (layout.scaling == Scaling::half_zero || layout.scaling == Scaling::single_zero) {
       group.zero = add_number(float(random.below(2 * middle)));
     }
     if (layout.scaling == Scaling::half_minimum) group = {group.scale, 0, add_number(random.bell())};
-    if (!two_level) return void(params.insert(params.end(), count, group));
-
-    const float minimum_unit = add_number(random.bell() / 32);
-    uint8_t bytes[12] = {};
-    for (int g = 0; g < count; ++g) {
-      const int a = random.below(64);
-      const int b = random.below(64);
-      params.push_back({group.scale * float(a), 0, -(minimum_unit * float(b))});
-      bytes[g % 4] |= g < 4 ? a : a / 16 * 64;
-      bytes[4 + g % 4] |= g < 4 ? b : b / 16 * 64;
-      if (g >= 4) bytes[4 + g] = uint8_t(a % 16 + b % 16 * 16);
-    }
-    scaling.insert(scaling.end(), bytes, bytes + 12);
+    params.insert(params.end(), count, group);
   }
 };
 
@@ -163,7 +149,7 @@ TEST_EACH_SET(an_imported_scheme_unpacks_to_its_own_weights) {
 TEST(products_of_imported_schemes_are_exact_for_any_row_count) {
   for (Layout layout : scheme_layouts()) {
     for (auto [columns, shuffled, most] :
-         {std::tuple{45, false, kRowBlock}, {333, true, 9}, {4200, false, 2}}) {
+         {std::tuple{45, false, kRowBlock}, {333, true, 21}, {4200, false, 2}}) {
       const ImportedMatrix source(layout, kPanel - 1, columns, shuffled);
       describe_scheme(source);
       const std::vector<float> x = Random(45).floats(most * columns);
@@ -178,14 +164,14 @@ TEST(products_of_imported_schemes_are_exact_for_any_row_count) {
       }
       for (const Kernels* kernels : instruction_sets()) {
         const Matrix matrix = source.pack(*kernels);
-        for (int rows : {1, 2, 3, 4, 5, 6, 7, 9, kRowBlock}) {
+        for (int rows : {1, 2, 3, 4, 5, 6, 7, 9, 21, kRowBlock}) {
           if (rows > most) break;
           describe_scheme(source, rows);
           const int first = most - rows;
           std::vector<uint8_t> block(rows * matrix.prepared_bytes());
           for (int row = 0; row < rows; ++row) {
-            matrix.prepare(&x[(first + row) * columns], block.data(), row, rows, 0, 1);
-            matrix.prepare(&x[(first + row) * columns], block.data(), row, rows, 1);
+            matrix.prepare(&x[(first + row) * columns], block.data(), row, rows, 0, kSuperGroups);
+            matrix.prepare(&x[(first + row) * columns], block.data(), row, rows, kSuperGroups);
           }
           std::vector<float> got(rows * kPanel, kUntouched);
           matrix.multiply(0, block.data(), rows, got.data(), kPanel);
@@ -200,9 +186,14 @@ TEST(a_scheme_that_does_not_fit_its_matrix_is_refused) {
   const auto runtime = std::make_shared<Runtime>(portable(), 1);
   for (Layout layout : {Layout{Format::bf16, Scaling::single},
                         {Format::q4, Scaling::half, 0},
-                        {Format::q4, Scaling::two_level, 4}}) {
-    CHECK_REFUSED(Matrix(runtime, layout, 1, 2));
+                        {Format::q4, Scaling::two_level, 4},
+                        {Format::q8, Scaling::two_level, 8},
+                        {Format::q5},
+                        {Format::q6, Scaling::two_level, 8},
+                        {Format::q4, Scaling::two_level_signed, 8}}) {
+    CHECK_REFUSED(Matrix(runtime, layout, 1, kSuperblock));
   }
+  CHECK_REFUSED(Matrix(runtime, {Format::q4, Scaling::two_level, 8}, 1, kGroup));
   for (const std::vector<int32_t>& order : {std::vector{0}, {0, 0}, {0, 2}, {0, -1}, {0, 1, -2}, {1, 0, 1}}) {
     CHECK_REFUSED(Matrix(runtime, Format::q4, 1, 2, order));
   }

@@ -35,6 +35,8 @@ class Format(enum.Enum):
     q8 = 0
     q4 = 1
     bf16 = 2
+    q5 = 3
+    q6 = 4
     @property
     def bits(self) -> int: ...
     @property
@@ -49,6 +51,7 @@ class Scaling(enum.Enum):
     single_zero = 3
     half_minimum = 4
     two_level = 5
+    two_level_signed = 6
 
 class Layout:
     def __init__(self, format: Format, scaling: Scaling, span: int, /) -> None: ...

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 
 from longstride import _native
 from longstride._native import Format
-from longstride.checkpoints import Checkpoint, ggml
+from longstride.checkpoints import Checkpoint
 from longstride.checkpoints import tensor as tensor_module
 from longstride.checkpoints.ggml import ggml_tensor
 from longstride.checkpoints.packing import stack
@@ -17,11 +17,10 @@ from longstride.errors import ModelError
 from longstride.graph import Span, Weights
 from tests.checkpoints.matrices import RUNTIME, bits_per_weight, packed_weights
 
-KEPT = {"Q4_0": 4.5, "Q4_1": 5, "Q4_K": 4.5, "Q5_0": 8.5, "Q5_1": 9, "Q5_K": 8.5, "Q8_0": 8.5}
+KEPT = {"Q4_0": 4.5, "Q4_1": 5, "Q4_K": 4.5, "Q5_0": 8.5, "Q5_1": 9, "Q5_K": 5.5, "Q6_K": 6.5625, "Q8_0": 8.5}
 THROUGH_Q8 = [
     "Q2_K",
     "Q3_K",
-    "Q6_K",
     "TQ1_0",
     "TQ2_0",
     "MXFP4",
@@ -36,7 +35,6 @@ THROUGH_Q8 = [
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(tensor_module, "_BLOCK_WEIGHTS", 1)
-    monkeypatch.setattr(ggml, "_CACHED_BLOCKS", 50)
 
 
 def random_tensor(name, rows=70, blocks=3):

@@ -8,36 +8,39 @@ from functools import cache
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
 
-from longstride._native import GROUP, Scaling
-from longstride.checkpoints.scheme import QuantScheme, format_for
+from longstride._native import GROUP, Format, Scaling
+from longstride.checkpoints.scheme import QuantScheme
 from longstride.checkpoints.tensor import Bytes, DType, FloatTensor, RowMajorTensor, Rows, Tensor
 from longstride.errors import ModelError
 
 _FLOATS: dict[Type, DType] = {Type.F32: "f32", Type.F16: "f16", Type.BF16: "bf16"}
-_CACHED_BLOCKS = 500  # decoded at a time, which keeps the temporaries in the processor's cache
 
 
 @dataclass(frozen=True)
 class _Block:
-    """A type's block of weights: its scaling, then each code's fifth bit if it has one, then the rest."""
+    """A type's block of weights: its scaling, then each code's fifth bit if it has one, then the rest.
+
+    Q6_K alone has its low nibbles first, then its pairs of high bits, its 16 signed scales and their unit.
+    """
 
     bits: int
+    format: Format
     scaling: Scaling
     scaling_bytes: int
     shift: int = 0  # symmetric codes are centred on the kernels' level 0
 
 
-# The types whose scheme the kernels hold. The others have groups of 16, or levels that are not evenly spaced.
+# The types whose scheme the kernels hold. The others are decoded to floats and rounded again.
 _BLOCKS = {
-    Type.Q4_0: _Block(4, Scaling.half, 2),
-    Type.Q4_1: _Block(4, Scaling.half_minimum, 4),
-    Type.Q4_K: _Block(4, Scaling.two_level, 16),
-    Type.Q5_0: _Block(5, Scaling.half, 2, shift=128 - 16),
-    Type.Q5_1: _Block(5, Scaling.half_minimum, 4),
-    Type.Q5_K: _Block(5, Scaling.two_level, 16),
-    Type.Q8_0: _Block(8, Scaling.half, 2, shift=128),
+    Type.Q4_0: _Block(4, Format.q4, Scaling.half, 2),
+    Type.Q4_1: _Block(4, Format.q4, Scaling.half_minimum, 4),
+    Type.Q4_K: _Block(4, Format.q4, Scaling.two_level, 16),
+    Type.Q5_0: _Block(5, Format.q8, Scaling.half, 2, shift=128 - 16),
+    Type.Q5_1: _Block(5, Format.q8, Scaling.half_minimum, 4),
+    Type.Q5_K: _Block(5, Format.q5, Scaling.two_level, 16),
+    Type.Q6_K: _Block(6, Format.q6, Scaling.two_level_signed, 18),
+    Type.Q8_0: _Block(8, Format.q8, Scaling.half, 2, shift=128),
 }
 
 
@@ -76,7 +79,7 @@ class _BlockTensor(RowMajorTensor):
         if data.size == 0:
             return "f32", np.empty((len(data), 4 * self.shape[-1]), np.uint8)
         with np.errstate(all="ignore"):  # whoever uses the values reports those that are not finite
-            values = _decode_q6_k(data) if self.kind is Type.Q6_K else gguf.dequantize(data, self.kind)
+            values = gguf.dequantize(data, self.kind)
         return "f32", values.view(np.uint8)
 
     @property
@@ -86,6 +89,10 @@ class _BlockTensor(RowMajorTensor):
     def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
         data, size = self.read_bytes(rows), _BLOCKS[self.kind].scaling_bytes
         blocks = data.reshape(len(data), -1, gguf.GGML_QUANT_SIZES[self.kind][1])
+        if self.kind is Type.Q6_K:
+            return data, np.concatenate([blocks[..., -2:], blocks[..., -size:-2]], axis=2).reshape(
+                len(data), -1
+            )
         # As one element each, the scalings are copied several times faster than as bytes.
         return data, np.ascontiguousarray(blocks[..., :size].view(f"V{size}")[..., 0]).view(np.uint8)
 
@@ -100,32 +107,17 @@ def _scheme(kind: Type, columns: int) -> QuantScheme:
     nibbles = 8 * (i // (2 * run) * run + i % run) + 4 * (i // run % 2)
     if block.bits == 8:
         fields = [(8, start + 8 * i)]
+    elif block.bits == 6:
+        # Each 128 weights have 64 bytes of nibbles, low ones first, and 32 bytes of pairs of bits.
+        start, (half, j) = 8 * number * size, np.divmod(i, 128)
+        low, high = 8 * (64 * half + j % 64) + 4 * (j // 64), 8 * (128 + 32 * half + j % 32) + 2 * (j // 32)
+        fields = [(4, start + low), (2, start + high)]
     elif block.bits == 4:
         fields = [(4, start + nibbles)]
     else:
         fifth_bits = i if weights == GROUP else 8 * (i % GROUP) + i // GROUP
         fields = [(4, start + weights + nibbles), (1, start + fifth_bits)]
-    return QuantScheme(format_for(block.bits), block.scaling, weights // GROUP, tuple(fields), block.shift)
-
-
-def _decode_q6_k(data: Bytes) -> NDArray[np.float32]:
-    """Decodes Q6_K, which nearly every quantised file has, several times sooner than the gguf package.
-
-    A block is 128 bytes of low nibbles, 64 of high pairs of bits, 16 signed scales, and their unit.
-    """
-    each_byte = np.uint64(0x0101010101010101)
-    all_blocks = data.reshape(-1, 210)
-    values = np.empty((len(all_blocks), 16, 16), np.float32)
-    for at in range(0, len(all_blocks), _CACHED_BLOCKS):
-        blocks, out = all_blocks[at : at + _CACHED_BLOCKS], values[at : at + _CACHED_BLOCKS]
-        # Blocks go last, so that each operation is one long loop: [half of the block][quarter][word][block].
-        words = np.ascontiguousarray(blocks[:, :192].view("<u8").T)
-        low, high = words[:16].reshape(2, 2, 4, -1), words[16:].reshape(2, 1, 4, -1)
-        codes = np.concatenate([low, low >> 4], axis=1) & 15 * each_byte
-        codes |= np.concatenate([high << 4, high << 2, high, high >> 2], axis=1) & 48 * each_byte
-        out[:] = (np.ascontiguousarray(codes.reshape(32, -1).T).view(np.int8) - 32).reshape(-1, 16, 16)
-        out *= (blocks[:, 208:].view("<f2").astype(np.float32) * blocks[:, 192:208].view(np.int8))[..., None]
-    return values.reshape(len(data), -1)
+    return QuantScheme(block.format, block.scaling, weights // GROUP, tuple(fields), block.shift)
 
 
 @cache

@@ -16,8 +16,9 @@ _WIDER = {Scaling.half: Scaling.single, Scaling.half_zero: Scaling.single_zero}
 
 
 def format_for(bits: int) -> Format:
-    """The narrowest format that holds codes of `bits` bits."""
-    return min((each for each in Format if each.integer and each.bits >= bits), key=lambda each: each.bits)
+    """The narrowest format that holds codes of `bits` bits under a float scale. q5 and q6 take none."""
+    fitting = (each for each in Format if each.integer and each.rounds and each.bits >= bits)
+    return min(fitting, key=lambda each: each.bits)
 
 
 def centring_shift(bits: int) -> int:
@@ -69,6 +70,8 @@ class QuantScheme:
                 halves = scaling.view("<u2")
             case Scaling.two_level:
                 halves = scaling.view("<u2").reshape(-1, 8)[:, :2]
+            case Scaling.two_level_signed:
+                halves = scaling.view("<u2").reshape(-1, 9)[:, :1]
             case _:
                 assert_never(self.scaling)
         return bool((halves & 0x7C00 != 0x7C00).all())  # the exponent of infinity and NaN
