@@ -4,12 +4,15 @@ import json
 import math
 from typing import Any, NoReturn
 
-from longstride.errors import RequestError
+from longstride.errors import FieldError, RequestError
 from longstride.protocols import limits
-from longstride.text.messages import check_text, map_strings, mend
+from longstride.text.messages import check_text, map_strings, mend, shallow
 
-# A client that cuts a long text may split a surrogate pair. In these, that must not end the conversation.
+# An agent sends these again with every turn. So a split surrogate pair or very deep data in them is mended.
 HISTORY_FIELDS = ("messages", "input", "system", "instructions", "tools")
+_HISTORY_DEPTH = (
+    90  # past SHOWN_DEPTH wherever a schema stands, so the session still sees that it is too deep
+)
 
 
 def parse_json(body: bytes | bytearray) -> dict[str, Any]:
@@ -22,19 +25,29 @@ def parse_json(body: bytes | bytearray) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise RequestError("The body must be a JSON object.")
     for name, value in data.items():
-        _check_value(value, check_text(name, "a field's name"), depth=2)
         if name in HISTORY_FIELDS:
-            data[name] = map_strings(value, mend, name)
+            data[name] = value = mended(value, name)
+        _check_value(value, check_text(name, "a field's name"), depth=2)
     return data
 
 
+def mended(value: object, field: str) -> Any:
+    """A copy of one of the HISTORY_FIELDS that is safe to go through."""
+    try:
+        return map_strings(shallow(value, _HISTORY_DEPTH), mend, field)
+    except RequestError:
+        raise
+    except (RecursionError, TypeError, ValueError):  # from Python, it may be circular, or not JSON
+        raise FieldError("", field, " is nested too deeply to be read.") from None
+
+
 def _check_value(value: object, field: str, depth: int) -> None:
-    if isinstance(value, str) and field not in HISTORY_FIELDS:
+    if isinstance(value, str):
         check_text(value, field)
     elif isinstance(value, float) and math.isinf(value):  # as 1e999 is read; no reply could repeat it
         raise RequestError(f"A number in {field} is too large.", field)
     elif isinstance(value, list | dict):
-        if depth > limits.NESTING:
+        if depth > limits.NESTING and field not in HISTORY_FIELDS:
             raise _too_deep()
         for item in value if isinstance(value, list) else (*value, *value.values()):
             _check_value(item, field, depth + 1)

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any, TypeAlias, TypedDict
 
 from longstride.errors import FieldError, RequestError
-from longstride.protocols.body import HISTORY_FIELDS
+from longstride.protocols.body import HISTORY_FIELDS, mended
 from longstride.protocols.chat import ChatFields
 from longstride.sampling import SamplingParams
 from longstride.session.prompt import numbered
 from longstride.session.query import Chat, Query, RawText
-from longstride.text.messages import check_text, map_strings, mend
+from longstride.text.messages import check_text, map_strings
 
 Prompt: TypeAlias = str | Sequence[int]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -66,7 +66,7 @@ def _query(items: Sequence[Any], params: Params, options: ChatOptions, *, are_ch
             f"Give one SamplingParams, or one for each of the {len(items)} prompts, not {len(each)}."
         )
     fields = {
-        name: map_strings(value, mend if name in HISTORY_FIELDS else str, name)
+        name: mended(value, name) if name in HISTORY_FIELDS else map_strings(value, str, name)
         for name, value in options.items()
     }
     prompts = []
@@ -80,7 +80,7 @@ def _query(items: Sequence[Any], params: Params, options: ChatOptions, *, are_ch
 
 
 def _chat(messages: object, fields: dict[str, Any]) -> Chat:
-    return ChatFields.read(fields | {"messages": map_strings(messages, mend, "messages")}).chat()
+    return ChatFields.read(fields | {"messages": mended(messages, "messages")}).chat()
 
 
 def _text(prompt: object) -> RawText | Sequence[int]:

@@ -15,7 +15,7 @@ from pydantic_core import from_json
 
 from longstride.errors import FieldError
 from longstride.session.query import Attachment, Call, Message
-from longstride.text.messages import map_strings, mend
+from longstride.text.messages import map_strings, mend, shallow
 from longstride.text.template_traits import Traits
 
 Json = dict[str, Any]
@@ -95,19 +95,20 @@ def _plain_call(call: Call) -> Json:
     arguments = _parsed(call.arguments or "{}") if isinstance(call.arguments, str) else call.arguments
     if not isinstance(arguments, dict):
         arguments = {"invalid_arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    function = {"name": call.name, "arguments": map_strings(shallow(arguments), mend, "messages")}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _parsed(text: str) -> object:
     """The JSON value, as much of one as the token limit left, or None."""
     with suppress(ValueError, RecursionError):
-        return map_strings(json.loads(text), mend, "messages")
+        return shallow(json.loads(text))
     try:
         from_json(text)
     except ValueError as error:
         if str(error).startswith("EOF"):  # pydantic has no other sign that the text only ends too soon
             with suppress(ValueError):
-                return map_strings(from_json(text, allow_partial="trailing-strings"), mend, "messages")
+                return from_json(text, allow_partial="trailing-strings")
     return None
 
 

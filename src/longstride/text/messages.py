@@ -1,11 +1,13 @@
 """Reduces what a caller sends to plain data that a chat template may be given."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from longstride.errors import RequestError
 
 _MAX_DEPTH = 100  # far beyond real tool schemas, and well inside Python's recursion limit
+SHOWN_DEPTH = 64  # of a schema or of arguments, which leaves room for the messages around them
 
 
 def check_text(text: object, param: str) -> str:
@@ -22,6 +24,17 @@ def check_text(text: object, param: str) -> str:
 def mend(text: str) -> str:
     """The text with U+FFFD for each lone surrogate."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def shallow(value: Any, levels: int = SHOWN_DEPTH) -> Any:
+    """A copy of JSON data in which whatever lies below `levels` levels has become its JSON text."""
+    if not isinstance(value, dict | list):
+        return value
+    if not levels:
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, list):
+        return [shallow(item, levels - 1) for item in value]
+    return {key: shallow(item, levels - 1) for key, item in value.items()}
 
 
 def map_strings(value: object, change: Callable[[str], str], param: str, depth: int = 0) -> Any:

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from longstride.text.messages import shallow
 from longstride.text.schemas import Schema, map_schemas
 
 # A template with this test leaves out every property that has one of these names.
@@ -14,7 +15,11 @@ _MAX_EXPANSIONS = 200  # references can multiply without being recursive
 
 def declared(function: dict[str, Any], *, hides_names: bool) -> dict[str, Any]:
     """`function` in a form that the template shows whole."""
-    top = {"type": "object"} | _spelled_out(function["parameters"]) | {"description": function["description"]}
+    try:
+        schema = shallow(_spelled_out(function["parameters"]))
+    except RecursionError:  # deep definitions that refer to each other stay as they are
+        schema = function["parameters"]
+    top = {"type": "object"} | schema | {"description": function["description"]}
     parameters = _shown(top, hides_names)
     description = parameters.pop("description", "")
     return function | {"description": description, "parameters": parameters | {"type": "object"}}
@@ -23,7 +28,7 @@ def declared(function: dict[str, Any], *, hides_names: bool) -> dict[str, Any]:
 def _shown(schema: object, hides_names: bool) -> Schema:
     """Keeps the keywords that the template shows, and moves the others into the description."""
     if not isinstance(schema, dict):
-        return {}
+        return {} if schema is True else {"description": _note(schema)}
     kind = schema.get("type", "object" if "properties" in schema else None)
     shown = {key: schema[key] for key in ("nullable", "description") if key in schema}
     if isinstance(kind, str):
@@ -42,12 +47,17 @@ def _shown(schema: object, hides_names: bool) -> Schema:
             if isinstance(schema.get("required"), list):
                 shown["required"] = schema["required"]
     rest = {key: value for key, value in schema.items() if key not in shown and key not in _UNINFORMATIVE}
+    if not isinstance(schema.get("properties", {}), dict):
+        rest["properties"] = schema["properties"]
     if isinstance(rest.get("additionalProperties"), bool):
         del rest["additionalProperties"]
     if rest:
-        note = f"Schema: {json.dumps(rest, ensure_ascii=False)}"
-        shown["description"] = f"{shown.get('description') or ''} {note}".lstrip()
+        shown["description"] = f"{shown.get('description') or ''} {_note(rest)}".lstrip()
     return shown
+
+
+def _note(schema: object) -> str:
+    return f"Schema: {json.dumps(schema, ensure_ascii=False)}"
 
 
 def _spelled_out(root: Schema) -> Schema:

@@ -9,8 +9,8 @@ from longstride.errors import RequestError
 from longstride.text.grammars.cases import InputFormat, Member, Node, Object, String
 from longstride.text.grammars.keywords import TYPES
 from longstride.text.grammars.reading import read_schema
-from longstride.text.messages import map_strings, mend
-from longstride.text.schemas import Schema, SchemaError
+from longstride.text.messages import SHOWN_DEPTH, map_strings, mend, shallow
+from longstride.text.schemas import Schema, SchemaError, refusal
 
 _INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _ANY_OBJECT = {"type": "object"}
@@ -36,7 +36,11 @@ class Tool:
             raise RequestError(f"A tool's name must be printable text, not {self.name!r}.", "tools")
         if not isinstance(self.description, str | None):
             raise RequestError(f"The description of tool {self.name!r} must be a string.", "tools")
-        parameters = map_strings(self.parameters, mend, "tools")
+        # Where a subschema has become text, the grammar passes over it as it does any malformed keyword.
+        parameters = shallow(self.parameters)
+        if self.strict and parameters != self.parameters:
+            raise refusal("tools", f"its schema is nested more than {SHOWN_DEPTH} levels deep", self.name)
+        parameters = map_strings(parameters, mend, "tools")
         if not isinstance(parameters, dict | None):
             if self.strict:
                 raise RequestError(f"The parameters of tool {self.name!r} must be a JSON Schema.", "tools")
