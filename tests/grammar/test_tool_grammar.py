@@ -1,15 +1,17 @@
 """A request's tools become one grammar. Only a strict tool can fail it, and it may start in reasoning."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from longstride import RequestError, SamplingParams
 from longstride.sampling.grammar import compiler, source
+from longstride.session import tool_grammar
 from longstride.session.prompt import make_request
 from longstride.session.tool_grammar import ToolUse, tool_constraint
 from longstride.speculation.drafters.grammar import GrammarDrafter
-from longstride.text.tools import InputFormat, Tool
+from longstride.text.tools import InputFormat, Tool, tool
 from tests.support.drafters import RandomTrees, RightFor
 from tests.support.engine import Recorded, Rig, load
 from tests.support.grammars import record
@@ -19,7 +21,9 @@ TIDES = Tool("tides", None, record(port={"enum": ["Brest"]}))
 
 
 def grammar(model, *tools):
-    return tool_constraint(model, ToolUse(list(tools), required=True, parallel=False), SamplingParams()).text
+    return tool_constraint(model, ToolUse(list(tools), required=True, parallel=False), SamplingParams())[
+        0
+    ].text
 
 
 def test_a_tool_that_does_not_compile_is_relaxed_alone_and_once(model, monkeypatch):
@@ -38,6 +42,28 @@ def test_the_largest_tools_are_relaxed_to_fit_the_limit(model, monkeypatch):
     with pytest.raises(RequestError, match="the limit is") as caught:
         grammar(model, TIDES, Tool("find", None, schema, strict=True))
     assert caught.value.code == "grammar_too_complex"
+
+
+def test_one_limit_holds_for_reading_all_the_schemas(model, monkeypatch):
+    """The clock moves by 2 seconds for each schema that is read."""
+    read, read_schema = [], tool.read_schema
+    monkeypatch.setattr(tool, "read_schema", lambda s, **options: read.append(s) or read_schema(s, **options))
+    monkeypatch.setattr(tool_grammar, "time", SimpleNamespace(thread_time=lambda: 2 * len(read)))
+    schemas = [record(**{f"key{n}": {"const": f"value{n}"}}) for n in range(8)]
+    text = grammar(model, *(Tool(f"tool{n}", None, schema) for n, schema in enumerate(schemas)))
+    assert [text.count(word) for word in ("value", "key")] == [3, 5] and "tool7" in text
+    with pytest.raises(RequestError, match="more than 5 seconds to read") as caught:
+        grammar(model, *(Tool(f"tool{n}", None, schema, strict=True) for n, schema in enumerate(schemas)))
+    assert caught.value.code == "grammar_too_complex"
+
+
+def test_the_parser_gets_the_tools_that_the_grammar_enforces(model, monkeypatch):
+    def parsed_with():
+        use = ToolUse([Tool("edit", input_format=InputFormat("lark", "start: /b{2,1}/"))], True, False)
+        return make_request(model, [1], SamplingParams(), use=use).tools[0]
+
+    assert parsed_with().input_format.syntax == "text"
+    assert parsed_with() is parsed_with()  # so an agent's next request reads no schema again
 
 
 OPEN, CLOSE, THOUGHT = "<tool_call>", "</tool_call>", "Let me see."

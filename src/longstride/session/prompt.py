@@ -96,7 +96,7 @@ def make_request(
     for name in CONSTRAINTS if use else ():
         if name != "json_schema" and getattr(params, name) is not None:
             raise FieldError("", name, " cannot be used with tools. A JSON format can.")
-    source = tool_constraint(model, use, params) if use else grammar_source(params)
+    source, tools = tool_constraint(model, use, params) if use else (grammar_source(params), [])
     params = model.defaults.fill(params)
     if model.suppressed:
         params = replace(
@@ -116,7 +116,7 @@ def make_request(
         starts_text,
         cache_salt,
         grammar=model.grammars.compile(source) if source else None,
-        tools=use.tools if use else (),
+        tools=tools,
         prediction=_encode_prediction(model, params.prediction) if params.prediction else [],
         style=style,
         phase=style.phase_after(tokens, model.tokenizer) if style else Phase.CONTENT,

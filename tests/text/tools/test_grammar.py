@@ -227,10 +227,7 @@ def test_a_constant_cannot_hold_the_end_of_a_raw_string(raw):
     assert raw.accepts(raw.matcher([Tool("f", None, schema)]), raw.written(("f", {"x": "a"})))
 
 
-def test_bad_tools(named):
+def test_bad_tools():
     for fields in [""], ["a\n"], ["f", 1], ["f", "", []], ["f", "", STRING], ["f", "", {"a": {1}}]:
         with pytest.raises(RequestError, match="tool"):
             Tool(*fields, strict=True)
-    for tools, cause in ([EDIT, EDIT], "Two tools"), ([], "at least one"):
-        with pytest.raises(RequestError, match=cause):
-            named("generic").matcher(tools)

@@ -9,13 +9,12 @@ from longstride.text.tools.hermes import Hermes
 from longstride.text.tools.llama import Llama
 from longstride.text.tools.mistral import Mistral
 from longstride.text.tools.qwen_xml import QwenXml
-from longstride.text.tools.tool import Tool, check_names
+from longstride.text.tools.tool import Tool
 
 __all__ = [
     "InputFormat",
     "Tool",
     "ToolFormat",
-    "check_names",
     "find_tool_format",
 ]
 

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-from longstride.errors import RequestError
 from longstride.text.grammars.lark import Lark, Spell
 from longstride.text.grammars.values import Values, json_answer
 from longstride.text.schemas import SchemaError, enforcing
 from longstride.text.tokenizer import Tokenizer
 from longstride.text.tools.history import Message, Turn, read_turns
 from longstride.text.tools.parser import Reader, Reading, ToolParser
-from longstride.text.tools.tool import Tool, check_names
+from longstride.text.tools.tool import Tool
 from longstride.text.workarounds.lark import ANY, either, without
 
 T = TypeVar("T")
@@ -51,7 +50,6 @@ class ToolFormat:
         answer_start: str = "",
     ) -> list[int]:
         """Encodes a conversation in OpenAI's chat shape, with the calls and results in it."""
-        check_names(tools)
         turns = read_turns(messages)
         has_tools = tools or any(turn.calls for turn in turns)
         encode = partial(
@@ -76,9 +74,6 @@ class ToolFormat:
         A `required` reply is calls alone. Otherwise it is text and then any calls or, with
         `content_schema`, either that JSON or calls.
         """
-        check_names(tools)
-        if not tools:
-            raise RequestError("A tool call needs at least one tool.", "tools")
         lark = Lark(self.markers, spell)
         options = [_fitted(partial(self._call_rule, lark), tool) for tool in tools]
         call = lark.rule(f"{either(options)} {self._tail_rule(lark)}")

@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from longstride.errors import RequestError
 from longstride.text.grammars.cases import Case, Constants, Node, Others, objects
 from longstride.text.grammars.lark import Lark
 from longstride.text.grammars.values import other_keys
@@ -42,8 +41,6 @@ class Gemma(ToolFormat):
         return declaration | {"function": declared(declaration["function"], hides_names=hides_names)}
 
     def _head(self, name: str) -> str:
-        if "{" in name:
-            raise RequestError(f"This model cannot call tool {name!r}, which has '{{' in its name.", "tools")
         return f"call:{name}{{"
 
     def _arguments_rule(self, lark: Lark, tool: Tool) -> str:

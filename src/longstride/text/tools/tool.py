@@ -1,6 +1,6 @@
 """A tool, and the values that its arguments are held to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -97,14 +97,6 @@ class Tool:
     @property
     def _grammar(self) -> InputFormat | None:
         return self.input_format if self.input_format and self.input_format.syntax != "text" else None
-
-
-def check_names(tools: Sequence[Tool]) -> None:
-    seen = set()
-    for tool in tools:
-        if tool.name in seen:
-            raise RequestError(f"Two tools are named {tool.name!r}.", "tools")
-        seen.add(tool.name)
 
 
 def _outline(schema: Mapping[str, Any]) -> Schema:
