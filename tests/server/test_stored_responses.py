@@ -26,12 +26,13 @@ def test_a_named_response_gives_what_its_history_would(server, validate):
     thirds = [
         create(input=history, **OPTIONS),
         create(input=references, **OPTIONS),
+        create(input=[{"id": item["id"]} if "id" in item else item for item in references], **OPTIONS),
         create(input="Three?", previous_response_id=second.id, **OPTIONS),
     ]
     assert len({(third.output_text, third.usage.input_tokens) for third in thirds}) == 1
-    assert thirds[2].previous_response_id == second.id
+    assert thirds[-1].previous_response_id == second.id
     assert server.openai.responses.retrieve(second.id).output_text == second.output_text
-    validate(server.send(f"/v1/responses/{thirds[2].id}").json, "Response")
+    validate(server.send(f"/v1/responses/{thirds[-1].id}").json, "Response")
 
 
 def test_only_what_was_stored_under_the_same_salt_is_found(server):

@@ -2,12 +2,12 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from longstride.errors import FieldError, RequestError
 from longstride.protocols.chat_reply import ChatReply
 from longstride.protocols.choices import ChoicesBody
-from longstride.protocols.content import Content, parts_of
+from longstride.protocols.content import Content, as_result, parts_of
 from longstride.protocols.conversation import ConversationBody
 from longstride.protocols.fields import Fields, Items, by_type
 from longstride.protocols.generation import TopLogprobs
@@ -85,6 +85,14 @@ class ChatMessage(Fields):
     tool_calls: Items[ChatCall] = Field(default_factory=list)
     function_call: Called | None = None  # the older form of a call, as the role `function` is of a result
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_any_result(cls, data: object) -> object:
+        match data:
+            case {"role": "tool" | "function", "content": content, **rest} if content is not None:
+                return {**rest, "role": "tool", "content": as_result(content)}
+        return data
 
     def message(self, field: str) -> Message:
         if self.content is None and self.role in ("system", "developer", "user"):

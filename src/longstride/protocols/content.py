@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, model_validator
+from pydantic import BeforeValidator, ConfigDict, model_validator
 
 from longstride.protocols.fields import Fields, Items, Json, string_as
 from longstride.session.query import Attachment, Part
 
 _TEXTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "audio", "video", "file", "document", "screenshot")
-_OPAQUE = ("encrypted_content", "encrypted_index", "signature", "data", "cache_control", "id", "status")
+_OPAQUE = ("encrypted_content", "encrypted_index", "signature", "cache_control")
 _MAX_WORD = 1024  # characters: anything longer without a space is encoded data
 
 
@@ -21,17 +21,23 @@ class Block(Fields):
     type: str = "text"
     text: str | None = None
 
-    @model_validator(mode="after")
-    def _has_text(self) -> Self:
-        if self.type in _TEXTS and self.text is None:
-            raise ValueError("should have a text")
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _with_plain_text(cls, block: object) -> object:
+        """Takes a bare string for a block, and shows a block as JSON if its `text` is no string."""
+        if isinstance(block, dict) and not isinstance(block.get("text"), str | None):
+            return {"text": as_text(block)}
+        return {"text": block} if isinstance(block, str) else block
 
     def part(self, field: str) -> Part:
-        """`field` is its place in the body."""
+        """The block as text, or as an attachment. `field` is its place in the body."""
         match self.model_dump(exclude_none=True):
             case {"text": text} | {"refusal": str(text)} | {"source": {"type": "text", "data": str(text)}}:
                 return str(text)
+            case {"type": kind, **rest} if kind in _TEXTS and not rest:
+                return ""
+            case {"source": {"type": "content"}} as document:  # it is made of blocks, and is no file
+                return as_text(document)
             case {"type": kind} if any(word in _MEDIA for word in kind.split("_")):
                 return Attachment(kind, f"{field}.type")
             case other:
@@ -39,6 +45,19 @@ class Block(Fields):
 
 
 Content = Annotated[Items[Block], string_as(lambda text: {"type": "text", "text": text})]
+
+
+def as_result(value: object) -> object:
+    """A tool's result as content. Some clients send the value that the tool returned, which becomes JSON."""
+    is_content = isinstance(value, str) or (isinstance(value, list) and all(map(_is_block, value)))
+    return value if is_content else json.dumps(_readable(value), ensure_ascii=False)
+
+
+def _is_block(item: object) -> bool:
+    return isinstance(item, dict) and (isinstance(item.get("type"), str) or item.keys() == {"text"})
+
+
+Result = Annotated[Content, BeforeValidator(as_result)]
 
 
 def parts_of(blocks: Iterable[Block], field: str) -> list[Part]:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from longstride.errors import FieldError
-from longstride.protocols.content import Block, Content, parts_of
+from longstride.protocols.content import Block, Result, parts_of
 from longstride.protocols.conversation import ConversationBody
 from longstride.protocols.fields import Fields, Items, Json, by_type, string_as
 from longstride.protocols.generation import GenerationBody, TokenCount
@@ -33,7 +33,7 @@ class ToolUseBlock(Fields):
 class ToolResultBlock(Fields):
     type: Literal["tool_result"]
     tool_use_id: str | None = None
-    content: Content = Field(default_factory=list)
+    content: Result = Field(default_factory=list)
     is_error: bool = False
 
     def message(self, field: str) -> Message:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
-from longstride.protocols.content import Content, as_text, parts_of
+from longstride.protocols.content import Content, Result, as_text, parts_of
 from longstride.protocols.fields import Fields, Items, by_type
 from longstride.protocols.tools import Custom, Function, HostedTool, ToolName, Tools, without_hosted
 from longstride.session.query import Call, Message
@@ -98,7 +98,7 @@ class CallItem(Fields):
 class OutputItem(Fields):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
-    output: Content = Field(default_factory=list)
+    output: Result = Field(default_factory=list)
 
 
 class ToolsItem(Fields):
@@ -123,9 +123,17 @@ class OtherItem(Fields):
     type: str
 
 
+def _with_type(item: object) -> object:
+    """A reference may leave out its type, as a message may."""
+    if isinstance(item, dict) and [key for key in item if item[key] is not None] == ["id"]:
+        return item | {"type": "item_reference"}
+    return item
+
+
 Item = Annotated[
     MessageItem | ReasoningItem | CallItem | OutputItem | ToolsItem | Reference | OtherItem,
     by_type(MessageItem, ReasoningItem, CallItem, OutputItem, ToolsItem, Reference, other=OtherItem),
+    BeforeValidator(_with_type),
 ]
 ItemList = Items[Item]
 
