@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from longstride import RequestError
 from longstride.protocols.chat import ChatBody
 from longstride.protocols.messages import CountTokensBody
 from longstride.protocols.responses import ResponsesBody
@@ -46,3 +47,41 @@ def test_an_odd_block_is_shown(block, text):
         shown(body, messages=messages, input=messages) for body in (ChatBody, ResponsesBody, CountTokensBody)
     ]
     assert texts == [[json.dumps(block) + "\n" if text is None else text]] * 3
+
+
+HI = [{"role": "user", "content": "Hi."}]
+
+
+def chat(body, **fields):
+    return body.read({"messages": HI, "input": HI, **fields}).chat()
+
+
+def test_a_tool_that_the_history_brings_in_again_counts_once():
+    def found(*names):
+        tools = [{"type": "function", "name": name} for name in names]
+        space = {"type": "namespace", "name": "files", "description": "A disk.", "tools": tools}
+        return {"type": "tool_search_output", "tools": [space]}
+
+    tools = chat(ResponsesBody, input=[*HI, found("read", "write"), found("write", "move")]).tools
+    assert [tool.name for tool in tools] == ["read", "write", "move"]
+
+
+def test_a_hosted_tool_is_left_out_of_the_allowed_ones_too():
+    tools = [{"type": "web_search"}, {"type": "function", "name": "f"}]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": tools}
+    assert chat(ResponsesBody, tools=tools, tool_choice=choice).tool_choice.names == ["f"]
+
+
+def test_a_tool_in_another_routes_shape_is_not_taken_for_a_hosted_one():
+    assert chat(CountTokensBody, tools=[{"type": "function", "name": "f", "input_schema": {}}]).tools
+    with pytest.raises(RequestError, match=r"tools\[0\].name is required"):
+        chat(CountTokensBody, tools=[{"type": "function", "function": {"name": "f"}}])
+    with pytest.raises(RequestError, match="that this route has, not 'namespace'"):
+        chat(ChatBody, tools=[{"type": "namespace", "name": "files", "tools": []}])
+
+
+@pytest.mark.parametrize(("given", "taken"), [([], None), (True, {"type": "object"})])
+def test_parameters_that_are_no_object_fail_no_request(given, taken):
+    tool = {"name": "f", "parameters": given, "input_schema": given}
+    for body in ChatBody, ResponsesBody, CountTokensBody:
+        assert chat(body, tools=[tool | {"function": tool}]).tools[0].parameters == taken

@@ -7,10 +7,10 @@ from pydantic import Field
 from longstride.errors import FieldError
 from longstride.protocols.content import Block, Result, parts_of
 from longstride.protocols.conversation import ConversationBody
-from longstride.protocols.fields import Fields, Items, Json, by_type, string_as
+from longstride.protocols.fields import Fields, Items, by_type, string_as
 from longstride.protocols.generation import GenerationBody, TokenCount
 from longstride.protocols.messages_reply import MessagesReply
-from longstride.protocols.tools import HostedTool, Mode, ToolName, Tools, without_hosted
+from longstride.protocols.tools import HostedTool, Mode, Parameters, ToolName, Tools, without_hosted
 from longstride.session.events import Started
 from longstride.session.query import Call, Chat, Message, Query, ToolChoice
 from longstride.text.tools import Tool
@@ -68,10 +68,10 @@ class Turn(Fields):
 
 
 class ClientTool(Fields):
-    type: Literal["custom"] = "custom"
+    type: Literal["custom", "function"] = "custom"
     name: ToolName
     description: str | None = None
-    input_schema: Json | None = None
+    input_schema: Parameters = None
     strict: bool = False
 
 

@@ -21,7 +21,7 @@ from longstride.protocols.responses_items import (
 )
 from longstride.protocols.responses_reply import ResponsesReply
 from longstride.protocols.responses_store import ResponseStore
-from longstride.protocols.tools import Mode, Tools
+from longstride.protocols.tools import HostedTool, Mode, Tools, without_hosted
 from longstride.session.events import Started
 from longstride.session.query import Chat, Query, ToolChoice
 
@@ -35,7 +35,7 @@ class NamedTool(Fields):
 class AllowedTools(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Tools[NamedTool]
+    tools: Tools[Annotated[NamedTool | HostedTool, by_type(NamedTool, other=HostedTool)]]
 
 
 Choice = Annotated[
@@ -92,7 +92,7 @@ class ResponsesBody(ConversationBody, GenerationBody):
         return self.make_query([self.chat()], logprobs=self.top_logprobs if has_logprobs else None)
 
     def reply(self, model: str, started: Started) -> ResponsesReply:
-        choice, form = self.tool_choice, self.response_format
+        form = self.response_format
         schema = (
             {"name": "response", "schema": form.constraint()} if form and form.type == "json_schema" else {}
         )
@@ -105,7 +105,7 @@ class ResponsesBody(ConversationBody, GenerationBody):
                 tool.model_dump() if isinstance(tool, FunctionTool) else given
                 for tool, given in zip(self.tools, self.as_given.get("tools") or (), strict=False)
             ],
-            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
+            "tool_choice": self.as_given.get("tool_choice") or "auto",
             "parallel_tool_calls": self.parallel_tool_calls,
             "previous_response_id": self.previous_response_id,
             "store": self._keep is not None,
@@ -115,13 +115,13 @@ class ResponsesBody(ConversationBody, GenerationBody):
     @cached_property
     def _toolbox(self) -> Toolbox:
         later = [tool for item in self.input if isinstance(item, ToolsItem) for tool in item.tools]
-        return Toolbox([*self.tools, *later])
+        return Toolbox(self.tools, later)
 
     def _tool_choice(self) -> ToolChoice:
         choice = self.tool_choice
         if isinstance(choice, str):
             return ToolChoice(choice)
-        named = [choice] if isinstance(choice, NamedTool) else choice.tools
+        named: list[NamedTool] = [choice] if isinstance(choice, NamedTool) else without_hosted(choice.tools)
         names = [self._toolbox.shown_name(tool.namespace, tool.name) for tool in named]
         return (
             ToolChoice("required", False, names)

@@ -1,7 +1,7 @@
 """OpenAI's Responses API: the items of its input, and its tools."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Annotated, Literal, NamedTuple
 
@@ -48,19 +48,12 @@ class Origin(NamedTuple):
 class Toolbox:
     """A request's tools as one flat list. A namespace goes into a name only where two would clash."""
 
-    def __init__(self, given: Iterable[AnyTool]) -> None:
-        found: list[tuple[str | None, Tool]] = []
-        own: list[FunctionTool | CustomTool | Namespace] = without_hosted(given)
-        for entry in own:
-            if not isinstance(entry, Namespace):
-                found.append((None, entry.tool()))
-                continue
-            members: list[FunctionTool | CustomTool] = without_hosted(entry.tools)
-            for index, tool in enumerate(member.tool() for member in members):
-                heading = (
-                    f"{entry.name}: {entry.description}" if entry.description and not index else entry.name
-                )
-                found.append((entry.name, replace(tool, description=f"[{heading}] {tool.description or ''}")))
+    def __init__(self, given: Iterable[AnyTool], later: Iterable[AnyTool]) -> None:
+        """Adds to `given` the `later` tools, from the history. Of one that comes again, the newest counts."""
+        found = list(_members(given))
+        declared = {(namespace, tool.name) for namespace, tool in found}
+        newest = {(namespace, tool.name): (namespace, tool) for namespace, tool in _members(later)}
+        found += [entry for key, entry in newest.items() if key not in declared]
         places = Counter(name for _, name in {(namespace, tool.name) for namespace, tool in found})
         self.tools: list[Tool] = []
         self.origins: dict[str, Origin] = {}
@@ -72,6 +65,19 @@ class Toolbox:
     def shown_name(self, namespace: str | None, name: str) -> str:
         qualified = f"{namespace}.{name}"
         return qualified if namespace and qualified in self.origins else name
+
+
+def _members(given: Iterable[AnyTool]) -> Iterator[tuple[str | None, Tool]]:
+    """Each tool, with its namespace. The first of a namespace carries that namespace's description."""
+    own: list[FunctionTool | CustomTool | Namespace] = without_hosted(given)
+    for entry in own:
+        if not isinstance(entry, Namespace):
+            yield None, entry.tool()
+            continue
+        members: list[FunctionTool | CustomTool] = without_hosted(entry.tools)
+        for index, tool in enumerate(member.tool() for member in members):
+            heading = f"{entry.name}: {entry.description}" if entry.description and not index else entry.name
+            yield entry.name, replace(tool, description=f"[{heading}] {tool.description or ''}")
 
 
 class MessageItem(Fields):

@@ -4,12 +4,12 @@ import logging
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Annotated, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from longstride.protocols import limits
-from longstride.protocols.fields import Fields, Items, Json
+from longstride.protocols.fields import Fields, Items
 from longstride.text.tools import InputFormat, Tool
 
 _log = logging.getLogger("longstride")
@@ -26,6 +26,15 @@ def _check_name(name: str) -> str:
     return name
 
 
+def _check_hosted(kind: str) -> str:
+    """Refuses a client's own tool in another route's shape, which must not be left out in silence."""
+    if kind in ("function", "custom", "namespace"):
+        raise ValueError("should be a kind of tool that this route has")
+    return kind
+
+
+# Tool judges the value. PHP and Lua write an empty object as an empty list.
+Parameters = Annotated[Any, BeforeValidator(lambda given: None if given == [] else given)]
 ToolName = Annotated[str, AfterValidator(_check_name)]
 Tools = Annotated[Items[T], Field(max_length=limits.TOOLS)]
 
@@ -33,7 +42,7 @@ Tools = Annotated[Items[T], Field(max_length=limits.TOOLS)]
 class Function(Fields):
     name: ToolName
     description: str | None = None
-    parameters: Json | None = None
+    parameters: Parameters = None
     strict: bool | None = None
 
     def tool(self) -> Tool:
@@ -65,7 +74,7 @@ class Custom(Fields):
 class HostedTool(Fields):
     """A tool that the vendor would run, or whose schema only the vendor knows. It is left out."""
 
-    type: str
+    type: Annotated[str, AfterValidator(_check_hosted)]
 
 
 def without_hosted(tools: Iterable[T | HostedTool]) -> list[T]:
