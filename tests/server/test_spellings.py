@@ -191,3 +191,22 @@ def test_the_templates_end_of_turn_and_stops_that_spell_special_tokens(tmp_path)
             assert (
                 text_of(COMPLETIONS, server.post(COMPLETIONS, body_for(COMPLETIONS, "go", stop=stop))) == text
             )
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_empty_value_asks_for_nothing(server, route):
+    empty = {
+        "stop": "",
+        "stop_sequences": [""],
+        "chat_template": "",
+        "lora_path": "",
+        "allowed_token_ids": [],
+    }
+    empty |= {"logprobs": False, "reasoning_effort": "", "stop_regex": ""}
+    assert answer(server, route, **empty) == answer(server, route)
+
+
+def test_logprobs_are_given_beside_another_servers_default(server):
+    [chat] = server.post(CHAT, body_for(CHAT, "hi", 1, top_logprobs=2, n_probs=0))["choices"]
+    [text] = server.post(COMPLETIONS, body_for(COMPLETIONS, "hi", 1, logprobs=True))["choices"]
+    assert (len(chat["logprobs"]["content"][0]["top_logprobs"]), len(text["logprobs"]["tokens"])) == (2, 1)

@@ -4,7 +4,7 @@ from itertools import accumulate
 from math import isnan
 from typing import Annotated, ClassVar
 
-from pydantic import PlainValidator
+from pydantic import BeforeValidator, PlainValidator
 
 from longstride.protocols.choices import ChoicesBody, ChoicesReply, StreamOptions
 from longstride.protocols.fields import Json
@@ -26,10 +26,15 @@ def _prompts(value: object) -> object:
     raise ValueError("should be a string, a list of token ids, or a list of either")
 
 
+def _as_alternatives(value: object) -> object:
+    """Takes the switch of chat completions for a count too."""
+    return (0 if value else None) if isinstance(value, bool) else value
+
+
 class CompletionBody(ChoicesBody):
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
     max_tokens: TokenCount = 16  # OpenAI's default on this route
-    logprobs: TopLogprobs | None = None
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(_as_alternatives)] = None
     top_logprobs: TopLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True

@@ -41,14 +41,13 @@ SPELLINGS = {
 # Ollama and SGLang keep settings in an object of their own.
 _GROUPS = ("options", "sampling_params")
 # Other servers' ways to say "none".
-_UNSET = {
-    "json_schema": "",
-    "regex": "",
-    "grammar": "",
-    "json_object": False,
-    "reasoning_budget": -1,
-    "logit_bias": [],
-    "stop": [],
+_UNSET: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("json_schema", "regex", "grammar", "reasoning_effort", "think"), ("",)),
+    "json_object": (False,),
+    "reasoning_budget": (-1,),
+    "n_probs": (0,),
+    "logit_bias": ([],),
+    "stop": ([], "", [""]),
 }
 NO_LIMIT = (-1, -2)  # of tokens
 
@@ -63,36 +62,34 @@ def _has_usual_order(samplers: object) -> bool:
     return isinstance(samplers, list) and [name for name in samplers if name in usual] in (usual, usual[1:])
 
 
-# Each with the values that ask for nothing, or a test for them. A route that has such a field takes it.
+# Each with the values that ask for nothing, or a test for them. An empty string or list never asks for
+# anything. A route that has such a field takes it.
 UNSUPPORTED: dict[str, tuple[object, ...] | Callable[[object], bool]] = {
     # On some routes only.
     "n": (1,),
     "echo": (False,),
     "logprobs": (False, 0),
     "top_logprobs": (0,),
-    "tools": ([],),
+    "tools": (),
     "tool_choice": ("auto", "none"),
-    "instructions": ("", []),
+    "instructions": (),
     "previous_response_id": (),
     "add_special_tokens": (False,),
     # OpenAI and Anthropic.
     **dict.fromkeys(("audio", "web_search_options", "moderation", "conversation"), ()),
     **dict.fromkeys(("container", "compaction", "thread"), ()),
-    **dict.fromkeys(("functions", "mcp_servers"), ([],)),
+    **dict.fromkeys(("functions", "mcp_servers", "suffix"), ()),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "verbosity": ("medium",),
     "background": (False,),
-    "suffix": ("",),
     "best_of": (1,),
     # vLLM and SGLang.
     **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "prompt_embeds", "prompt_logprobs"), ()),
     **dict.fromkeys(("chat_template", "structural_tag", "guided_whitespace_pattern", "lora_path"), ()),
     **dict.fromkeys(("custom_logit_processor", "repetition_detection", "session_params"), ()),
     **dict.fromkeys(("structured_outputs.structural_tag", "structured_outputs.whitespace_pattern"), ()),
-    **dict.fromkeys(
-        ("bad_words", "documents", "logits_processors", "logprob_token_ids", "stop_regex"), ([],)
-    ),
+    **dict.fromkeys(("bad_words", "documents", "logits_processors", "logprob_token_ids", "stop_regex"), ()),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim"), (False,)),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_hidden_states"), (False,)),
     **dict.fromkeys(("skip_special_tokens", "include_reasoning", "separate_reasoning"), (True,)),
@@ -104,8 +101,7 @@ UNSUPPORTED: dict[str, tuple[object, ...] | Callable[[object], bool]] = {
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), (0,)),
     **dict.fromkeys(("top_n_sigma", "adaptive_target", "n_indent", "t_max_predict_ms"), _at_most_zero),
     **dict.fromkeys(("grammar_lazy", "post_sampling_probs", "return_tokens"), (False,)),
-    **dict.fromkeys(("lora", "response_fields", "images"), ([],)),
-    **dict.fromkeys(("reasoning_budget_message", "template"), ("",)),
+    **dict.fromkeys(("lora", "response_fields", "images", "reasoning_budget_message", "template"), ()),
     "min_keep": (0, 1),
     "samplers": _has_usual_order,
     "reasoning_format": ("auto", "deepseek"),
@@ -125,7 +121,9 @@ def respell(data: Json, fields: Container[str]) -> tuple[Json, dict[str, str]]:
     found: dict[str, dict[str, Any]] = {}
     for name, given, value in _flattened(data):
         ours = _OURS.get(name, name)
-        is_unset = ours in _UNSET and type(value) is type(_UNSET[ours]) and value == _UNSET[ours]
+        is_unset = any(
+            type(value) is type(none) and value == none for none in _UNSET.get(name) or _UNSET.get(ours, ())
+        )
         if value is not None and not is_unset:
             found.setdefault(ours, {})[given] = value
     chosen = {ours: _choose(ours, values) for ours, values in found.items()}
@@ -135,7 +133,7 @@ def respell(data: Json, fields: Container[str]) -> tuple[Json, dict[str, str]]:
     for name, neutral in UNSUPPORTED.items():
         if name in body and name not in fields:
             value = body.pop(name)
-            if not (neutral(value) if callable(neutral) else value in neutral):
+            if value not in ("", []) and not (neutral(value) if callable(neutral) else value in neutral):
                 raise FieldError("", chosen[name][0], " is not supported.", "unsupported_parameter")
     return body, {ours: given for ours, (given, _) in chosen.items() if given != ours}
 
