@@ -59,6 +59,27 @@ def test_flags_fill_in_what_a_line_leaves_out(tiny_folder, tmp_path):
     assert list(map(text_of, records)) == [result.text for result in results]
 
 
+def test_an_everyday_word_is_a_setting_only_in_a_settings_shape(tiny_folder, tmp_path):
+    data = {
+        "format": "essay",
+        "output_format": "table",
+        "options": ["a"],
+        "think": "So.",
+        "instructions": "Go.",
+    }
+    lines = [
+        {},
+        data,
+        {"options": {"A": "Yes"}},
+        {"format": {"type": "null"}},
+        {"options": {"num_predict": 0}},
+    ]
+    lines = [line | {"prompt": "hi", "seed": 1} for line in lines]
+    records = run_job(tiny_folder, write(tmp_path / "in", lines), tmp_path / "out", max_tokens=6)
+    plain, *others = map(text_of, records)
+    assert others == [plain, plain, "null", ""] and plain
+
+
 def test_a_responses_line_that_asks_for_plain_text_takes_no_constraint(tiny_folder, tmp_path):
     bodies = [{"input": "hi"}, {"input": "hi", "text": {"format": {"type": "text"}}}]
     source = write(tmp_path / "in", [{"url": RESPONSES, "body": body} for body in bodies])

@@ -110,7 +110,7 @@ UNSUPPORTED: dict[str, tuple[object, ...] | Callable[[object], bool]] = {
 _NO_PENALTY = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _EVERYDAY_WORDS = (
     *("format", "options", "text", "reasoning", "thinking", "think", "instructions", "template"),
-    *("documents", "images", "conversation", "thread", "container", "samplers"),
+    *("documents", "images", "conversation", "thread", "container", "samplers", "output_format"),
 )
 _OURS = {other: ours for ours, others in SPELLINGS.items() for other in others}
 _OBJECTS = {name.partition(".")[0] for name in (*_OURS, *UNSUPPORTED) if "." in name}
@@ -140,7 +140,16 @@ def respell(data: Json, fields: Container[str]) -> tuple[Json, dict[str, str]]:
 
 def without_data(line: Json) -> Json:
     """A line of a user's file, less the keys that are more likely to be its data than settings."""
-    return {name: value for name, value in line.items() if name not in _EVERYDAY_WORDS}
+    return {key: value for key, value in line.items() if key not in _EVERYDAY_WORDS or _is_set(key, value)}
+
+
+def _is_set(word: str, value: object) -> bool:
+    """Whether the value has a shape that only the setting of that name would have."""
+    if not isinstance(value, dict):
+        return word == "think" and isinstance(value, bool)
+    if word in ("format", "output_format", "thinking"):
+        return "type" in value or "properties" in value
+    return word in ("options", "text", "reasoning")  # their unknown keys are ignored
 
 
 def _flattened(data: Json) -> Iterator[tuple[str, str, Any]]:
