@@ -1,4 +1,4 @@
-"""What sloppy clients put in a history or a list of tools is read alike on each route, and nothing is lost."""
+"""What sloppy clients put in a history or a list of tools is read alike on each route, and kept."""
 
 import json
 
@@ -16,7 +16,15 @@ def shown(body, **fields):
 
 
 @pytest.mark.parametrize(
-    "value", [{"temperature": 3, "type": "rain"}, [{"id": 1}, {"id": 2}], [1, "a"], 0, False, [{"type": 7}]]
+    "value",
+    [
+        {"temperature": 3, "type": "rain"},
+        [{"id": 1}, {"id": 2}],
+        [1, "a"],
+        0,
+        False,
+        [{"type": "text", "text": 7}],
+    ],
 )
 def test_a_result_that_is_any_value_is_shown_as_json(value):
     texts = [
@@ -35,7 +43,7 @@ def test_a_result_that_is_any_value_is_shown_as_json(value):
     [
         ("Bare.", "Bare."),
         ({"type": "text", "text": None}, ""),
-        ({"type": "text", "text": {"value": "Inner."}}, None),
+        ({"type": "note", "text": {"value": "Inner."}}, None),
         ({"type": "json", "data": {"id": 7, "status": "late"}}, None),
         ({"type": "document", "source": {"type": "content", "content": "Inner."}}, None),
         ({"type": "blob", "data": "A" * 2000, "signature": "s"}, '{"type": "blob", "data": "..."}\n'),

@@ -24,10 +24,13 @@ class Block(Fields):
     @model_validator(mode="before")
     @classmethod
     def _with_plain_text(cls, block: object) -> object:
-        """Takes a bare string for a block, and shows a block as JSON if its `text` is no string."""
-        if isinstance(block, dict) and not isinstance(block.get("text"), str | None):
-            return {"text": as_text(block)}
-        return {"text": block} if isinstance(block, str) else block
+        """Takes a bare string for a block, and leaves an unknown block free to have a `text` of its own."""
+        match block:
+            case str():
+                return {"text": block}
+            case {"type": kind, "text": text} if kind not in _TEXTS and not isinstance(text, str | None):
+                return {"text": as_text(dict(block))}
+        return block
 
     def part(self, field: str) -> Part:
         """The block as text, or as an attachment. `field` is its place in the body."""
@@ -54,7 +57,9 @@ def as_result(value: object) -> object:
 
 
 def _is_block(item: object) -> bool:
-    return isinstance(item, dict) and (isinstance(item.get("type"), str) or item.keys() == {"text"})
+    if not (isinstance(item, dict) and isinstance(item.get("text"), str | None)):
+        return False
+    return isinstance(item.get("type"), str) or item.keys() == {"text"}
 
 
 Result = Annotated[Content, BeforeValidator(as_result)]
