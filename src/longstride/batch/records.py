@@ -29,7 +29,11 @@ def answered(place: Place, job: Identity, body: Json) -> Json:
 
 def refused(place: Place, job: Identity, error: ApiError) -> Json:
     body = openai_error(error)
-    details = {"code": error.code or body["error"]["type"], "message": str(error), "param": error.param}
+    details = {
+        "code": error.code or body["error"]["type"],
+        "message": body["error"]["message"],
+        "param": error.param,
+    }
     return _record(place, job, _response(error.status, body), details)
 
 
