@@ -9,10 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from longstride.cache.pages import PAGE_SLOTS
 from tests.cluster.isolation import is_isolated
 from tests.server.prompts import PromptServer
-from tests.server.reader import WORD, reader_model
+from tests.server.reader import TEMPLATES, WORD, reader_model
 
 CONTEXT = 1 << 18
 TASK = "Which word is in note.txt?"
@@ -89,6 +88,22 @@ AGENTS = {
         {"cmd": "cat NOTE"},
         files={".codex/config.toml": CODEX_CONFIG},
     ),
+    "codex-default": Agent(
+        "@openai/codex",
+        "0.177.3",
+        ["codex", "exec", "--skip-git-repo-check"],
+        "exec",
+        {"input": 'text((await tools.exec_command({cmd: "cat NOTE"})).output)'},
+        {"CODEX_API_KEY": "unused"},
+        files={
+            ".codex/config.toml": """
+openai_base_url = "URL/v1"
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+"""
+        },
+    ),
     "qwen-code": Agent(
         "@qwen-code/qwen-code",
         "0.24.4",
@@ -139,15 +154,16 @@ def run(agent, modules, url, home, work):
     )
 
 
+@pytest.mark.parametrize("call_format", TEMPLATES)
 @pytest.mark.parametrize("name", AGENTS)
-def test_a_round_trip(modules, tmp_path, name):
+def test_a_round_trip(modules, tmp_path, name, call_format):
     agent = AGENTS[name]
     assert json.loads((modules / agent.package / "package.json").read_text())["version"] == agent.version
     home, work = tmp_path / "home", tmp_path / "work"
     work.mkdir()
     (work / "note.txt").write_text(f"{WORD}\n")
     arguments = {key: value.replace("NOTE", str(work / "note.txt")) for key, value in agent.arguments.items()}
-    model = reader_model(tmp_path / "model", agent.tool, arguments)
+    model = reader_model(tmp_path / "model", call_format, {agent.tool: arguments})
 
     with PromptServer(model, "--weights", "bf16") as server:
         done = run(agent, modules, server.url, home, work)
@@ -158,4 +174,4 @@ def test_a_round_trip(modules, tmp_path, name):
     first, second = turns  # an agent may also ask for a title, without tools
     assert WORD not in first.text
     assert WORD in second.text.partition("</tool_call><|im_end|>")[2].partition("<tool_response>")[2]
-    assert second.cached > first.length - PAGE_SLOTS
+    assert second.cached >= first.length

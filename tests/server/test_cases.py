@@ -67,7 +67,9 @@ def forced_arguments(server, body, key):
     return arguments
 
 
-@right_for("zod-email", "unique", "propnames-pattern", "word-boundary", "oneof-overlap", "qwen35-tuple-draft7")
+@right_for(
+    "zod-email", "unique", "propnames-pattern", "word-boundary", "oneof-overlap", "qwen35-tuple-draft7"
+)
 def _(server, body, reply):
     for tool in body["tools"]:
         assert json.dumps(tool["function"]["parameters"]["properties"]) in server.prompt

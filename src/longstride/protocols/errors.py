@@ -55,10 +55,11 @@ def error_body(path: str, error: ApiError) -> dict[str, Any]:
 def openai_error(error: ApiError) -> dict[str, Any]:
     kind = _OPENAI_TYPES.get(error.status, "invalid_request_error")
     message = str(error)
-    if (
-        overflow := error.overflow
-    ):  # litellm and others know it by OpenAI's opening words, and not by the code
-        message = f"This model's maximum context length is {overflow.args[1]} tokens. {message}"
+    # Frameworks read only the message: litellm looks for OpenAI's opening words, and LangChain for the code.
+    if overflow := error.overflow:
+        message = (
+            f"This model's maximum context length is {overflow.args[1]} tokens. {message} ({error.code})"
+        )
     return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
 
 

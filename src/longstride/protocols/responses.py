@@ -15,6 +15,7 @@ from longstride.protocols.responses_items import (
     AnyTool,
     FunctionTool,
     ItemList,
+    SettingsItem,
     Toolbox,
     ToolsItem,
     as_messages,
@@ -83,6 +84,13 @@ class ResponsesBody(ConversationBody, GenerationBody):
             raise FieldError(
                 "", "input", " is empty." if "input" in self.model_fields_set else " is required."
             )
+        if self.input[-1].type == "compaction_trigger":  # it asks for a summary, and not for an answer
+            raise FieldError(
+                "", "input", " asks for compaction, which is not supported.", "unsupported_parameter"
+            )
+        for item in self.input:
+            if isinstance(item, SettingsItem):
+                self.reasoning_effort = item.reasoning.effort or self.reasoning_effort
         return self.make_chat(
             as_messages(self.input, self._toolbox), self._toolbox.tools, self._tool_choice()
         )

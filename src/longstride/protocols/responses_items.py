@@ -121,6 +121,17 @@ class Reference(Fields):
     id: str
 
 
+class Effort(Fields):
+    effort: str | None = None
+
+
+class SettingsItem(Fields):
+    """Changes the effort of reasoning from here on. It is no part of the conversation."""
+
+    type: Literal["configuration_update"]
+    reasoning: Effort = Effort()
+
+
 class OtherItem(Fields):
     """An item that only the vendor makes, such as a hosted tool's call."""
 
@@ -137,8 +148,10 @@ def _with_type(item: object) -> object:
 
 
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | OutputItem | ToolsItem | Reference | OtherItem,
-    by_type(MessageItem, ReasoningItem, CallItem, OutputItem, ToolsItem, Reference, other=OtherItem),
+    MessageItem | ReasoningItem | CallItem | OutputItem | ToolsItem | Reference | SettingsItem | OtherItem,
+    by_type(
+        MessageItem, ReasoningItem, CallItem, OutputItem, ToolsItem, Reference, SettingsItem, other=OtherItem
+    ),
     BeforeValidator(_with_type),
 ]
 ItemList = Items[Item]

@@ -145,6 +145,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if not isinstance(error, HTTPException):
         return error_response(path, ApiError.wrapping(error))
+    if request.headers.get("upgrade", "").lower() == "websocket":
+        # At this status Codex turns to plain HTTP at once. At any other it first retries for seconds.
+        return error_response(path, ApiError("This server has no WebSocket routes. Use HTTP.", 426))
     response = error_response(
         path, ApiError(f"There is no route {request.method} {path}.", error.status_code)
     )

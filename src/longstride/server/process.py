@@ -47,6 +47,8 @@ def serve(model: str, settings: Settings, load: Callable[[str], AbstractContextM
     listener = _bind(settings.host, settings.port)
     address = _address(*listener.getsockname()[:2])
     logging.basicConfig(format="longstride: %(message)s")
+    # Clients offer WebSockets or HTTP/2 unasked. uvicorn's advice to install a library would not help.
+    logging.getLogger("uvicorn.error").addFilter(lambda line: line.funcName != "_unsupported_upgrade_warning")
     sys.setswitchinterval(SWITCH_SECONDS)
     service = Service(model, settings)
     http = _HttpThread(service, listener)
