@@ -132,7 +132,7 @@ def codex(reply=None):
 
 
 def codex_with_its_own_model(reply=None):
-    """For a model's name that it knows, Codex puts the tools in the input, and a script calls most of them."""
+    """For a model that it knows, Codex puts the tools in the input, and a script calls most of them."""
     grammar = {"type": "grammar", "syntax": "lark", "definition": SCRIPT_GRAMMAR}
     tools = [
         _namespace("functions", function("run_script", type="custom", format=grammar)),
