@@ -186,7 +186,7 @@ def test_a_prompt_over_the_context_is_refused_before_the_stream(scripted, route)
         "prompt is too long: 129 tokens > 128 maximum"
         if route == MESSAGES
         else "This model's maximum context length is 128 tokens. "
-        "The prompt has 129 tokens, but the context holds 128."
+        "The prompt has 129 tokens, but the context holds 128. (context_length_exceeded)"
     )
     assert route == MESSAGES or reply.json["error"]["code"] == "context_length_exceeded"
 
