@@ -1,5 +1,6 @@
 """Any history is answered under any real template, and none of its text is lost."""
 
+import json
 import random
 
 import pytest
@@ -136,6 +137,25 @@ def test_results_follow_their_calls_in_the_calls_order():
     ]
     assert [each["tool_call_id"] for each in rest[:3]] == [call["id"] for call in made["tool_calls"]]
     assert len({call["id"] for call in made["tool_calls"]}) == 3
+
+
+def shown_arguments(text):
+    [message] = template_messages([Message("assistant", calls=[Call("a", "f", text)])])
+    return message["tool_calls"][0]["function"]["arguments"]
+
+
+def test_arguments_that_are_cut_off_anywhere_are_read_as_far_as_they_go():
+    whole = {"path": "a", "all": [True, False, None, 0, -1.5e-30, {}], "text": 'é "\\\n🌊', "last": {"n": 12}}
+    text = json.dumps(whole)
+    for end in range(len('{"path": "a'), len(text)):
+        assert shown_arguments(text[:end]).get("path") == "a", text[:end]
+    assert shown_arguments(text[:-1]) == whole
+
+
+@pytest.mark.parametrize("rest", [' "b": 2}', ' "b', " x", "} and", ", b", ",}", ', "b": [1 2', ', "b": tx'])
+def test_arguments_with_another_fault_are_shown_whole(rest):
+    text = '{"a": 1' + rest
+    assert shown_arguments(text) == {"invalid_arguments": text}
 
 
 def test_only_a_picture_that_a_person_has_just_sent_is_refused():

@@ -24,6 +24,8 @@ Json = dict[str, Any]
 # prefix cache would never hit.
 _BILLING_HEADER = "x-anthropic-billing-header"
 _REASONING_KEYS = ("reasoning_content", "thinking")  # templates differ in where they look for it
+# The first finishes a string, a number or a \u escape, the second any other escape, and the rest a word.
+_TOKEN_ENDINGS = ('0000"', 'n"', "rue", "ue", "e", "alse", "lse", "se", "ull", "ll", "l")
 
 
 def template_messages(messages: Sequence[Message]) -> list[Json]:
@@ -103,13 +105,22 @@ def _parsed(text: str) -> object:
     """The JSON value, as much of one as the token limit left, or None."""
     with suppress(ValueError, RecursionError):
         return shallow(json.loads(text))
-    try:
-        from_json(text)
-    except ValueError as error:
-        if str(error).startswith("EOF"):  # pydantic has no other sign that the text only ends too soon
-            with suppress(ValueError):
-                return from_json(text, allow_partial="trailing-strings")
+    with suppress(ValueError, RecursionError):
+        if _is_cut_off(text):  # of a text with any other fault, pydantic would drop the rest in silence
+            return from_json(text, allow_partial="trailing-strings")
     return None
+
+
+def _is_cut_off(text: str) -> bool:
+    """Whether some JSON starts with this text: once its last token is finished, no fault lies within it."""
+    for ending in _TOKEN_ENDINGS:
+        try:
+            json.loads(text + ending)
+        except json.JSONDecodeError as error:
+            if error.pos < len(text):
+                continue
+        return True
+    return False
 
 
 def _pair_results(messages: list[Json]) -> list[Json]:
