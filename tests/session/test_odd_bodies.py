@@ -64,6 +64,47 @@ def chat(body, **fields):
     return body.read({"messages": HI, "input": HI, **fields}).chat()
 
 
+def histories(*, said, call_id, name):
+    """A turn with one call and its result, as each route would have it."""
+    turn = {"role": "assistant", "content": said}
+    return {
+        ChatBody: [
+            turn | {"tool_calls": [{"id": call_id, "function": {"name": name, "arguments": "{}"}}]},
+            {"role": "tool", "tool_call_id": call_id, "content": "Done."},
+        ],
+        ResponsesBody: [
+            turn,
+            {"type": "function_call", "call_id": call_id, "name": name, "arguments": "{}"},
+            {"type": "function_call_output", "call_id": call_id, "output": "Done."},
+        ],
+        CountTokensBody: [
+            turn,
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": call_id, "name": name, "input": {}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": call_id, "content": "Done."}],
+            },
+        ],
+    }
+
+
+@pytest.mark.parametrize("body", [ChatBody, ResponsesBody, CountTokensBody])
+def test_an_answer_without_content_and_a_numbered_call_without_a_name(body):
+    def read(**fields):
+        history = [{"role": "developer", "content": "Be brief."}, *HI, *histories(**fields)[body]]
+        return template_messages(chat(body, messages=history, input=history).messages)
+
+    odd = read(said=None, call_id=7, name=None)
+    assert odd == read(said="", call_id="7", name="")
+    assert [message["role"] for message in odd] == ["system", "user", "assistant", "tool"]
+    misspelled = [{"role": "user", "text": "Hi."}]
+    with pytest.raises(RequestError, match=r"\[0\]\.content is required"):
+        chat(body, messages=misspelled, input=misspelled)
+
+
 def test_a_tool_that_the_history_brings_in_again_counts_once():
     def found(*names):
         tools = [{"type": "function", "name": name} for name in names]

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from longstride.errors import FieldError, RequestError
+from longstride.errors import RequestError
 from longstride.protocols.chat_reply import ChatReply
 from longstride.protocols.choices import ChoicesBody
-from longstride.protocols.content import Content, as_result, parts_of
+from longstride.protocols.content import CallId, Content, as_result, check_content, parts_of
 from longstride.protocols.conversation import ConversationBody
 from longstride.protocols.fields import Fields, Items, by_type
 from longstride.protocols.generation import TopLogprobs
@@ -59,11 +59,11 @@ Choice = Annotated[
 class Called(Fields):
     name: str = ""
     arguments: object = ""
-    input: str | None = None  # of a custom tool
+    input: object = None  # of a custom tool
 
 
 class ChatCall(Fields):
-    id: str = ""
+    id: CallId = ""
     function: Called | None = None
     custom: Called = Called()
 
@@ -84,7 +84,7 @@ class ChatMessage(Fields):
     thinking: str | None = None
     tool_calls: Items[ChatCall] = Field(default_factory=list)
     function_call: Called | None = None  # the older form of a call, as the role `function` is of a result
-    tool_call_id: str | None = None
+    tool_call_id: CallId | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -95,8 +95,7 @@ class ChatMessage(Fields):
         return data
 
     def message(self, field: str) -> Message:
-        if self.content is None and self.role in ("system", "developer", "user"):
-            raise FieldError("", f"{field}.content", " is required.")
+        check_content(self.content, self.role, field)
         calls = [*self.tool_calls, *([ChatCall(function=self.function_call)] if self.function_call else [])]
         return Message(
             "tool" if self.role == "function" else self.role,

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, model_validator
 
+from longstride.errors import FieldError
 from longstride.protocols.fields import Fields, Items, Json, string_as
 from longstride.session.query import Attachment, Part
 
@@ -63,10 +64,18 @@ def _is_block(item: object) -> bool:
 
 
 Result = Annotated[Content, BeforeValidator(as_result)]
+# A history may have begun on a server that numbers its calls.
+CallId = Annotated[str, BeforeValidator(lambda given: str(given) if type(given) is int else given)]
 
 
 def parts_of(blocks: Iterable[Block], field: str) -> list[Part]:
     return [block.part(f"{field}[{index}]") for index, block in enumerate(blocks)]
+
+
+def check_content(content: object, role: str, field: str) -> None:
+    """An answer may have said nothing. Any other message without content has likely misspelled its key."""
+    if content is None and role in ("system", "developer", "user"):
+        raise FieldError("", f"{field}.content", " is required.")
 
 
 def as_text(unknown: Json) -> str:

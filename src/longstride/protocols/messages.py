@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from longstride.errors import FieldError
-from longstride.protocols.content import Block, Result, parts_of
+from longstride.protocols.content import Block, CallId, Result, check_content, parts_of
 from longstride.protocols.conversation import ConversationBody
 from longstride.protocols.fields import Fields, Items, by_type, string_as
 from longstride.protocols.generation import GenerationBody, TokenCount
@@ -25,14 +25,14 @@ class ThinkingBlock(Fields):
 
 class ToolUseBlock(Fields):
     type: Literal["tool_use"]
-    id: str = ""
-    name: str
+    id: CallId = ""
+    name: str = ""
     input: object = ""
 
 
 class ToolResultBlock(Fields):
     type: Literal["tool_result"]
-    tool_use_id: str | None = None
+    tool_use_id: CallId | None = None
     content: Result = Field(default_factory=list)
     is_error: bool = False
 
@@ -49,20 +49,21 @@ AnyBlock = Annotated[
 
 
 class Turn(Fields):
-    role: Literal["system", "user", "assistant"]
-    content: Annotated[Items[AnyBlock], string_as(lambda text: {"type": "text", "text": text})]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[Items[AnyBlock], string_as(lambda text: {"type": "text", "text": text})] | None = None
 
     def messages(self, field: str) -> list[Message]:
         """Each result is a message of its own, before whatever the user added to them."""
-        blocks = {f"{field}.content[{index}]": block for index, block in enumerate(self.content)}
+        check_content(self.content, self.role, field)
+        blocks = {f"{field}.content[{index}]": block for index, block in enumerate(self.content or ())}
         results = [block.message(at) for at, block in blocks.items() if isinstance(block, ToolResultBlock)]
         if results and len(results) == len(blocks):
             return results
         own = Message(
             self.role,
             [block.part(at) for at, block in blocks.items() if isinstance(block, Block)],
-            "".join(block.thinking for block in self.content if isinstance(block, ThinkingBlock)),
-            [Call(b.id, b.name, b.input) for b in self.content if isinstance(b, ToolUseBlock)],
+            "".join(block.thinking for block in blocks.values() if isinstance(block, ThinkingBlock)),
+            [Call(b.id, b.name, b.input) for b in blocks.values() if isinstance(b, ToolUseBlock)],
         )
         return [*results, own]
 

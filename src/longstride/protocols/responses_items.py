@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from longstride.protocols.content import Content, Result, as_text, parts_of
+from longstride.protocols.content import CallId, Content, Result, as_text, check_content, parts_of
 from longstride.protocols.fields import Fields, Items, by_type
 from longstride.protocols.tools import Custom, Function, HostedTool, ToolName, Tools, without_hosted
 from longstride.session.query import Call, Message
@@ -83,7 +83,7 @@ def _members(given: Iterable[AnyTool]) -> Iterator[tuple[str | None, Tool]]:
 class MessageItem(Fields):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: Content | None = None
 
 
 class ReasoningItem(Fields):
@@ -94,16 +94,16 @@ class ReasoningItem(Fields):
 
 class CallItem(Fields):
     type: Literal["function_call", "custom_tool_call"]
-    call_id: str = ""
+    call_id: CallId = ""
     namespace: str | None = None
-    name: str
+    name: str = ""
     arguments: object = ""
-    input: str | None = None
+    input: object = None
 
 
 class OutputItem(Fields):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str | None = None
+    call_id: CallId | None = None
     output: Result = Field(default_factory=list)
 
 
@@ -163,7 +163,8 @@ def as_messages(items: Iterable[Item], toolbox: Toolbox) -> list[Message]:
     for index, item in enumerate(items):
         match item:
             case MessageItem():
-                messages.append(Message(item.role, parts_of(item.content, f"input[{index}].content")))
+                check_content(item.content, item.role, f"input[{index}]")
+                messages.append(Message(item.role, parts_of(item.content or (), f"input[{index}].content")))
             case ReasoningItem():
                 text = "".join(block.text or "" for block in item.content or item.summary)
                 messages += [Message("assistant", reasoning=text)] if text else []
