@@ -75,6 +75,8 @@ NEUTRAL = {
         "cache_prompt": True,
         "options": {"num_ctx": 4096},
         "best_of": 1,
+        "raw": False,
+        "context": {"page": "home"},
         "skip_special_tokens": True,
         "stop": [],
     },
@@ -88,6 +90,9 @@ REFUSED = [
     {"stop_regex": "a+"},
     {"lora_path": "adapter"},
     {"length_penalty": 2},
+    {"return_logprob": True},
+    {"input_ids": [1, 2]},
+    {"context": [1, 2]},
 ]
 
 
@@ -116,6 +121,19 @@ def test_limits_and_stops_under_any_name(scripted, route):
     assert text(options={"num_predict": 1}) == text(max_tokens=9, n_predict=1) == "Hello"
     for stops in ({"stop": "th"}, {"stop_sequences": ["th"]}, {"stop": "zz", "options": {"stop": ["th"]}}):
         assert text(max_tokens=9, **stops) == "Hello "
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_whole_number_may_be_written_with_a_point(server, route):
+    whole = {"seed": 5, "top_k": 40, "n": 1, "n_predict": 3, "reasoning_budget": -1}
+    assert answer(server, route, **{k: float(v) for k, v in whole.items()}) == answer(server, route, **whole)
+    for fields in ({"top_k": 1.5}, {"seed": 2.0**60}):
+        assert "valid integer" in refusal(route, server.send(route, body_for(route, "hi", **fields)))
+
+
+def test_only_the_route_without_a_template_takes_raw(server):
+    assert answer(server, COMPLETIONS, raw=True) == answer(server, COMPLETIONS)
+    assert refusal(CHAT, server.send(CHAT, body_for(CHAT, "hi", raw=True))) == "raw is not supported."
 
 
 def test_no_limit_overrides_the_routes_default(scripted):

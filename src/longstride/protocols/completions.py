@@ -38,6 +38,7 @@ class CompletionBody(ChoicesBody):
     top_logprobs: TopLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True
+    raw: bool = True  # Ollama's switch for no template, and this route never has one
 
     def query(self) -> Query:
         prompts: list[Prompt] = [

@@ -50,10 +50,16 @@ _UNSET: dict[str, tuple[object, ...]] = {
     "stop": ([], "", [""]),
 }
 NO_LIMIT = (-1, -2)  # of tokens
+_MAX_EXACT = 2**53  # a larger float may have been rounded, and a seed would then be another
 
 
 def _at_most_zero(value: object) -> bool:
     return isinstance(value, int | float) and value <= 0
+
+
+def _holds_no_tokens(context: object) -> bool:
+    """Ollama's `context` is an earlier exchange, as token ids. Other clients mean their own data by it."""
+    return not (isinstance(context, list) and all(type(item) is int for item in context))
 
 
 def _has_usual_order(samplers: object) -> bool:
@@ -92,6 +98,9 @@ UNSUPPORTED: dict[str, tuple[object, ...] | Callable[[object], bool]] = {
     **dict.fromkeys(("bad_words", "documents", "logits_processors", "logprob_token_ids", "stop_regex"), ()),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim"), (False,)),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_hidden_states"), (False,)),
+    **dict.fromkeys(("input_ids", "input_embeds", "token_ids_logprob", "image_data", "audio_data"), ()),
+    "return_logprob": (False,),
+    "top_logprobs_num": (0,),
     **dict.fromkeys(("skip_special_tokens", "include_reasoning", "separate_reasoning"), (True,)),
     "structured_outputs.disable_additional_properties": (False,),
     "length_penalty": (1,),
@@ -100,8 +109,9 @@ UNSUPPORTED: dict[str, tuple[object, ...] | Callable[[object], bool]] = {
     **dict.fromkeys(("typical_p", "typ_p", "tfs_z"), (1,)),
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), (0,)),
     **dict.fromkeys(("top_n_sigma", "adaptive_target", "n_indent", "t_max_predict_ms"), _at_most_zero),
-    **dict.fromkeys(("grammar_lazy", "post_sampling_probs", "return_tokens"), (False,)),
+    **dict.fromkeys(("grammar_lazy", "post_sampling_probs", "return_tokens", "raw"), (False,)),
     **dict.fromkeys(("lora", "response_fields", "images", "reasoning_budget_message", "template"), ()),
+    "context": _holds_no_tokens,
     "min_keep": (0, 1),
     "samplers": _has_usual_order,
     "reasoning_format": ("auto", "deepseek"),
@@ -111,6 +121,7 @@ _NO_PENALTY = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalt
 _EVERYDAY_WORDS = (
     *("format", "options", "text", "reasoning", "thinking", "think", "instructions", "template"),
     *("documents", "images", "conversation", "thread", "container", "samplers", "output_format"),
+    *("raw", "context", "input_ids", "image_data", "audio_data"),
 )
 _OURS = {other: ours for ours, others in SPELLINGS.items() for other in others}
 _OBJECTS = {name.partition(".")[0] for name in (*_OURS, *UNSUPPORTED) if "." in name}
@@ -121,6 +132,8 @@ def respell(data: Json, fields: Container[str]) -> tuple[Json, dict[str, str]]:
     found: dict[str, dict[str, Any]] = {}
     for name, given, value in _flattened(data):
         ours = _OURS.get(name, name)
+        if isinstance(value, float) and value.is_integer() and abs(value) <= _MAX_EXACT:
+            value = int(value)  # JSON has one kind of number, and some languages write every one as 8.0
         is_unset = any(
             type(value) is type(none) and value == none for none in _UNSET.get(name) or _UNSET.get(ours, ())
         )
