@@ -159,6 +159,11 @@ def test_cors_is_off_unless_asked_for(server, guarded):
     assert allowed(guarded, "http://app.test") == "http://app.test"
 
 
+def test_an_allowed_page_may_delete_a_stored_response(guarded):
+    headers = {"Origin": "http://app.test", "Access-Control-Request-Method": "DELETE"}
+    assert guarded.send("/v1/responses/resp_1", method="OPTIONS", headers=headers).status == 200
+
+
 def test_neither_prompts_nor_the_key_are_logged(guarded):
     for fields, status in (({}, 200), ({"n": 0}, 400)):
         body = body_for(CHAT, "my diary", **fields)
