@@ -65,6 +65,21 @@ def test_a_real_byte_level_tokenizer(smol_model):
     assert list(map(ours.token_bytes, range(49200))) == list(map(source.token_bytes, range(49200)))
 
 
+@pytest.mark.parametrize(
+    ("pre", "key", "composes"),
+    [
+        ("qwen2", None, True),
+        ("qwen35", None, True),
+        ("qwen35", False, False),
+        ("llama3", None, False),
+        ("llama3", True, True),
+    ],
+)
+def test_qwen_normalises_unless_the_file_says_otherwise(tiny_folder, pre, key, composes):
+    ours = build(tokenizer_metadata(tiny_folder, 300), pre=pre, **{"normalizer.nfc": key})
+    assert (ours.encode("cafe\u0301") == ours.encode("caf\u00e9")) == composes
+
+
 @pytest.mark.parametrize("prefix", [True, False])
 def test_against_sentencepiece(prefix):
     model, indents = io.BytesIO(), [] if prefix else ["▁▁", "▁▁▁", "\n\n"]

@@ -57,7 +57,7 @@ _PRE_TOKENIZERS = {
         "llama-bpe llama3 llama-v3": _ByteLevel(_words(r"\p{L}", 3), whole_words=True, adds_bos=True),
         "smaug-bpe dbrx": _ByteLevel(_words(r"\p{L}", 3)),
         "qwen2 deepseek-r1-qwen": _ByteLevel(_words(r"\p{L}", 1), composes=True),
-        "qwen35": _ByteLevel(_words(r"\p{L}\p{M}", 1)),
+        "qwen35": _ByteLevel(_words(r"\p{L}\p{M}", 1), composes=True),
         "tekken pixtral": _ByteLevel((_TEKKEN,), whole_words=True, adds_bos=True),
         "smollm starcoder refact": _ByteLevel((r"\p{N}", _GPT2)),
         "gpt-2": _ByteLevel((_GPT2,)),
