@@ -28,7 +28,7 @@ DECODERS = {
     "llama 3": ("llama", {"tie_word_embeddings": True, "rope_parameters": ROPES["llama3"]}),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
     "qwen2": ("qwen2", {"rope_parameters": ROPES["yarn, own ramp"]}),
-    "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": ROPES["yarn, own magnitude"]}),
+    "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": ROPES["yarn"] | {"attn_factor": 0.8}}),
 }
 # One process converts all, since its imports take far longer than the work. It knows byte-level
 # tokenizers by a hash, so it has to be told what the tiny one is.

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from longstride import LLM, SamplingParams
 from longstride.checkpoints import open_checkpoint
 from longstride.errors import ModelError
+from longstride.models.rope import read_rope
 from tests.checkpoints.gguf_files import contents, convert, random_gguf
 from tests.server.calls import choosing, tool
 from tests.server.harness import CHAT, Server, user
@@ -70,6 +71,13 @@ def test_settings(tmp_path, case):
     config, metadata = SETTINGS[case]
     path = random_gguf(tmp_path, metadata={f"llama.{key}": value for key, value in metadata.items()})
     assert np.array_equal(logits(path), logits(random_model(tmp_path / "a", **config)))
+
+
+def test_yarn_attn_factor_is_not_the_magnitude(tmp_path):
+    """These are the settings of DeepSeek-R1-0528-Qwen3-8B."""
+    scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 32768, "yarn_attn_factor": 0.8782489}
+    path = random_gguf(tmp_path, metadata={f"llama.rope.scaling.{key}": x for key, x in scaling.items()})
+    assert read_rope(open_checkpoint(path).config, 16, 131072).magnitude == pytest.approx(1.1386294)
 
 
 def test_llama_3_scaling_at_late_positions(tmp_path):

@@ -105,6 +105,11 @@ class Decoder:
         return self._one_for_each_layer(key, list(map(bool, flags)) if isinstance(flags, list) else [])
 
     def rope(self) -> dict[str, object]:
+        """Reads the RoPE settings. As in llama.cpp, `yarn_attn_factor` is not among them.
+
+        The converter fills it from a config's `attn_factor` too, which is no magnitude and which transformers
+        ignores. DeepSeek-R1-0528-Qwen3-8B has 0.878 there, and a magnitude of 1.139.
+        """
         scaling = self.settings.under("rope.scaling.")
         factor = scaling.number("factor", self.settings.number("rope.scale_linear", 0, minimum=0), minimum=0)
         kind = scaling.text("type", "linear")
@@ -119,7 +124,6 @@ class Decoder:
             "frequency_divisors": self.rope_divisors(),
             "factor": factor,
             "original_max_position_embeddings": scaling.integer("original_context_length", None),
-            "attention_factor": scaling.number("yarn_attn_factor", None),
             "beta_fast": scaling.number("yarn_beta_fast", None),
             "beta_slow": scaling.number("yarn_beta_slow", None),
             "truncate": scaling.flag("yarn_truncate", None),
