@@ -88,6 +88,6 @@ class GenerationError(LongstrideError):
         if isinstance(error, GenerationError):
             return error
         cause = "the machine ran out of memory" if isinstance(error, MemoryError) else repr(error)
-        wrapped = cls(f"Generation failed: {cause}.")
+        wrapped = cls(str(error) if isinstance(error, ModelError) else f"Generation failed: {cause}.")
         wrapped.__cause__ = error
         return wrapped
