@@ -16,20 +16,6 @@ from longstride.errors import ModelError
 
 ARITHMETIC = 2  # goes up whenever a golden hash changes
 
-_SETTINGS_FILES = (
-    "config.json",
-    "generation_config.json",
-    "quantize_config.json",
-    "quant_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/default.jinja",
-    "additional_chat_templates/tool_use.jinja",
-)
-
 
 @dataclass(frozen=True)
 class Numerics:
@@ -75,6 +61,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> str:
         if tensor.shape and tensor.row_count:
             middle = tensor.row_count // 2
             digest.update(tensor.rows(slice(middle, middle + 1)).to_float32().tobytes())
+            tensor.release()
     return digest.hexdigest()
 
 
@@ -87,6 +74,7 @@ def model_digest(checkpoint: Checkpoint) -> str:
                 digests += hashlib.file_digest(file, "sha256").digest()
         except OSError as error:
             raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    checkpoint.require_unchanged()  # or these were not the files that it opened
     return hashlib.sha256(digests).hexdigest()
 
 
@@ -99,4 +87,4 @@ def model_files(checkpoint: Checkpoint) -> list[Path]:
     if isinstance(checkpoint, GgufCheckpoint):
         return [folder / name for name in shards(Path(checkpoint.config.source).name)]
     weights = layout.weight_files(folder, [path.name for path in folder.iterdir()])
-    return [folder / name for name in (*_SETTINGS_FILES, *weights) if (folder / name).exists()]
+    return [folder / name for name in (*layout.SETTINGS_FILES, *weights) if (folder / name).exists()]

@@ -121,6 +121,14 @@ def test_a_changed_model_is_refused(refuses, whole, tmp_path, change):
     refuses(whole[0], "the model has changed", model=random_model(tmp_path / "model", **change))
 
 
+def test_a_model_that_changes_between_its_digest_and_its_loading_is_refused(resume, tmp_path):
+    meddler, model = Silent(), random_model(tmp_path / "model")
+    meddler.surveyed = lambda *_: random_model(model, seed=1)
+    with pytest.raises(LongstrideError, match="has changed since it was opened"):
+        resume(b"", model=model, observer=meddler)
+    assert not (tmp_path / "out").read_bytes()
+
+
 def test_a_changed_gguf_model_is_refused(resume, refuses, tmp_path):
     model = random_gguf(tmp_path)
     resume(b"", model=model)

@@ -76,7 +76,7 @@ def test_downloads_only_what_is_needed(hub, files):
     hub.files = files | dict.fromkeys(unwanted, b"unwanted")
     checkpoint = open_checkpoint(MODEL)
     assert checkpoint.name == MODEL
-    assert checkpoint.tensor("matrix", (2, 3)).data.tobytes() == MATRIX.tobytes()
+    assert checkpoint.tensor("matrix", (2, 3)).to_float32().tobytes() == MATRIX.tobytes()
     assert {path.name: path.read_bytes() for path in checkpoint.folder.iterdir()} == files
     assert set(hub.downloads) <= set(files)
     assert not any("torch" in agent or "agent/" in agent for agent in hub.user_agents)

@@ -16,7 +16,7 @@ from longstride.batch.output import Output, Tally
 from longstride.batch.requests import Call, custom_id, read_request
 from longstride.batch.source import Source
 from longstride.batch.template import Template
-from longstride.checkpoints import open_checkpoint
+from longstride.checkpoints import Checkpoint, open_checkpoint
 from longstride.engine.scheduler import Limits
 from longstride.errors import OptionError, RequestError
 from longstride.loading.options import EngineOptions
@@ -77,13 +77,15 @@ def run(job: Job, observer: Observer) -> Tally:
         with output.explained():
             source = Source(job.input, output.scratch(), template)
         survey = _survey(source, job.raw)
-        identity = _identify(job, flags, source, output)
+        with closing(open_checkpoint(job.model, check_config=read_architecture)) as checkpoint:
+            identity = _identify(job, checkpoint, flags, source, output)
         if output.last_index >= survey.total:
             raise OptionError(f"{output.name} has records of requests that {source.name} does not hold.")
         observer.surveyed(survey, output.tally)
         output.repair()
         if output.tally.done < survey.total:
             with closing(_load(job, identity.get("context"))) as session:
+                checkpoint.require_unchanged()  # or the records would name a model that did not answer
                 if survey.has_prompts and not (job.raw or session.has_chat_template):
                     raise OptionError("This model has no chat template. Add --raw to continue the prompts.")
                 gc.freeze()  # or each full collection would walk the libraries' objects, holding the GIL
@@ -119,15 +121,15 @@ def _survey(source: Source, raw: bool) -> Survey:
     return survey
 
 
-def _identify(job: Job, flags: dict[str, Any], source: Source, output: Output) -> Identity:
+def _identify(
+    job: Job, checkpoint: Checkpoint, flags: dict[str, Any], source: Source, output: Output
+) -> Identity:
     """Returns the job's identity, and refuses to add to another job's records."""
-    checkpoint = open_checkpoint(job.model, check_config=read_architecture)
     context = job.engine.context or (output.job or {}).get("context")
     kv = None if job.engine.kv == "auto" else job.engine.kv
     others = {"kv": kv, "template": job.template, "raw": job.raw, "context": context}
     given = flags | {name: value for name, value in others.items() if value}
-    with closing(checkpoint):
-        identity = identify(source.digest(), checkpoint, job.engine.weights, given)
+    identity = identify(source.digest(), checkpoint, job.engine.weights, given)
     if output.job is not None and (changes := differences(output.job, identity)):
         raise OptionError(
             f"{output.name} was begun by a different job: {', and '.join(changes)}. "

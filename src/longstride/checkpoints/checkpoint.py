@@ -1,10 +1,11 @@
 """A model's settings and named tensors, and how a folder in the transformers format provides them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from longstride.checkpoints import layout
 from longstride.checkpoints.config import Config
+from longstride.checkpoints.model_file import Stamps
 from longstride.checkpoints.quantized import present_tensors, read_method
 from longstride.checkpoints.safetensors_file import SafetensorsFile
 from longstride.checkpoints.tensor import Tensor
@@ -25,6 +26,7 @@ class Checkpoint:
         generation_config: Config,
         tensors: TensorSource,
         spare: Collection[str] = (),
+        stamps: Sequence[Stamps] = (),
     ) -> None:
         self.name = name
         self.folder = folder
@@ -33,6 +35,7 @@ class Checkpoint:
         self.generation_config = generation_config
         self._tensors = tensors
         self._spare = spare
+        self._stamps = stamps
 
     @property
     def tensor_names(self) -> list[str]:
@@ -55,8 +58,13 @@ class Checkpoint:
             )
         return tensor
 
+    def require_unchanged(self) -> None:
+        """Raises if any of its files has changed since it was opened, as what was read may mix two models."""
+        for stamps in self._stamps:
+            stamps.require_unchanged()
+
     def close(self) -> None:
-        """Lets go of the files. Tensors already handed out stay valid, and keep their own file mapped."""
+        """Lets go of the files. Tensors already handed out stay valid, and keep their own file open."""
         self._tensors = {}
 
 
@@ -69,16 +77,18 @@ def read_config(folder: Path) -> Config:
 
 def open_folder(name: str, folder: Path) -> Checkpoint:
     """Opens a model in the transformers format. Only JSON and safetensors are read: nothing in it runs."""
+    settings = Stamps(folder / file for file in (*layout.SETTINGS_FILES, layout.WEIGHTS_INDEX))
+    weights = Stamps(folder / file for file in layout.weight_files(folder, _listing(folder)))
     path = folder / layout.GENERATION_CONFIG
     generation_config = Config.read(path) if path.exists() else Config({}, str(path))
     config = Config.read(folder / layout.CONFIG)
     tensors, spare = present_tensors(name, read_method(config, folder), _open_weights(folder))
-    return Checkpoint(name, folder, config, generation_config, tensors, spare)
+    return Checkpoint(name, folder, config, generation_config, tensors, spare, [settings, weights])
 
 
 def _open_weights(folder: Path) -> dict[str, SafetensorsFile]:
     """Opens a folder's weight files, and returns the file that holds each tensor."""
-    listing = [path.name for path in folder.iterdir()]
+    listing = _listing(folder)
     names = layout.weight_files(folder, listing)
     files = {name: SafetensorsFile(folder / name) for name in names}
     if names == [layout.single_file(listing)]:
@@ -91,3 +101,7 @@ def _open_weights(folder: Path) -> dict[str, SafetensorsFile]:
                 "Download the model again."
             )
     return {name: files[shard] for name, shard in shard_map.items()}
+
+
+def _listing(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir()]

@@ -1,7 +1,6 @@
 """Tensors in the types of GGUF files."""
 
 import math
-import mmap
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from longstride._native import GROUP, Format, Scaling
+from longstride.checkpoints.model_file import StoredArray
 from longstride.checkpoints.scheme import QuantScheme
 from longstride.checkpoints.tensor import Bytes, DType, FloatTensor, RowMajorTensor, Rows, Tensor
 from longstride.errors import ModelError
@@ -44,15 +44,8 @@ _BLOCKS = {
 }
 
 
-def ggml_tensor(
-    name: str,
-    ggml_type: int,
-    shape: tuple[int, ...],
-    data: Bytes,
-    mapping: mmap.mmap | None = None,
-    offset: int = 0,
-) -> Tensor:
-    """Wraps a GGUF tensor of row-major `shape`. `data` starts at `offset` in `mapping`, if there is one."""
+def ggml_tensor(name: str, ggml_type: int, shape: tuple[int, ...], data: Bytes | StoredArray) -> Tensor:
+    """Wraps a GGUF tensor of row-major `shape`."""
     try:
         kind = Type(ggml_type)
     except ValueError:
@@ -66,8 +59,8 @@ def ggml_tensor(
             f"hold {weights} weights in {size} bytes: the file is damaged."
         )
     if kind in _FLOATS:
-        return FloatTensor(name, shape, data, mapping, offset, _FLOATS[kind])
-    return _BlockTensor(name, shape, data, mapping, offset, kind)
+        return FloatTensor(name, shape, data, _FLOATS[kind])
+    return _BlockTensor(name, shape, data, kind)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,20 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+# In the order that a model's digest takes them, which batch records store.
+SETTINGS_FILES = (
+    CONFIG,
+    GENERATION_CONFIG,
+    "quantize_config.json",
+    "quant_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
 
 _SMALL_FILE = re.compile(
     r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"

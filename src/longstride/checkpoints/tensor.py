@@ -1,10 +1,8 @@
 """A tensor as its checkpoint stores it."""
 
 import math
-import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -12,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride import _native
+from longstride.checkpoints.model_file import StoredArray
 from longstride.checkpoints.scheme import QuantScheme
 
 DType = Literal["f32", "f16", "bf16"]
@@ -50,9 +49,19 @@ class Tensor(ABC):
             np.array_equal(self.read_floats(rows)[1], other.read_floats(rows)[1]) for rows in self.blocks()
         )
 
+    def release(self) -> None:
+        """Frees whatever reading the tensor has left in memory. It stays valid."""
+        for array in self.stored_arrays():
+            array.release()
+
+    def record_checksums(self) -> None:
+        """Prepares a tensor that is read for as long as the model runs. See `StoredArray`."""
+        for array in self.stored_arrays():
+            array.record_checksums()
+
     @abstractmethod
-    def release(self, rows: Rows = slice(None)) -> None:
-        """Drops the tensor's pages from resident memory. It stays valid: a read brings them back."""
+    def stored_arrays(self) -> Iterable[StoredArray]:
+        """Returns the parts of files that a read of the tensor goes to."""
 
     @abstractmethod
     def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
@@ -79,29 +88,18 @@ class Tensor(ABC):
 
 @dataclass(frozen=True, eq=False)
 class RowMajorTensor(Tensor):
-    """A tensor stored row after row in `data`, which is read-only and possibly unaligned.
+    """A tensor stored row after row in `data`: bytes in memory, or in a file with a row of them for each."""
 
-    Where `data` is a view of a file, it starts at `offset` in `mapping` and keeps that mapping alive.
-    """
-
-    data: Bytes = field(repr=False)
-    mapping: mmap.mmap | None = field(default=None, repr=False)
-    offset: int = field(default=0, repr=False)
+    data: Bytes | StoredArray = field(repr=False)
 
     def read_bytes(self, rows: Rows) -> Bytes:
-        return np.ascontiguousarray(self.data.reshape(self.row_count, self._row_bytes)[rows])
+        if isinstance(self.data, StoredArray):
+            return self.data[rows]
+        row_bytes = self.data.size // max(1, self.row_count)
+        return np.ascontiguousarray(self.data.reshape(self.row_count, row_bytes)[rows])
 
-    def release(self, rows: Rows = slice(None)) -> None:
-        numbers = range(self.row_count)[rows] if isinstance(rows, slice) else np.sort(rows % self.row_count)
-        if len(numbers):
-            first, last = sorted((int(numbers[0]), int(numbers[-1])))
-            release_pages(
-                self.mapping, self.offset + first * self._row_bytes, (last + 1 - first) * self._row_bytes
-            )
-
-    @property
-    def _row_bytes(self) -> int:
-        return self.data.size // max(1, self.row_count)
+    def stored_arrays(self) -> Iterable[StoredArray]:
+        return [self.data] if isinstance(self.data, StoredArray) else []
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,8 +120,8 @@ class _SomeRows(Tensor):
     source: Tensor
     kept: range | NDArray[np.intp]
 
-    def release(self, rows: Rows = slice(None)) -> None:
-        self.source.release(self._in_source(rows))
+    def stored_arrays(self) -> Iterable[StoredArray]:
+        return self.source.stored_arrays()
 
     def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
         return self.source.read_floats(self._in_source(rows))
@@ -148,8 +146,8 @@ class _ReorderedColumns(Tensor):
     source: Tensor
     order: NDArray[np.intp]
 
-    def release(self, rows: Rows = slice(None)) -> None:
-        self.source.release(rows)
+    def stored_arrays(self) -> Iterable[StoredArray]:
+        return self.source.stored_arrays()
 
     def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
         dtype, data = self.source.read_floats(rows)
@@ -171,11 +169,3 @@ def widen(dtype: DType, data: Bytes) -> NDArray[np.float32]:
         bits <<= 16
         return bits.view(np.float32)
     return data.view("<f2" if dtype == "f16" else "<f4").astype(np.float32)
-
-
-def release_pages(mapping: mmap.mmap | None, offset: int, size: int) -> None:
-    if mapping is None or size == 0:
-        return
-    start = offset - offset % mmap.PAGESIZE
-    with suppress(OSError):  # only advice, which the system refuses for locked pages
-        mapping.madvise(mmap.MADV_DONTNEED, start, offset + size - start)

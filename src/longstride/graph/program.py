@@ -70,6 +70,9 @@ class Program:
             for weights in op.weights():
                 if weights not in self._matrices:
                     self._matrices[weights] = weights.pack(runtime, advance)
+        for table in graph.lookups.values():
+            table.record_checksums()
+        graph.weights.checkpoint.require_unchanged()
         buffers = self._share_buffers(graph)
 
         def view(value: Value) -> _native.View:
@@ -103,7 +106,10 @@ class Program:
         return self.outputs["logits"]
 
     def run(self, spans: Sequence[Span], inputs: Mapping[str, NDArray[np.float32]] = {}) -> bool:
-        """Runs one pass, without the GIL, on a row of each input for each token. False if abandoned."""
+        """Runs one pass, without the GIL, on a row of each input for each token. False if abandoned.
+
+        If a table that stays in its file has changed there, it raises ModelError before it writes anything.
+        """
         for name, rows in self._inputs.items():
             tokens = np.array([token for span in spans for token in span.tokens], np.intp)
             given = self._lookups[name].rows(tokens).to_float32() if name in self._lookups else inputs[name]

@@ -46,7 +46,10 @@ class GgufCheckpoint(Checkpoint):
         generation = {ours: metadata.get(f"general.sampling.{key}") for ours, key in _SAMPLING_KEYS.items()}
         generation["eos_token_id"] = self.vocabulary.stop_tokens()
         generation["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
-        super().__init__(name, path.parent, config, Config(generation, metadata.source), decoder.tensors())
+        generation_config = Config(generation, metadata.source)
+        super().__init__(
+            name, path.parent, config, generation_config, decoder.tensors(), (), [container.stamps]
+        )
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self and self._decoder and (stored := self._decoder.stored_name(name)):

@@ -1,6 +1,6 @@
-"""A GGUF model's files, validated and mapped into memory: metadata and tensors under GGUF's own names."""
+"""A GGUF model's files, validated and open for reading: metadata and tensors under GGUF's own names."""
 
-import mmap
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,18 +10,20 @@ import numpy as np
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model import naming
 from longstride.checkpoints.gguf_model.header import Extent, read_header
+from longstride.checkpoints.model_file import ModelFile, Stamps, StoredArray
 from longstride.checkpoints.tensor import Tensor
 from longstride.errors import ModelError
 
 
 class Container:
-    """A model's mapped files, opened by any one of them. They are unmapped with it and its tensors."""
+    """A model's files, opened by any one of them. They are closed with it and its tensors."""
 
     def __init__(self, path: Path) -> None:
         self.tensors: dict[str, Callable[[], Tensor]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         # Parts are found by name, without following links: in the Hugging Face cache each is a link.
         first, *others = [path.with_name(name) for name in naming.shards(path.name)]
+        self.stamps = Stamps([first, *others])
         self.metadata = self._add_part(first, 0, 1 + len(others))
         for index, part in enumerate(others, 1):
             self._add_part(part, index, 1 + len(others))
@@ -32,8 +34,8 @@ class Container:
             )
 
     def _add_part(self, path: Path, index: int, count: int) -> Config:
-        mapping = _map(path)
-        header = read_header(mapping, str(path))
+        file = _open(path)
+        header = read_header(file, str(path))
         metadata = Config(header.metadata, str(path))
         its_index = metadata.integer("split.no", 0, minimum=0)
         its_count = metadata.integer("split.count", 1, minimum=0) or 1  # merging parts leaves 0
@@ -45,28 +47,28 @@ class Container:
         for name, extent in header.tensors.items():
             if name in self.tensors:
                 raise ModelError(f"{path} repeats tensor {name!r:.80} of an earlier part. Download it again.")
-            self.tensors[name] = partial(_tensor, name, extent, mapping)
+            self.tensors[name] = partial(_tensor, name, extent, file)
             self.shapes[name] = extent.shape
         return metadata
 
 
-def _tensor(name: str, extent: Extent, mapping: mmap.mmap) -> Tensor:
+def _tensor(name: str, extent: Extent, file: ModelFile) -> Tensor:
     from longstride.checkpoints.ggml import ggml_tensor  # slow to import, and only GGUF has a use for it
 
-    data = np.frombuffer(mapping, np.uint8, extent.size, extent.start)
-    return ggml_tensor(name, extent.ggml_type, extent.shape, data, mapping, extent.start)
+    rows = math.prod(extent.shape[:-1])
+    data = StoredArray(file, extent.start, (rows, extent.size // rows), np.uint8)
+    return ggml_tensor(name, extent.ggml_type, extent.shape, data)
 
 
-def _map(path: Path) -> mmap.mmap:
+def _open(path: Path) -> ModelFile:
     try:
-        with path.open("rb") as file:
-            start = file.read(32)
-            if start.startswith(b"version https://git-lfs"):
-                raise ModelError(f"{path} is a git-lfs pointer. Run `git lfs pull` in its folder.")
-            if not start:
-                raise ModelError(f"{path} is empty. Download it again.")
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        file = ModelFile(path)
     except FileNotFoundError as error:
         raise ModelError(f"{path} is missing. Put all of the model's parts in one folder.") from error
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror or error}.") from error
+    if file[:32].startswith(b"version https://git-lfs"):
+        raise ModelError(f"{path} is a git-lfs pointer. Run `git lfs pull` in its folder.")
+    if len(file) == 0:
+        raise ModelError(f"{path} is empty. Download it again.")
+    return file

@@ -1,7 +1,6 @@
 """Parses a GGUF header. Every size is checked against the file before anything is allocated for it."""
 
 import math
-import mmap
 import struct
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from longstride.checkpoints.model_file import ModelFile
 from longstride.errors import ModelError
 
 MAGIC = b"GGUF"
@@ -42,7 +42,7 @@ class Header:
     tensors: dict[str, Extent]
 
 
-def read_header(data: bytes | mmap.mmap, source: str) -> Header:
+def read_header(data: bytes | ModelFile, source: str) -> Header:
     """Parses the header of `data`, a whole file. The tensors returned lie inside it, and do not overlap."""
     reader = _Reader(data, source)
     tensor_count, key_count = reader.opening()
@@ -82,11 +82,12 @@ def peek_metadata(start: bytes) -> dict[str, object]:
 
 
 class _Reader:
-    def __init__(self, data: bytes | mmap.mmap, source: str) -> None:
+    def __init__(self, file: bytes | ModelFile, source: str) -> None:
         self.position = 0
-        self._data = data
+        self._file = file
+        self._data = b""  # as much of the file as has been read
         self._source = source
-        self._end = min(len(data), _MAX_BYTES)
+        self._end = min(len(file), _MAX_BYTES)
         self._values_left = _MAX_VALUES
 
     def damaged(self, fault: str) -> ModelError:
@@ -151,12 +152,14 @@ class _Reader:
 
     def _strings(self, count: int) -> list[str]:
         """Reads many strings in one loop: a vocabulary and its merges take most of a header's time."""
-        data, end, limit, length_at = self._data, self.position, self._end, _NUMBERS[_UINT64].unpack_from
+        data, end, length_at = self._data, self.position, _NUMBERS[_UINT64].unpack_from
         strings = []
         for _ in range(count):
             start = end + 8
-            if start > limit or (end := start + length_at(data, end)[0]) > limit:
-                raise self._overrun()
+            if start > len(data):
+                data = self._read_to(start)
+            if (end := start + length_at(data, end)[0]) > len(data):
+                data = self._read_to(end)
             strings.append(data[start:end].decode(errors="replace"))
         self.position = end
         return strings
@@ -172,10 +175,16 @@ class _Reader:
 
     def _take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
-        if self.position > self._end:
+        return self._read_to(self.position)[start : self.position]
+
+    def _read_to(self, end: int) -> bytes:
+        """Returns at least the file's first `end` bytes. It reads ahead: a header has no stated size."""
+        if end > self._end:
             raise self._overrun()
-        return self._data[start : self.position]
+        if end > len(self._data):
+            self._data += self._file[len(self._data) : min(2 * end, self._end)]
+        return self._data
 
     def _overrun(self) -> ModelError:
-        bound = "the end of the file" if self._end == len(self._data) else f"{_MAX_BYTES >> 20} MiB"
+        bound = "the end of the file" if self._end == len(self._file) else f"{_MAX_BYTES >> 20} MiB"
         return self.damaged(f"its header runs past {bound}")

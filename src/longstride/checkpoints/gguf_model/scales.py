@@ -1,6 +1,6 @@
 """Applies NVFP4's second level of scaling: a factor for each matrix, or for each expert."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.checkpoints.gguf_model.container import Container
+from longstride.checkpoints.model_file import StoredArray
 from longstride.checkpoints.tensor import Bytes, DType, Rows, Tensor, widen
 from longstride.errors import ModelError
 
@@ -39,8 +40,8 @@ class _Scaled(Tensor):
     source: Tensor
     factors: NDArray[np.float32]  # each for an equal run of rows
 
-    def release(self, rows: Rows = slice(None)) -> None:
-        self.source.release(rows)
+    def stored_arrays(self) -> Iterable[StoredArray]:
+        return self.source.stored_arrays()
 
     def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
         values = widen(*self.source.read_floats(rows))

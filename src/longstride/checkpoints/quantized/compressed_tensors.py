@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from longstride.checkpoints.config import Config
+from longstride.checkpoints.model_file import StoredArray
 from longstride.checkpoints.quantized.integers import Indices, IntegerMatrix, unpack
 from longstride.checkpoints.quantized.module import (
     FLOATS,
@@ -71,13 +72,12 @@ class CompressedTensors:
         return cls(tuple(_Weights.read(groups.section(name), layout) for name in groups))
 
     def matrix(self, module: Module) -> IntegerMatrix:
-        rows, columns = module.array("weight_shape", INTEGERS, (2,)).tolist()
-        codes = module.array("weight_packed", WORDS, (rows, None)).view("<u4")
+        rows, columns = module.array("weight_shape", INTEGERS, (2,)).read().tolist()
+        codes = module.array("weight_packed", WORDS, (rows, None))
         scales = module.array("weight_scale", FLOATS)
-        if scales.size == 1:
-            scales = np.broadcast_to(scales.reshape(1), (rows, 1))
-        else:
-            module.array("weight_scale", FLOATS, (rows, None))
+        scales = (
+            scales.reshape(1, 1) if scales.size == 1 else module.array("weight_scale", FLOATS, (rows, None))
+        )
         groups = scales.shape[1]
 
         # The shapes say which of the config's groups a module is in, so its patterns need not be run.
@@ -89,33 +89,47 @@ class CompressedTensors:
             )
         bits = fitting[0].bits
         # Older versions stored an index of -1 where there was none.
-        indexed = "weight_g_idx" in module and (module.array("weight_g_idx", INTEGERS) != -1).any()
+        indexed = "weight_g_idx" in module and (module.array("weight_g_idx", INTEGERS).read() != -1).any()
         if indexed or all(choice.act_order for choice in fitting):
             group_of = module.group_index("weight_g_idx", columns, groups)
         else:
             group_of = module.even_groups(columns, fitting[0].group_size, groups)
-        zeros = None
+        zeros, arrays = None, [codes, scales]
         if "weight_zero_point" in module or not any(choice.symmetric for choice in fitting):
-            zeros = _zeros(module, bits, rows, groups)
-        name = f"{module.name}.weight"
-        return IntegerMatrix(name, (rows, columns), module, bits, codes.__getitem__, zeros, scales, group_of)
+            zeros, stored = _zeros(module, bits, rows, groups)
+            arrays.append(stored)
+        return IntegerMatrix(
+            f"{module.name}.weight",
+            (rows, columns),
+            arrays,
+            bits,
+            codes=lambda chosen: codes[chosen].view("<u4"),
+            zeros=zeros,
+            scales=lambda chosen: scales[chosen % len(scales)],  # a whole tensor's scale serves every row
+            group_of=group_of,
+        )
 
     def check(self, modules: Sequence[Module]) -> None:
         pass
 
 
-def _zeros(module: Module, bits: int, rows: int, groups: int) -> Callable[[Indices], Bytes] | None:
-    stored = module.array("weight_zero_point", (*WORDS, "I8"))
+def _zeros(
+    module: Module, bits: int, rows: int, groups: int
+) -> tuple[Callable[[Indices], Bytes] | None, StoredArray]:
+    """Returns a reader of some rows' zero points, unless all are the middle code, and the array it reads."""
+    part = "weight_zero_point"
+    stored = module.array(part, (*WORDS, "I8"))
     if stored.dtype != np.int8:
-        words = module.array("weight_zero_point", WORDS, (words_for(rows, bits), groups)).view("<u4")
-        return lambda chosen: unpack(words.T, bits, chosen).T
+        words = module.array(part, WORDS, (words_for(rows, bits), groups))
+        return lambda chosen: unpack(words.whole().view("<u4").T, bits, chosen).T, words
     # A whole tensor's zero is not packed, and older versions packed none.
-    signed = (
-        stored.reshape(1) if stored.size == 1 else module.array("weight_zero_point", ("I8",), (rows, groups))
-    )
-    middle = 1 << (bits - 1)
-    if not -middle <= int(signed.min()) <= int(signed.max()) < middle:
+    signed = stored.reshape(1, 1) if stored.size == 1 else module.array(part, ("I8",), (rows, groups))
+    values, middle = signed.read(), 1 << (bits - 1)
+    if not -middle <= int(values.min()) <= int(values.max()) < middle:
         raise module.damaged(f"has zero points that do not fit {bits} bits")
-    if not signed.any():
-        return None
-    return lambda chosen: np.broadcast_to(signed, (rows, groups))[chosen].view(np.uint8) + np.uint8(middle)
+
+    def read(chosen: Indices) -> Bytes:
+        shifted = signed[chosen % len(signed)].view(np.uint8) + np.uint8(middle)
+        return np.broadcast_to(shifted, (len(chosen), groups))
+
+    return (read if values.any() else None), signed

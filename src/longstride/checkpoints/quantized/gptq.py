@@ -66,13 +66,13 @@ class Gptq:
     def matrix(self, module: Module) -> IntegerMatrix:
         scales = module.array("scales", FLOATS, (None, None))
         groups, rows = scales.shape
-        codes = module.array("qweight", WORDS, (None, rows)).view("<u4")
+        codes = module.array("qweight", WORDS, (None, rows))
         indexed = "g_idx" in module or self.act_order or self.varies
         columns = len(module.array("g_idx", INTEGERS, (None,))) if indexed else len(codes) * 32 // self.bits
         fitting = [bits for bits in _BITS if self.varies and words_for(columns, bits) == len(codes)]
         bits = fitting[0] if len(fitting) == 1 else self.bits
         module.array("qweight", WORDS, (words_for(columns, bits), rows))
-        stored = module.array("qzeros", WORDS, (groups, words_for(rows, bits))).view("<u4")
+        stored = module.array("qzeros", WORDS, (groups, words_for(rows, bits)))
         if indexed:
             group_of = module.group_index("g_idx", columns, groups)
         else:
@@ -80,17 +80,18 @@ class Gptq:
 
         # What a symmetric module's zeros read in each version.
         middle = {2: 1 << (bits - 1), 1: (1 << (bits - 1)) - 1}
-        if self.symmetric and all_equal(stored, bits, rows, middle[self._other_version]):
+        zeros = stored.read().view("<u4")
+        if self.symmetric and all_equal(zeros, bits, rows, middle[self._other_version]):
             raise self._mislabelled(f"the zero points of '{module.name}' are those")
-        centred = all_equal(stored, bits, rows, middle[self.version])
+        centred = all_equal(zeros, bits, rows, middle[self.version])
         return IntegerMatrix(
             f"{module.name}.weight",
             (rows, columns),
-            module,
+            (codes, stored, scales),
             bits,
-            codes=lambda chosen: codes.take(chosen, axis=1).T,
-            zeros=None if centred else lambda chosen: self._zeros(stored, bits, chosen),
-            scales=scales.T,
+            codes=lambda chosen: codes.whole().view("<u4").take(chosen, axis=1).T,
+            zeros=None if centred else lambda chosen: self._zeros(stored.whole().view("<u4"), bits, chosen),
+            scales=lambda chosen: scales.whole().T[chosen],
             group_of=group_of,
         )
 
@@ -105,7 +106,6 @@ class Gptq:
                 matrices = self.matrix(module), other.matrix(module)
                 rows = np.arange(min(_SAMPLED_ROWS, matrices[0].row_count))
                 samples.append([matrix.levels(rows).mean(axis=1) for matrix in matrices])
-            module.release()
         if not samples:
             return
         as_labelled, otherwise = np.concatenate(samples, axis=1)

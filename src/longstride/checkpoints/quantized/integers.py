@@ -1,7 +1,7 @@
 """A matrix of scale * (code - zero), with a scale and a zero for each row and group of columns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride._native import GROUP, Scaling
-from longstride.checkpoints.quantized.module import Module
+from longstride.checkpoints.model_file import StoredArray
 from longstride.checkpoints.scheme import QuantScheme, centring_shift, format_for
 from longstride.checkpoints.tensor import Bytes, DType, Rows, Tensor, widen
 
@@ -22,21 +22,21 @@ _WORD_BITS = 32
 
 @dataclass(frozen=True, eq=False)
 class IntegerMatrix(Tensor):
-    module: Module
+    arrays: Sequence[StoredArray]  # those that the functions below read
     bits: int
     codes: Callable[[Indices], Words]  # of some rows: [row][word], each row a stream of bits from the lowest
     zeros: Callable[[Indices], Bytes] | None  # [row][group]; None if all are the middle code
-    scales: NDArray[Any]  # [row][group], as `SafetensorsFile.array` gives floats
+    scales: Callable[[Indices], NDArray[Any]]  # [row][group], as `SafetensorsFile.array` gives floats
     group_of: NDArray[np.integer]  # for each column
 
-    def release(self, rows: Rows = slice(None)) -> None:
-        self.module.release()
+    def stored_arrays(self) -> Iterable[StoredArray]:
+        return self.arrays
 
     def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
         chosen = np.arange(self.row_count)[rows]
         values = self.levels(chosen).astype(np.float32, order="C")
         with np.errstate(all="ignore"):  # whoever uses the values reports those that are not finite
-            values *= _as_float32(self.scales[chosen])[:, self.group_of]
+            values *= _as_float32(self.scales(chosen))[:, self.group_of]
         return "f32", values.view(np.uint8)
 
     def levels(self, rows: Indices) -> NDArray[np.int16]:
@@ -51,7 +51,8 @@ class IntegerMatrix(Tensor):
 
     def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
         chosen, groups = np.arange(self.row_count)[rows], self._spans.groups
-        numbers = [self.scales[rows] if self.scales.dtype == np.float16 else _as_float32(self.scales[rows])]
+        scales = self.scales(chosen)
+        numbers = [scales if scales.dtype == np.float16 else _as_float32(scales)]
         if self.zeros:
             numbers.append(self.zeros(chosen) + np.uint8(centring_shift(self.bits)))
         scaling = np.empty((len(chosen), len(groups), len(numbers)), "<f2" if self._fits_halves else "<f4")
@@ -85,9 +86,11 @@ class IntegerMatrix(Tensor):
 
     @cached_property
     def _fits_halves(self) -> bool:
-        if self.scales.dtype == np.float16:
+        scales = self.scales(np.arange(self.row_count))
+        self.release()  # every matrix is asked for its scheme before any is packed
+        if scales.dtype == np.float16:
             return True
-        scales = _as_float32(self.scales)
+        scales = _as_float32(scales)
         with np.errstate(all="ignore"):
             return np.array_equal(scales.astype(np.float16), scales)
 

@@ -1,12 +1,13 @@
 """What the methods share: a quantised module's stored parts, and what a method does with them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longstride.checkpoints.config import Config
+from longstride.checkpoints.model_file import StoredArray
 from longstride.checkpoints.safetensors_file import SafetensorsFile
 from longstride.checkpoints.tensor import Tensor
 from longstride.errors import ModelError
@@ -23,22 +24,20 @@ class Module:
         self.name = name
         self._model = model
         self._file_of = file_of
-        self._read: dict[str, SafetensorsFile] = {}
 
     def __contains__(self, part: str) -> bool:
         return f"{self.name}.{part}" in self._file_of
 
     def array(
         self, part: str, dtypes: Sequence[str], shape: tuple[int | None, ...] | None = None
-    ) -> NDArray[Any]:
-        """Returns one part as a view of its file. None in `shape` allows any size but 0."""
+    ) -> StoredArray:
+        """Finds one part, and reads none of it. None in `shape` allows any size but 0."""
         if part not in self:
             raise self.damaged(f"has no tensor '{part}'")
         name = f"{self.name}.{part}"
-        self._read[name] = self._file_of[name]
-        array = self._read[name].array(name, dtypes)
+        array = self._file_of[name].array(name, dtypes)
         if shape is not None and not (
-            array.ndim == len(shape)
+            len(array.shape) == len(shape)
             and all(size and wanted in (size, None) for size, wanted in zip(array.shape, shape, strict=True))
         ):
             expected = str(shape).replace("None", "any")
@@ -46,7 +45,7 @@ class Module:
         return array
 
     def group_index(self, part: str, columns: int, groups: int) -> NDArray[np.integer]:
-        index = self.array(part, INTEGERS, (columns,))
+        index = self.array(part, INTEGERS, (columns,)).read()
         if index.min() < 0 or index.max() >= groups:
             raise self.damaged(f"has '{part}' from {index.min()} to {index.max()}, but {groups} groups")
         return index
@@ -59,10 +58,6 @@ class Module:
                 f"has scales for {groups} groups, but {columns} inputs and a group size of {group_size}"
             )
         return index
-
-    def release(self) -> None:
-        for name, file in self._read.items():
-            file.release(name)
 
     def damaged(self, fault: str) -> ModelError:
         return ModelError(
