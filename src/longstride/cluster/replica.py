@@ -11,7 +11,7 @@ from typing import Any
 from longstride.checkpoints import open_checkpoint
 from longstride.cluster import fleet
 from longstride.cluster.fleet import Description, ReplicaUnreachedError, Report, order_of
-from longstride.errors import OptionError, RequestError
+from longstride.errors import ModelError, OptionError, RequestError
 from longstride.identity import Numerics, model_digest
 from longstride.loading.options import EngineOptions
 from longstride.protocols.errors import ApiError
@@ -21,6 +21,8 @@ from longstride.session.session import Session
 class Replica:
     def __init__(self, name: str, model: str, options: EngineOptions) -> None:
         self.name = name
+        with closing(open_checkpoint(model, progress=False)) as checkpoint:
+            numerics = Numerics(model_digest(checkpoint), options.weights, options.kv_format().name)
         self.session = session = Session(model, options)
         if session.model.context_advice:  # where a long answer ends would depend on the machine
             session.close()
@@ -28,8 +30,11 @@ class Replica:
                 f"This machine's memory holds a context of {session.context} tokens, less than the model's. "
                 "Replicas must all have the same: set it with --context."
             )
-        with closing(open_checkpoint(model, progress=False)) as checkpoint:
-            numerics = Numerics(model_digest(checkpoint), options.weights, options.kv_format().name)
+        try:
+            checkpoint.require_unchanged()  # or the digest is not that of the model that was loaded
+        except ModelError:
+            session.close()
+            raise
         self.description = Description(
             order_of(model, options),
             numerics,
