@@ -97,7 +97,7 @@ def test_wrong_tensor_is_an_error_only_when_asked_for(folder_of):
 
 DAMAGED = r"model\.safetensors is truncated or damaged"
 NO_WEIGHTS = without(single_file(), WEIGHTS)
-FP8 = {"quant_method": "fp8"}
+HQQ = {"quant_method": "hqq"}
 BAD_FOLDERS = {
     "empty file": (with_weights(b""), DAMAGED),
     "cut in header": (with_weights(single_file()[WEIGHTS][:20]), DAMAGED),
@@ -121,7 +121,7 @@ BAD_FOLDERS = {
     "two GPTQ files": (as_autogptq_names_it() | {"other.safetensors": b""}, "has neither"),
     "lone GPTQ shard": (NO_WEIGHTS | {"quantize_config.json": b"{}", FIRST: b""}, "has neither"),
     "pickle": (NO_WEIGHTS | {"pytorch_model.bin": b""}, "only pickle weights"),
-    "quantised": (single_file() | {"config.json": as_json(quantization_config=FP8)}, "quantised with fp8"),
+    "quantised": (single_file() | {"config.json": as_json(quantization_config=HQQ)}, "quantised with hqq"),
 }
 
 

@@ -250,7 +250,8 @@ def one_group(weights=None, **group):
         ("awq", {"version": "GEMV"}, "AWQ in the 'gemv' layout"),
         ("awq", {"backend": "llm-awq"}, "AWQ in the 'llm-awq' layout"),
         ("awq", {"bits": 8}, "8-bit AWQ"),
-        (CT, {"format": "float-quantized"}, "'float-quantized' format"),
+        (CT, {"format": "int-quantized"}, "'int-quantized' format"),
+        (CT, {"format": "naive-quantized"}, "unpacked 4-bit int weights"),
         (
             CT,
             {"format": "mixed-precision"} | one_group(format="nvfp4-pack-quantized"),

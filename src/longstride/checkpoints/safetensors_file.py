@@ -17,6 +17,10 @@ _NUMPY_TYPES = {
     "F32": "<f4",
     "F16": "<f2",
     "BF16": "<u2",
+    "F8_E4M3": "u1",
+    "F8_E5M2": "u1",
+    "F8_E8M0": "u1",
+    "U8": "u1",
     "I8": "i1",
     "I32": "<i4",
     "U32": "<u4",
@@ -43,6 +47,9 @@ class SafetensorsFile:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def dtype(self, name: str) -> str:
+        return str(self._entries[name]["dtype"])
+
     def tensor(self, name: str) -> FloatTensor:
         entry = self._entries[name]
         if entry["dtype"] in ("I32", "I64") and len(entry["shape"]) == 1:  # token ids, which floats hold
@@ -60,7 +67,7 @@ class SafetensorsFile:
         return FloatTensor(name, shape, data, _DTYPES[entry["dtype"]])
 
     def array(self, name: str, dtypes: Sequence[str]) -> StoredArray:
-        """Finds a tensor whose type is one of `dtypes`. bfloat16, which NumPy lacks, comes as uint16."""
+        """Finds a tensor whose type is one of `dtypes`. Floats that NumPy lacks come as their bits."""
         entry = self._entries[name]
         if entry["dtype"] not in dtypes:
             raise ModelError(

@@ -1,4 +1,4 @@
-"""GPTQ, AWQ and compressed-tensors: safetensors checkpoints whose matrices are packed integers."""
+"""GPTQ, AWQ, compressed-tensors and FP8: safetensors checkpoints whose matrices are quantised."""
 
 from longstride.checkpoints.quantized.methods import QUANTIZER_CONFIGS, present_tensors, read_method
 

@@ -1,4 +1,4 @@
-"""The `pack-quantized` format of compressed-tensors: signed integers, stored plus half their range."""
+"""The config of compressed-tensors, and its packed signed integers, stored plus half their range."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import numpy as np
 
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.model_file import StoredArray
+from longstride.checkpoints.quantized.float8 import Block, Float8, read_block
 from longstride.checkpoints.quantized.integers import Indices, IntegerMatrix, unpack
 from longstride.checkpoints.quantized.module import (
     FLOATS,
@@ -20,6 +21,40 @@ from longstride.checkpoints.quantized.module import (
 from longstride.checkpoints.tensor import Bytes
 
 _FORMAT = "pack-quantized"
+_FLOAT8_FORMATS = ("float-quantized", "naive-quantized")  # older versions wrote the second
+
+
+def read_compressed_tensors(settings: Config) -> tuple["CompressedTensors | None", Float8 | None]:
+    """Reads how the config's groups store their modules: as packed integers, as FP8, or some as each."""
+    layout = settings.text("format", "dense")
+    if layout not in (_FORMAT, *_FLOAT8_FORMATS, "mixed-precision"):
+        raise unsupported(settings, f"compressed-tensors' '{layout}' format")
+    if (sparsity := settings.section("sparsity_config").text("format", "dense")) != "dense":
+        raise unsupported(settings, f"compressed-tensors' '{sparsity}' format")
+    if settings.get("transform_config"):
+        raise unsupported(settings, "compressed-tensors' transforms")
+    groups, integers, blocks = settings.section("config_groups"), [], []
+    for group in map(groups.section, groups):
+        if group.text("format", layout) in _FLOAT8_FORMATS:
+            blocks.append(_float8_block(group))
+        else:
+            integers.append(_Weights.read(group, layout))
+    floats = Float8(frozenset(filter(None, blocks))) if blocks else None
+    return CompressedTensors(tuple(integers)) if integers or not floats else None, floats
+
+
+def _float8_block(group: Config) -> Block | None:
+    """Reads an FP8 group's block, which is None where a scale covers whole rows."""
+    weights = group.section("weights")
+    bits, kind = weights.integer("num_bits"), weights.text("type", "int")
+    if (bits, kind) != (8, "float"):
+        raise unsupported(group, f"compressed-tensors' unpacked {bits}-bit {kind} weights")
+    strategy = weights.text("strategy", "tensor")
+    if strategy == "group":
+        return 1, weights.integer("group_size")
+    if strategy not in ("tensor", "channel", "block"):
+        raise unsupported(group, f"compressed-tensors' '{strategy}' strategy")
+    return read_block(weights, "block_structure") if strategy == "block" else None
 
 
 @dataclass(frozen=True)
@@ -58,18 +93,6 @@ class CompressedTensors:
     choices: tuple[_Weights, ...]
 
     parts = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
-
-    @classmethod
-    def read(cls, settings: Config) -> "CompressedTensors":
-        layout = settings.text("format", "dense")
-        if layout not in (_FORMAT, "mixed-precision"):
-            raise unsupported(settings, f"compressed-tensors' '{layout}' format")
-        if (sparsity := settings.section("sparsity_config").text("format", "dense")) != "dense":
-            raise unsupported(settings, f"compressed-tensors' '{sparsity}' format")
-        if settings.get("transform_config"):
-            raise unsupported(settings, "compressed-tensors' transforms")
-        groups = settings.section("config_groups")
-        return cls(tuple(_Weights.read(groups.section(name), layout) for name in groups))
 
     def matrix(self, module: Module) -> IntegerMatrix:
         rows, columns = module.array("weight_shape", INTEGERS, (2,)).read().tolist()

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from longstride._native import GROUP, Scaling
 from longstride.checkpoints.model_file import StoredArray
+from longstride.checkpoints.quantized.module import as_float32
 from longstride.checkpoints.scheme import QuantScheme, centring_shift, format_for
-from longstride.checkpoints.tensor import Bytes, DType, Rows, Tensor, widen
+from longstride.checkpoints.tensor import Bytes, DType, Rows, Tensor
 
 Words: TypeAlias = NDArray[np.uint32]
 Indices: TypeAlias = NDArray[np.intp]
@@ -36,7 +37,7 @@ class IntegerMatrix(Tensor):
         chosen = np.arange(self.row_count)[rows]
         values = self.levels(chosen).astype(np.float32, order="C")
         with np.errstate(all="ignore"):  # whoever uses the values reports those that are not finite
-            values *= _as_float32(self.scales(chosen))[:, self.group_of]
+            values *= as_float32(self.scales(chosen))[:, self.group_of]
         return "f32", values.view(np.uint8)
 
     def levels(self, rows: Indices) -> NDArray[np.int16]:
@@ -52,7 +53,7 @@ class IntegerMatrix(Tensor):
     def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
         chosen, groups = np.arange(self.row_count)[rows], self._spans.groups
         scales = self.scales(chosen)
-        numbers = [scales if scales.dtype == np.float16 else _as_float32(scales)]
+        numbers = [scales if scales.dtype == np.float16 else as_float32(scales)]
         if self.zeros:
             numbers.append(self.zeros(chosen) + np.uint8(centring_shift(self.bits)))
         scaling = np.empty((len(chosen), len(groups), len(numbers)), "<f2" if self._fits_halves else "<f4")
@@ -90,7 +91,7 @@ class IntegerMatrix(Tensor):
         self.release()  # every matrix is asked for its scheme before any is packed
         if scales.dtype == np.float16:
             return True
-        scales = _as_float32(scales)
+        scales = as_float32(scales)
         with np.errstate(all="ignore"):
             return np.array_equal(scales.astype(np.float16), scales)
 
@@ -107,12 +108,6 @@ def unpack(words: Words, bits: int, fields: Indices) -> Bytes:
 def all_equal(words: Words, bits: int, count: int, value: int) -> bool:
     """Whether the first `count` fields of every row are `value`."""
     return bool((unpack(words[:1], bits, np.arange(count)) == value).all() and (words == words[0]).all())
-
-
-def _as_float32(scales: NDArray[Any]) -> NDArray[np.float32]:
-    if scales.dtype == np.uint16:
-        return widen("bf16", np.ascontiguousarray(scales).view(np.uint8))
-    return scales.astype(np.float32)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the methods share: a quantised module's stored parts, and what a method does with them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.model_file import StoredArray
 from longstride.checkpoints.safetensors_file import SafetensorsFile
-from longstride.checkpoints.tensor import Tensor
+from longstride.checkpoints.tensor import Tensor, widen
 from longstride.errors import ModelError
 
 WORDS = ("I32", "U32")
@@ -27,6 +27,10 @@ class Module:
 
     def __contains__(self, part: str) -> bool:
         return f"{self.name}.{part}" in self._file_of
+
+    def dtype(self, part: str) -> str:
+        name = f"{self.name}.{part}"
+        return self._file_of[name].dtype(name)
 
     def array(
         self, part: str, dtypes: Sequence[str], shape: tuple[int | None, ...] | None = None
@@ -83,7 +87,7 @@ class QuantMethod(Protocol):
 def unsupported(settings: Config, what: str) -> ModelError:
     return ModelError(
         f"{settings.source}: the model is quantised with {what}, which is not supported. "
-        "Use GPTQ, AWQ (GEMM), compressed-tensors' packed integers, GGUF, or the unquantised model."
+        "Use GPTQ, AWQ (GEMM), compressed-tensors' packed integers, FP8, GGUF, or the unquantised model."
     )
 
 
@@ -97,6 +101,13 @@ def read_group_size(settings: Config, key: str, default: int = 128) -> int:
 def has_overrides(settings: Config) -> bool:
     """Whether some modules have settings of their own. A pattern that starts with `-:` only excludes."""
     return any(not pattern.startswith("-:") for pattern in settings.section("dynamic"))
+
+
+def as_float32(scales: NDArray[Any]) -> NDArray[np.float32]:
+    """Widens floats as `Module.array` gives them."""
+    if scales.dtype == np.uint16:
+        return widen("bf16", np.ascontiguousarray(scales).view(np.uint8))
+    return scales.astype(np.float32)
 
 
 def words_for(count: int, bits: int) -> int:
