@@ -1,7 +1,11 @@
 """A long prompt's progress, in `run`, in `chat` and in the metrics that `top` reads."""
 
+import threading
+from unittest.mock import Mock
+
 import pytest
 
+from longstride.cli import prefill_progress, status_line
 from longstride.cli.dashboard.history import History
 from longstride.cli.dashboard.panels import Load
 from longstride.cli.dashboard.source import Reading
@@ -33,6 +37,24 @@ def test_a_terminal_shows_a_bar_until_the_answer_begins(tiny_folder, tmp_path, c
         assert "Reading the prompt: 128" in unstyled(screen.until("128 of 300 tokens"))
         (tmp_path / "go").touch()
         screen.until("to first token")
+
+
+def test_the_bar_waits_for_a_prompt_that_is_slow_to_reach_the_engine(monkeypatch):
+    readings, shown, seen = iter([(0, 0), (0, 0)]), [], threading.Event()
+
+    def pieces():
+        seen.wait(10)
+        yield "piece"
+
+    def line(describe):
+        shown.append(describe())
+        seen.set()
+        return Mock()
+
+    monkeypatch.setattr(prefill_progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(status_line, "StatusLine", line)
+    assert list(prefill_progress.with_prefill_progress(pieces(), lambda: next(readings, (5, 9)))) == ["piece"]
+    assert shown == [(5, 9, "Reading the prompt: 5 of 9 tokens")]
 
 
 def test_top_shows_how_much_has_been_read(tiny_folder):

@@ -29,8 +29,10 @@ def _watch(read: Callable[[], tuple[int, int]], arrived: threading.Event) -> Non
     from longstride.cli.status_line import StatusLine  # slow to import
 
     done, total = read()
-    if not total:
-        return
+    while not total:  # a long prompt may take a while to reach the engine
+        if arrived.wait(_POLL_SECONDS):
+            return
+        done, total = read()
     line = StatusLine(lambda: (done, total, f"Reading the prompt: {done:,} of {total:,} tokens"))
     line.start()
     try:
