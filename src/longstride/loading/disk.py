@@ -49,12 +49,9 @@ def identify(recording: Recording, options: EngineOptions) -> DiskIdentity:
     build = version("longstride"), hashlib.sha256(Path(_native.__file__).read_bytes()).hexdigest()
 
     def identity(*parts: Pass | None) -> bytes:
-        weights = [part.graph.weights for part in parts if part]
         formats = options.weights, options.kv_format().name
-        numerics = [Numerics(digests[each.checkpoint], *formats) for each in weights]
-        # These come from the files that are open, in case another folder has since been moved to their path.
-        samples = [each.fingerprint() for each in weights]
-        return hashlib.sha256(repr((build, numerics, samples)).encode()).digest()
+        numerics = [Numerics(digests[part.graph.weights.checkpoint], *formats) for part in parts if part]
+        return hashlib.sha256(repr((build, numerics)).encode()).digest()
 
     files = {path: checkpoint.opened for checkpoint in checkpoints for path in model_files(checkpoint)}
     return DiskIdentity(identity(recording.target, recording.head), identity(recording.draft), files)
