@@ -8,11 +8,12 @@ import signal
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from longstride import LLM, SamplingParams
-from longstride.cache import disk_folder, disk_pool
+from longstride.cache import disk, disk_folder, disk_pool
 from longstride.cache.disk_folder import Folder
 from longstride.errors import OptionError
 from longstride.loading.load import make_engine
@@ -213,6 +214,62 @@ def test_streams_go_on_while_the_disk_hangs_on_a_read(start, reference, whole, m
     rig.finish()
     assert waiting.cached_tokens == (whole if then == "arrives" else 0)
     assert waiting.answer == plain(reference, waiting.request.prompt, PARAMS)
+
+
+def test_only_one_request_waits_for_a_disk_that_has_stopped(start, whole, monkeypatch):
+    for prompt in (TEXT, OTHER):
+        start().cached(prompt)
+    rig = start()
+    _, go = block(monkeypatch, "has")
+    with monkeypatch.context() as patch:
+        patch.setattr(disk_pool, "PATIENCE_SECONDS", 0)
+        assert rig.cached(TEXT) == 0
+    second = rig.add(TEXT[::-1], PARAMS)
+    rig.step()
+    assert second.cursor > 0
+    rig.finish()
+    go.set()
+    rig.pool.overdue.wait(60)
+    assert rig.cached(OTHER) == whole
+
+
+def test_a_request_waits_its_turn_at_a_disk_that_is_slow_but_working(start, whole, monkeypatch):
+    monkeypatch.setattr(disk, "_READERS", 1)
+    for prompt in (TEXT, OTHER):
+        start().cached(prompt)
+    rig, clock, read = start(), SimpleNamespace(now=0, time_ns=disk.time.time_ns), Folder.read
+    clock.monotonic, asked, allowed = lambda: clock.now, threading.Semaphore(0), threading.Semaphore(0)
+
+    def slow(*arguments):
+        asked.release()
+        allowed.acquire(timeout=60)
+        return read(*arguments)
+
+    for module in (disk, disk_pool):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(Folder, "read", slow)
+    sequences = [rig.add(prompt, PARAMS) for prompt in (TEXT, OTHER)]
+    while not all(one.table.restore and one.table.restore._reading for one in sequences):
+        rig.step()
+    for _ in range(5):  # each read takes well under the patience, and together they take far more
+        assert asked.acquire(timeout=60)
+        clock.now += disk_pool.PATIENCE_SECONDS / 2
+        rig.step()
+        allowed.release()
+    allowed.release(100)
+    rig.finish()
+    assert [one.cached_tokens for one in sequences] == [whole, whole]
+
+
+def test_a_prefix_larger_than_the_folder_keeps_its_start(start, tmp_path, model):
+    if model.program.states:
+        pytest.skip("a recurrent model's prefix is of use only up to a state")
+    start().cached(TEXT)
+    start()
+    size = int(0.8 * sum(path.stat().st_size for path in entries(tmp_path)))
+    rig = start(size=size)
+    rig.cached(OTHER)
+    assert start(size=size).cached(OTHER) >= 128
 
 
 @pytest.mark.parametrize("seed", range(3))

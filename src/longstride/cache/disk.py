@@ -7,6 +7,7 @@ memory where it lies. If the engine wants that memory first, it leaves the write
 import hashlib
 import logging
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -68,6 +69,7 @@ class DiskCache:
         self._lock = threading.Condition()
         self._writes: dict[str, _Write] = {}  # by name, until it is in the folder
         self._rescued_bytes = 0
+        self.last_read = 0.0  # when a read last ended, on the monotonic clock
         # Searches have their own thread, so that a short prompt never waits for the reading of a long one.
         self.searches: SimpleQueue[Task | None] = SimpleQueue()
         self.reads: SimpleQueue[Task | None] = SimpleQueue()
@@ -85,7 +87,10 @@ class DiskCache:
     def read(self, blocks: Blocks, key: bytes) -> Bytes | None:
         name = blocks.name(key)
         data = write.data() if (write := self._writes.get(name)) else None
-        return self._folder.read(name, blocks.size) if data is None else data
+        if data is None:
+            data = self._folder.read(name, blocks.size)
+        self.last_read = time.monotonic()
+        return data
 
     def save(self, blocks: Blocks, block: int, key: bytes, used: int, *, fresh: bool) -> None:
         """Queues a block, of which the part that `key` covers must not change until `release`."""

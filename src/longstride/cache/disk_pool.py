@@ -26,6 +26,7 @@ class DiskBackedPool(PagePool):
         self.disk = disk
         self.reach = program.window_reach
         self.blocks: dict[str, Blocks] = {}
+        self.overdue: _Restore | None = None  # the latest that was given up
 
         def add(kind: str, owner: Allocator[Any], size: int, out: Copy, back: Copy) -> None:
             blocks = self.blocks[kind] = Blocks(identity + f"{kind} {size}".encode(), size, out, back)
@@ -43,7 +44,9 @@ class DiskBackedPool(PagePool):
     def open(self, table: PageTable, content: list[int], reusable: int, spare: int = 0) -> int | None:
         hit = super().open(table, content, reusable, spare)
         limit = min(reusable, table.restorable)
-        if hit is not None and limit - hit >= PAGE_SLOTS:
+        # Until the disk answers again, each request would wait out the same patience in vain.
+        has_stopped = self.overdue is not None and self.overdue.is_waiting
+        if hit is not None and limit - hit >= PAGE_SLOTS and not has_stopped:
             table.restore = _Restore(self, table, content[:limit], hit)
         if hit and self.states:
             self._save_state(table, content, hit, table.ids, fresh=False)
@@ -107,17 +110,23 @@ class _Restore:
         self._keys = table.keys.copy()  # for other threads
         self._end = start
         self._reading = self._cancelled = False
+        self._queued = False  # while all of its reads are behind those of other tables
         self._failed_at: int | None = None  # the shortest prefix that needs an entry that could not be read
         self._tasks = 1
         self._progress = time.monotonic()
         self._lock = threading.Condition()  # held while the table's memory is written
         pool.disk.searches.put(self._search)
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._tasks > 0
+
     def poll(self) -> bool:
         if self._tasks:
-            if time.monotonic() - self._progress < PATIENCE_SECONDS:
+            progress = max(self._progress, self._pool.disk.last_read if self._queued else 0)
+            if time.monotonic() - progress < PATIENCE_SECONDS:
                 return False
-            self._failed_at = 0
+            self._failed_at, self._pool.overdue = 0, self
         elif self._end > self._start and not self._reading:
             self._start_reading()
             return False
@@ -177,12 +186,16 @@ class _Restore:
         if table.state:
             table.state.reached = end  # so it is not kept if the table closes early
             entries.append(("state", table.state.id, end))
-        self._reading, self._tasks, self._progress = True, len(entries), time.monotonic()
+        self._reading = self._queued = True
+        self._tasks, self._progress = len(entries), time.monotonic()
         for kind, block, length in entries:
             key = self._keys.at(self._content, length)
             self._pool.disk.reads.put(partial(self._read, self._pool.blocks[kind], block, key, length))
 
     def _read(self, blocks: Blocks, block: int, key: bytes, length: int) -> None:
+        if self._queued:
+            self._progress = time.monotonic()
+            self._queued = False
         failed = not self._cancelled and self._failed_at is None
         try:
             data = self._pool.disk.read(blocks, key) if failed else None
