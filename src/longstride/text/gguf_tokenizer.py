@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from longstride.checkpoints import Config
 from longstride.checkpoints.gguf_model.vocabulary import Kind, Vocabulary
 from longstride.errors import ModelError
 
@@ -80,6 +81,34 @@ def read_gguf(vocabulary: Vocabulary) -> tuple[tokenizers.Tokenizer, dict[str, s
         raise ModelError(f"Cannot read the tokenizer of {vocabulary.metadata.source}: {error}") from error
 
 
+def require_known_tokenizer(metadata: Config) -> None:
+    """Refuses an unknown kind of tokenizer. A file's first entries are enough, which spares its download."""
+    settings = metadata.under("tokenizer.ggml.")
+    family = settings.text("model", None)
+    if family not in (None, "gpt2", "llama", "gemma4"):
+        raise _unsupported(settings)
+    if family == "gpt2" and "pre" in settings:
+        _pre_tokenizer(settings)
+
+
+def _unsupported(settings: Config) -> ModelError:
+    return ModelError(
+        f"{settings.source} has the tokenizer {settings.text('model')!r:.80}, which is not supported. "
+        "Longstride reads gpt2, llama and gemma4."
+    )
+
+
+def _pre_tokenizer(settings: Config) -> _ByteLevel:
+    name = settings.text("pre", None)
+    if name not in _PRE_TOKENIZERS:
+        fault = f"has the unknown pre-tokenizer {name!r:.80}" if name else "names no pre-tokenizer"
+        raise ModelError(
+            f"{settings.source} {fault}, and a guess would split text wrongly. Use the safetensors "
+            f"model, or a file with one of {', '.join(_PRE_TOKENIZERS)}."
+        )
+    return _PRE_TOKENIZERS[name]
+
+
 class _Builder:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -99,7 +128,7 @@ class _Builder:
 
     def build(self) -> tokenizers.Tokenizer:
         if self._family == "gpt2":
-            rules = self._pre_tokenizer()
+            rules = _pre_tokenizer(self._settings)
             backend = self._byte_level(rules)
             adds_bos = self._settings.flag("add_bos_token", rules.adds_bos)
         elif self._family in ("llama", "gemma4"):
@@ -107,23 +136,10 @@ class _Builder:
             # Gemma 4 needs its BOS, whatever early conversions say.
             adds_bos = self._family == "gemma4" or self._settings.flag("add_bos_token", True)
         else:
-            raise ModelError(
-                f"{self._settings.source} has the tokenizer {self._family!r:.80}, which is not supported. "
-                "Longstride reads gpt2, llama and gemma4."
-            )
+            raise _unsupported(self._settings)
         backend.add_tokens(self._added_tokens())
         self._frame(backend, bos=adds_bos, eos=self._settings.flag("add_eos_token", False))
         return backend
-
-    def _pre_tokenizer(self) -> _ByteLevel:
-        name = self._settings.text("pre", None)
-        if name not in _PRE_TOKENIZERS:
-            fault = f"has the unknown pre-tokenizer {name!r:.80}" if name else "names no pre-tokenizer"
-            raise ModelError(
-                f"{self._settings.source} {fault}, and a guess would split text wrongly. Use the safetensors "
-                f"model, or a file with one of {', '.join(_PRE_TOKENIZERS)}."
-            )
-        return _PRE_TOKENIZERS[name]
 
     def _byte_level(self, rules: _ByteLevel) -> tokenizers.Tokenizer:
         model = models.BPE(self._ids, self._stored_merges(), ignore_merges=rules.whole_words)
