@@ -3,14 +3,14 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
+import time
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import (
     HfApi,
-    close_session,
     constants,
     file_download,
     hf_hub_download,
@@ -19,10 +19,11 @@ from huggingface_hub import (
 )
 
 from longstride.checkpoints import open_checkpoint
-from longstride.errors import ModelError
+from longstride.errors import ModelError, OptionError
 from tests.checkpoints.gguf_files import random_gguf
-from tests.checkpoints.mock_hub import COMMIT, MODEL, MockHub
+from tests.checkpoints.mock_hub import COMMIT, MODEL, mock_hub, new_client
 from tests.checkpoints.model_files import (
+    FIRST,
     INDEX,
     MATRIX,
     SECOND,
@@ -38,36 +39,23 @@ UNWANTED = ("pytorch_model.bin", "consolidated.safetensors", "onnx/config.json",
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = MockHub()
-    server.files = sharded()
-    threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-    # The client reads its environment once, at import, so its settings are replaced directly.
-    settings = {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": False,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield server
-    stop(server)
+    with mock_hub(tmp_path / "cache", monkeypatch) as server:
+        server.files = sharded()
+        yield server
 
 
 @pytest.fixture(scope="module", autouse=True)
 def fresh_client():
-    """A client keeps the proxy settings that it was made with."""
-    close_session()
-    yield
-    close_session()
+    with new_client():
+        yield
 
 
-def stop(server):
-    server.shutdown()
-    server.server_close()
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each wait, none of which is taken."""
+    seconds = []
+    monkeypatch.setattr(time, "sleep", seconds.append)
+    return seconds
 
 
 @pytest.mark.parametrize("files", layouts())
@@ -149,12 +137,85 @@ def test_the_last_releases_cache_makes_no_request(hub, files):
     assert hub.user_agents == []
 
 
-def test_the_last_releases_base_model_opens_offline(hub):
+def test_the_last_releases_base_model_opens_offline_with_a_warning(hub, caplog):
     fill_as_the_last_release(without(sharded(), "chat_template.jinja", "generation_config.json"))
-    stop(hub)
+    hub.stop()
     checked = []
     assert "norm" in open_checkpoint(MODEL, check_config=checked.append)
     assert len(checked) == 1
+    assert "without generation_config.json, chat_template.jinja" in caplog.text
+
+
+def test_a_null_template_is_not_taken_for_one(hub):
+    hub.files["tokenizer_config.json"] = as_json(chat_template=None)
+    fill_as_the_last_release(without(hub.files, "chat_template.jinja"))
+    open_checkpoint(MODEL)
+    assert hub.downloads == ["chat_template.jinja"]
+
+
+def test_a_base_model_from_a_mirror_without_listings_is_asked_about_once(hub):
+    hub.files, hub.has_trees = without(sharded(), "chat_template.jinja", "generation_config.json"), False
+    open_checkpoint(MODEL)
+    hub.user_agents.clear()
+    open_checkpoint(MODEL)
+    assert hub.user_agents == []
+
+
+def test_a_gap_is_filled_from_its_own_commit_and_is_no_download_of_the_model(hub):
+    first = open_checkpoint(MODEL)
+    (first.folder / "chat_template.jinja").resolve().unlink()
+    hub.commit, hub.downloads = "ab" * 20, []
+    second = open_checkpoint(MODEL)
+    assert (second.folder, hub.downloads) == (first.folder, ["chat_template.jinja"])
+    assert (first.downloaded, second.downloaded) == (True, False)
+
+
+@pytest.mark.parametrize("revision", ["v1", "refs/pr/1", "ab" * 20])
+def test_a_revision_is_fetched_once_and_kept_apart_from_main(hub, revision):
+    old = sharded() | {"generation_config.json": as_json(eos_token_id=7)}
+    hub.tags = dict.fromkeys(("v1", "refs/pr/1"), ("ab" * 20, old))
+
+    def stop_tokens():
+        checkpoints = (open_checkpoint(MODEL, revision=each) for each in (revision, None))
+        return [checkpoint.generation_config.integer("eos_token_id") for checkpoint in checkpoints]
+
+    assert stop_tokens() == [7, 2]
+    hub.user_agents.clear()
+    assert (stop_tokens(), hub.user_agents) == ([7, 2], [])
+
+
+def test_an_unknown_revision_is_never_replaced_by_a_cached_one(hub):
+    folder = open_checkpoint(MODEL).folder
+    with pytest.raises(ModelError, match="has no revision 'v9'"):
+        open_checkpoint(MODEL, revision="v9")
+    with pytest.raises(OptionError, match="only a model on the Hub has revisions"):
+        open_checkpoint(folder, revision="v9")
+
+
+def test_every_request_outlasts_a_429(hub, gguf_files, waits):
+    requests = count()
+    hub.busy = lambda: None if next(requests) % 2 else {}
+    hub.files |= gguf_files | {"config.json": hub.files["config.json"]}
+    assert "norm" in open_checkpoint(MODEL)
+    assert context("Q4_0") == 4
+    hub.user_agents.clear()
+    assert ("norm" in open_checkpoint(MODEL), context("Q4_0"), hub.user_agents) == (True, 4, [])
+
+
+@pytest.mark.parametrize(
+    ("headers", "expected"),
+    [
+        ({}, [1, 2, 4, 8, 16]),
+        ({"Retry-After": "7"}, [7] * 5),
+        ({"RateLimit": '"api";r=0;t=55'}, [55] * 5),
+        ({"Retry-After": "86400"}, []),
+    ],
+)
+def test_a_lasting_429_is_waited_for_as_it_asks_and_then_reported(hub, waits, headers, expected):
+    hub.busy = lambda: headers
+    with pytest.raises(ModelError, match=r"HTTP 429.*Try again later"):
+        open_checkpoint(MODEL)
+    assert waits == expected
 
 
 @pytest.mark.parametrize("file", ["generation_config.json", "chat_template.jinja"])
@@ -237,7 +298,7 @@ def test_gated_repository(hub):
 
 
 def test_no_network(hub):
-    stop(hub)
+    hub.stop()
     with pytest.raises(ModelError, match=r"neither a folder nor cached.*Check the network"):
         open_checkpoint(MODEL)
 
@@ -253,7 +314,7 @@ def test_small_disk_is_refused_before_the_weights(hub, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=150))
     with pytest.raises(ModelError, match=r"needs \d+ B of disk.*150 B free.*HF_HOME"):
         open_checkpoint(MODEL)
-    assert hub.downloads == ["config.json", INDEX]
+    assert not {FIRST, SECOND} & set(hub.downloads)
 
 
 @pytest.mark.parametrize(
@@ -282,8 +343,10 @@ def gguf_files(tmp_path_factory):
     return files | dict.fromkeys(("config.json", "mmproj-Q8_0.gguf"), b"unwanted")
 
 
-def context(quant=""):
-    return open_checkpoint(f"{MODEL}:{quant}".rstrip(":")).config.integer("max_position_embeddings")
+def context(quant="", **options):
+    return open_checkpoint(f"{MODEL}:{quant}".rstrip(":"), **options).config.integer(
+        "max_position_embeddings"
+    )
 
 
 @pytest.mark.parametrize(("quant", "files", "expected"), [("q4_0", ["m-Q4_0.gguf"], 4), ("Q8_0", SPLIT, 8)])
@@ -315,8 +378,22 @@ def test_gguf_of_an_older_commit_opens_offline(hub, gguf_files):
     context("Q4_0")
     hub.commit = "ab" * 20
     context("Q8_0")
-    stop(hub)
+    hub.stop()
     assert (context("Q4_0"), context("Q8_0")) == (4, 8)
+
+
+def test_gguf_of_a_revision_is_not_taken_from_another(hub, gguf_files):
+    hub.files, hub.tags = gguf_files, {"v1": ("ab" * 20, {"m-Q4_0.gguf": gguf_files["m-UD-Q4_0.gguf"]})}
+    assert (context("Q4_0"), context("Q4_0", revision="v1")) == (4, 5)
+    hub.stop()
+    assert (context("Q4_0"), context("Q4_0", revision="v1")) == (4, 5)
+    with pytest.raises(ModelError, match="Check the network"):
+        context("Q4_0", revision="v2")
+
+
+def test_main_is_not_taken_from_a_revisions_snapshot(hub, gguf_files):
+    hub.files, hub.tags = gguf_files, {"v1": ("ab" * 20, {"m-Q4_0.gguf": gguf_files["m-UD-Q4_0.gguf"]})}
+    assert (context("Q4_0", revision="v1"), context("Q4_0")) == (5, 4)
 
 
 def test_interrupted_gguf_download_continues(hub, gguf_files):

@@ -31,6 +31,7 @@ class Checkpoint:
         self.name = name
         self.folder = folder
         self.opened = 0  # nanoseconds: just before `open_checkpoint` opened its files
+        self.downloaded = False  # whether `open_checkpoint` had to fetch any of its weights
         self.config = config
         self.generation_config = generation_config
         self._tensors = tensors
@@ -75,12 +76,16 @@ def read_config(folder: Path) -> Config:
     return config
 
 
+def read_generation_config(folder: Path) -> Config:
+    path = folder / layout.GENERATION_CONFIG
+    return Config.read(path) if path.exists() else Config({}, str(path))
+
+
 def open_folder(name: str, folder: Path) -> Checkpoint:
     """Opens a model in the transformers format. Only JSON and safetensors are read: nothing in it runs."""
     settings = Stamps(folder / file for file in (*layout.SETTINGS_FILES, layout.WEIGHTS_INDEX))
     weights = Stamps(folder / file for file in layout.weight_files(folder, _listing(folder)))
-    path = folder / layout.GENERATION_CONFIG
-    generation_config = Config.read(path) if path.exists() else Config({}, str(path))
+    generation_config = read_generation_config(folder)
     config = Config.read(folder / layout.CONFIG)
     tensors, spare = present_tensors(name, read_method(config, folder), _open_weights(folder))
     return Checkpoint(name, folder, config, generation_config, tensors, spare, [settings, weights])

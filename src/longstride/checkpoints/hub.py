@@ -1,23 +1,27 @@
 """Has huggingface_hub download the files of a model that inference needs, and no others."""
 
 import errno
+import logging
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.hf_api import HfApi
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from longstride.checkpoints import layout
+from longstride.checkpoints import hub_cache, layout
+from longstride.checkpoints.checkpoint import read_generation_config
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model import naming
 from longstride.checkpoints.gguf_model.checkpoint import require_runnable
 from longstride.checkpoints.gguf_model.header import ARCHITECTURE, peek_metadata
-from longstride.checkpoints.hub_cache import cached_folder, cached_gguf, repository_folder
 from longstride.checkpoints.quantized import QUANTIZER_CONFIGS
 from longstride.errors import ModelError
 from longstride.machine import format_size
@@ -25,57 +29,91 @@ from longstride.machine import format_size
 _LISTING_TIMEOUT_SECONDS = 30
 _PEEK_BYTES = 1 << 16
 _DISK_FIX = "Free some space, or set HF_HOME to a folder on a larger disk."
+_BUSY_STATUSES = (429, 502, 503, 504)
+_RETRY_SECONDS = (1, 2, 4, 8, 16)  # where the Hub does not say how long to wait
+_MAX_WAIT_SECONDS = 300  # the window of its rate limits
+
+_log = logging.getLogger("longstride")
+_T = TypeVar("_T")
 
 
-def fetch(repo_id: str, quant: str | None, *, progress: bool, check_folder: Callable[[Path], object]) -> Path:
-    """Returns the model's folder or, for GGUF, its first file, and downloads what the cache lacks.
+@dataclass(frozen=True)
+class Checks:
+    """Each may refuse a model before its weights are fetched."""
 
-    `check_folder` is called once for a folder, and may refuse it when only its configs have been fetched.
+    config: Callable[[Path], object]  # of a folder, which may hold only configs. Called once, cached or not
+    tokenizer: Callable[[Path | Config], object]  # of a folder, or of the metadata at a GGUF file's start
+
+
+def fetch(
+    repo_id: str, quant: str | None, revision: str | None, *, progress: bool, checks: Checks
+) -> tuple[Path, bool]:
+    """Downloads what the cache lacks.
+
+    Returns the model's folder or, for GGUF, its first file; and whether any weights had to be downloaded.
     """
     constants.HF_HUB_DISABLE_TELEMETRY = True
     with _explained(repo_id):
-        path = cached_gguf(repo_id, quant) if quant else cached_folder(repo_id)
-        usable = None if path or quant else cached_folder(repo_id, exactly=False)
-    if path is None:
+        folder = None if quant else hub_cache.cached_weights(repo_id, revision)
+        gaps = hub_cache.gaps(repo_id, folder) if folder else []
+        doubts = hub_cache.doubts(repo_id, folder) if folder else []
+        path = hub_cache.cached_gguf(repo_id, quant, revision) if quant else folder
+    if path is None or gaps or doubts:
         try:
             # A snapshot that has its weights is completed at its own commit, never replaced by a newer one.
-            snapshot = _Snapshot(repo_id, usable.name if usable else None, progress)
-        except ModelError:
+            snapshot = _Snapshot(repo_id, folder.name if folder else revision, progress, checks)
+        except ModelError as error:
+            if gaps or hub_cache.TOKENIZER in doubts:
+                raise
             with suppress(OSError, errors.HFValidationError):
-                path = usable or cached_gguf(repo_id, quant, exactly=False)
+                path = folder or hub_cache.cached_gguf(repo_id, quant, revision, exactly=False)
             if path is None:
                 raise
+            if doubts:
+                _log.warning(
+                    f"{repo_id} is cached without {', '.join(doubts)}, and the Hub cannot be asked for them, "
+                    f"so it may lack its chat template or stop tokens. {error}"
+                )
         else:
-            if quant is not None or layout.is_gguf_only(snapshot.sizes):
-                return snapshot.complete_gguf(quant)
-            return snapshot.complete_folder(check_folder)
+            is_gguf = quant is not None or layout.is_gguf_only(snapshot.sizes)
+            path = snapshot.complete_gguf(quant) if is_gguf else snapshot.complete_folder()
+            return path, snapshot.fetched_weights
     if path.is_dir():
-        check_folder(path)
-    return path
+        checks.config(path)
+    return path, False
+
+
+def cached(repo_id: str) -> Path | None:
+    """Returns the main branch's folder if its weights are in the cache. It makes no request."""
+    with _explained(repo_id):
+        return hub_cache.cached_weights(repo_id, None)
 
 
 class _Snapshot:
-    """Downloads from one commit of a repository: the one given, or else the main branch's latest."""
+    """Downloads from one commit of a repository: the one that `revision`, or else main, names now."""
 
-    def __init__(self, repo_id: str, commit: str | None, progress: bool) -> None:
-        self._repo_id, self._progress, self._is_latest = repo_id, progress, commit is None
-        with _explained(repo_id):
-            info = HfApi().model_info(
-                repo_id, revision=commit, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
+    def __init__(self, repo_id: str, revision: str | None, progress: bool, checks: Checks) -> None:
+        self._repo_id, self._revision, self._progress, self._checks = repo_id, revision, progress, checks
+        self.fetched_weights = False
+        with _explained(repo_id, revision):
+            info = _retried(
+                lambda: HfApi().model_info(
+                    repo_id, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
+                )
             )
             if info.sha is None or not info.sha.isalnum():
                 raise ValueError("the listing names no commit")
         self._commit = info.sha
-        self._folder = repository_folder(repo_id) / "snapshots" / info.sha
+        self._folder = hub_cache.repository_folder(repo_id) / "snapshots" / info.sha
         # Some mirrors give no sizes.
         self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
 
-    def complete_folder(self, check_folder: Callable[[Path], object]) -> Path:
+    def complete_folder(self) -> Path:
         layout.require_checkpoint_files(self._repo_id, self.sizes)
         for file in (layout.CONFIG, *QUANTIZER_CONFIGS):
             if file in self.sizes:
                 self._fetch(file)
-        check_folder(self._folder)
+        self._checks.config(self._folder)
 
         # This caches the listing, by which a gap is noticed later. It is not given the weights, because
         # Ctrl-C would have to wait for its threads to finish them.
@@ -90,30 +128,47 @@ class _Snapshot:
                 raise ModelError(
                     f"{self._repo_id} lacks {shard}, which its index names. Use a complete copy."
                 )
-        self._fetch_all(layout.small_files(self.sizes), weights)
+        for file in layout.small_files(self.sizes):
+            self._fetch(file)
+        # With no listing, a request for a file is how the cache learns that the repository lacks it.
+        for file in hub_cache.doubts(self._repo_id, self._folder):
+            with suppress(ModelError):
+                self._fetch(file)
+        if not all((self._folder / shard).exists() for shard in weights):
+            read_generation_config(self._folder)
+            self._checks.tokenizer(self._folder)
+        self._fetch_weights(weights)
         return self._folder
 
     def complete_gguf(self, quant: str | None) -> Path:
         files = naming.choose(self._repo_id, self.sizes, quant)
         first = self._folder / files[0]
         if not first.exists() and ARCHITECTURE in (start := peek_metadata(self._first_bytes(files[0]))):
-            require_runnable(self._repo_id, Config(start, self._repo_id))
-        self._fetch_all([], files)
+            metadata = Config(start, self._repo_id)
+            require_runnable(self._repo_id, metadata)
+            self._checks.tokenizer(metadata)
+        self._fetch_weights(files)
         return first
 
     def _first_bytes(self, file: str) -> bytes:
         """Returns the start of a file, or nothing on a fault, which the download will meet and explain."""
         headers = build_hf_headers() | {"Range": f"bytes=0-{_PEEK_BYTES - 1}"}
-        with suppress(Exception):
+
+        def request() -> bytes:
             url = hf_hub_url(self._repo_id, file, revision=self._commit)
             with get_session().stream(
                 "GET", url, headers=headers, follow_redirects=True, timeout=_LISTING_TIMEOUT_SECONDS
             ) as response:
+                if response.is_error:
+                    raise errors.HfHubHTTPError(file, response=response)
                 return bytes(next(response.iter_bytes(_PEEK_BYTES)))  # a mirror may ignore the range
+
+        with suppress(Exception):
+            return _retried(request)
         return b""
 
-    def _fetch_all(self, small: list[str], weights: list[str]) -> None:
-        remaining = [f for f in (*small, *weights) if not (self._folder / f).exists()]
+    def _fetch_weights(self, weights: list[str]) -> None:
+        remaining = [file for file in weights if not (self._folder / file).exists()]
         size = sum(self.sizes[file] for file in remaining)
         with _explained(self._repo_id):
             free = shutil.disk_usage(next(filter(Path.exists, self._folder.parents))).free
@@ -127,23 +182,47 @@ class _Snapshot:
                 f"Downloading {self._repo_id}" + (f" ({format_size(size)})" if size else ""), file=sys.stderr
             )
         for file in remaining:
-            self._fetch(file, show_bar=self._progress and file in weights)
-        if self._is_latest:  # the cache's main branch moves here only now that the model is whole
-            with _explained(self._repo_id):
-                HfApi().resolve_revision(self._repo_id)
+            self._fetch(file, show_bar=self._progress)
+        self.fetched_weights = bool(remaining)
+        with _explained(
+            self._repo_id
+        ):  # the cache's branch or tag moves here only now that the model is whole
+            _retried(lambda: HfApi().resolve_revision(self._repo_id, revision=self._revision))
 
     def _fetch(self, file: str, *, show_bar: bool = False) -> None:
         with _explained(self._repo_id), nullcontext() if show_bar else disable_progress_bars():
             hf_hub_download(self._repo_id, file, revision=self._commit)
 
 
+def _retried(request: Callable[[], _T]) -> _T:
+    """Waits out a rate limit or a busy server. huggingface_hub does so only for downloads."""
+    for usual in _RETRY_SECONDS:
+        try:
+            return request()
+        except errors.HfHubHTTPError as error:
+            status, headers = error.response.status_code, error.response.headers
+            limit, asked = parse_ratelimit_headers(headers), headers.get("Retry-After", "")
+            seconds = int(asked) if asked.isdecimal() else usual
+            if limit is not None and limit.remaining == 0:
+                seconds = limit.reset_in_seconds
+            if status not in _BUSY_STATUSES or seconds > _MAX_WAIT_SECONDS:
+                raise
+            _log.warning(f"{constants.ENDPOINT} answered HTTP {status}. Trying again in {seconds} s.")
+            time.sleep(seconds)
+    return request()
+
+
 @contextmanager
-def _explained(repo_id: str) -> Iterator[None]:
+def _explained(repo_id: str, revision: str | None = None) -> Iterator[None]:
     """Turns a failure of the Hub, the network or the disk into a ModelError that says what to do."""
     try:
         yield
     except ModelError:
         raise
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(
+            f"{repo_id} has no revision {revision or 'main'!r}. Give one of its branches, tags or commits."
+        ) from error
     except Exception as error:  # the client's transports share no base class, and vary by version
         raise ModelError(_explain(error, repo_id)) from error
 
@@ -176,7 +255,7 @@ def _explain(error: BaseException, repo_id: str) -> str:
 
     state = (
         "is only partly downloaded"
-        if repository_folder(repo_id).exists()
+        if hub_cache.repository_folder(repo_id).exists()
         else "is neither a folder nor cached"
     )
     if isinstance(error, errors.OfflineModeIsEnabled):

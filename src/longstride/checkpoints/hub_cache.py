@@ -7,51 +7,75 @@ from huggingface_hub import constants, errors, get_cached_repo_tree, resolve_rev
 from huggingface_hub.file_download import repo_folder_name
 
 from longstride.checkpoints import layout
+from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model import naming
 from longstride.errors import ModelError
+
+TOKENIZER = "tokenizer.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 
 
 def repository_folder(repo_id: str) -> Path:
     return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model")).absolute()
 
 
-def cached_folder(repo_id: str, *, exactly: bool = True) -> Path | None:
-    """Returns the main branch's snapshot, unless the repository's cached listing shows a gap in it.
-
-    Earlier releases and some other tools cache no listing. Such a snapshot needs its weights and tokenizer
-    and, if `exactly`, the files that would be lost without an error: the stop tokens and the chat template.
-    """
-    if not isinstance(config := try_to_load_from_cache(repo_id, layout.CONFIG), str):
+def cached_weights(repo_id: str, revision: str | None) -> Path | None:
+    """Returns the revision's snapshot if it has a config and all its weights. It may lack other files."""
+    if not isinstance(config := try_to_load_from_cache(repo_id, layout.CONFIG, revision=revision), str):
         return None
     folder = Path(config).absolute().parent
-    try:
-        files = [file.path for file in get_cached_repo_tree(repo_id)]
-    except errors.CachedRepoTreeNotFoundError:
-        files, settings = _files_in(folder), folder / "tokenizer_config.json"
-        expected = ["tokenizer.json", settings.name, *([layout.GENERATION_CONFIG] if exactly else [])]
-        is_inline = settings.is_file() and b'"chat_template"' in settings.read_bytes()
-        if exactly and not is_inline and "chat_template.json" not in files:
-            expected.append("chat_template.jinja")
-        # The cache also answers for a file that the repository is known to lack.
-        if any(try_to_load_from_cache(repo_id, file) is None for file in expected):
-            return None
-    if not layout.has_safetensors(files) or not _holds(folder, layout.small_files(files)):
+    files = _files_in(folder)
+    if not layout.has_safetensors(files):
         return None
-    return folder if _holds(folder, layout.weight_files(folder, files)) else None
+    # The listing knows of an index that was not downloaded, and that may name further weights.
+    if layout.WEIGHTS_INDEX in (_listing(repo_id, folder) or ()) and layout.WEIGHTS_INDEX not in files:
+        return None
+    return folder if set(layout.weight_files(folder, files)) <= set(files) else None
 
 
-def cached_gguf(repo_id: str, quant: str | None, *, exactly: bool = True) -> Path | None:
+def gaps(repo_id: str, folder: Path) -> list[str]:
+    """Returns the small files that the repository's cached listing has and this snapshot lacks."""
+    return [f for f in layout.small_files(_listing(repo_id, folder) or ()) if not (folder / f).is_file()]
+
+
+def doubts(repo_id: str, folder: Path) -> list[str]:
+    """Returns the files that a snapshot lacks, if the cache cannot tell whether the repository has them.
+
+    Earlier releases, some other tools and some mirrors cache no listing. These are the tokenizer, and the
+    files that would be lost without an error: those with the stop tokens and the chat template.
+    """
+    if _listing(repo_id, folder) is not None:
+        return []
+    expected = [TOKENIZER, _TOKENIZER_CONFIG, layout.GENERATION_CONFIG]
+    path, settings = folder / _TOKENIZER_CONFIG, Config({}, "")
+    if path.is_file():
+        settings = Config.read(path)
+    if not settings.get("chat_template") and not any((folder / f).is_file() for f in _TEMPLATES):
+        expected += _TEMPLATES
+    # The cache also answers for a file that the repository is known to lack.
+    return [f for f in expected if try_to_load_from_cache(repo_id, f, revision=folder.name) is None]
+
+
+def cached_gguf(
+    repo_id: str, quant: str | None, revision: str | None, *, exactly: bool = True
+) -> Path | None:
     """Returns the first file of a whole GGUF model that `quant` picks among those downloaded.
 
     Unless `exactly`, the repository may hold a better match. Each quantisation is fetched by itself,
-    so an older snapshot may have one that the newest lacks.
+    so with no revision given, an older snapshot of main may supply one that the newest lacks.
     """
     try:
-        main = resolve_revision(repo_id, local_files_only=True).resolved
+        commit = resolve_revision(repo_id, revision=revision, local_files_only=True).resolved
     except errors.RevisionResolutionError:
-        main = None
-    snapshots = repository_folder(repo_id).glob("snapshots/*")
-    for folder in sorted(snapshots, key=lambda path: (path.name != main, -path.stat().st_mtime)):
+        commit = None
+    snapshots = list(repository_folder(repo_id).glob("snapshots/*"))
+    if revision is not None or (exactly and commit is None):
+        snapshots = [folder for folder in snapshots if folder.name == commit]
+    else:
+        pinned = _commits_of_other_refs(repo_id) - {commit}
+        snapshots = [folder for folder in snapshots if folder.name not in pinned]
+    for folder in sorted(snapshots, key=lambda path: (path.name != commit, -path.stat().st_mtime)):
         files = _files_in(folder)
         if (not exactly or naming.named(files, quant or "")) and (quant or layout.is_gguf_only(files)):
             with suppress(ModelError):
@@ -59,10 +83,18 @@ def cached_gguf(repo_id: str, quant: str | None, *, exactly: bool = True) -> Pat
     return None
 
 
+def _commits_of_other_refs(repo_id: str) -> set[str]:
+    refs = repository_folder(repo_id) / "refs"
+    return {(refs / name).read_text().strip() for name in _files_in(refs) if name != "main"}
+
+
+def _listing(repo_id: str, folder: Path) -> list[str] | None:
+    try:
+        return [file.path for file in get_cached_repo_tree(repo_id, revision=folder.name)]
+    except errors.CachedRepoTreeNotFoundError:
+        return None
+
+
 def _files_in(folder: Path) -> list[str]:
+    """Lists what is downloaded. A file appears in a snapshot only once it is whole."""
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-
-
-def _holds(folder: Path, files: list[str]) -> bool:
-    """Whether the files are downloaded. A file appears in a snapshot only once it is whole."""
-    return all((folder / file).is_file() for file in files)

@@ -12,7 +12,7 @@ from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model import naming
 from longstride.checkpoints.gguf_model.checkpoint import GgufCheckpoint
 from longstride.checkpoints.gguf_model.header import MAGIC
-from longstride.errors import ModelError
+from longstride.errors import ModelError, OptionError
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 # As a browser shows a repository, and as Ollama names one.
@@ -22,13 +22,17 @@ _HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]
 def open_checkpoint(
     model: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     progress: bool = True,
     check_config: Callable[[Config], object] | None = None,
+    check_tokenizer: Callable[[Path | Config], object] | None = None,
 ) -> Checkpoint:
     """Opens a folder, a GGUF file or a Hugging Face id, downloading what the cache lacks.
 
     A folder or an id may end in `:QUANT`, to pick one of its GGUF models. `check_config` is called once, and
     raises to refuse the model: before any weights are fetched, unless the config is inside them.
+    `check_tokenizer` is called only before weights are fetched, with the folder of all the other files, or
+    with the metadata at the start of a GGUF file.
     """
     name = os.fspath(model)
     if not name:
@@ -44,16 +48,22 @@ def open_checkpoint(
         path = _find(place, quant, may_be_id=isinstance(model, str))
     except OSError as error:
         raise ModelError(f"Cannot read {error.filename or name}: {error.strerror}.") from error
+    downloaded = False
     if path is None:
         # Imported here because huggingface_hub is slow to load, and a path has no use for it.
-        from longstride.checkpoints.hub import fetch
+        from longstride.checkpoints import hub
 
-        path = fetch(place, quant, progress=progress, check_folder=check_folder)
+        checks = hub.Checks(check_folder, check_tokenizer or (lambda source: None))
+        path, downloaded = hub.fetch(place, quant, revision, progress=progress, checks=checks)
+    elif revision is not None:
+        raise OptionError(
+            f"{place} is a path, and only a model on the Hub has revisions. Leave out --revision."
+        )
     elif path.is_dir():
         check_folder(path)
     opened = time.time_ns()
     checkpoint = open_folder(name, path) if path.is_dir() else GgufCheckpoint(name, path)
-    checkpoint.opened = opened
+    checkpoint.opened, checkpoint.downloaded = opened, downloaded
     if isinstance(checkpoint, GgufCheckpoint):
         check(checkpoint.config)
     return checkpoint
