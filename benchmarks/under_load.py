@@ -39,10 +39,10 @@ class Contender:
 def main(model, draft, clients, *files):
     contenders = plain, *others = (
         Contender(model, drafters="none"),
-        Contender(model),
+        Contender(model, draft="none"),
         Contender(model, draft=draft),
     )
-    print(f"{'':<12}{'defaults':>10}{'draft':>10}")
+    print(f"{'':<12}{'no draft':>10}{'draft':>10}")
     for file in map(Path, files):
         for contender in contenders:
             contender.begin(read_cases(file.read_text(encoding="utf-8"), str(file))[: int(clients)])

@@ -22,6 +22,14 @@ def _interruptible_children():
     signal.signal(signal.SIGINT, previous)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    """Keeps the user's trained heads out of the tests, and the tests' out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LONGSTRIDE_CACHE", str(tmp_path_factory.mktemp("longstride-cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """A random Llama with a context of 512. Shared, so tests must not change it."""

@@ -34,6 +34,7 @@ class LLM:
 
     Args:
         model: A Hugging Face id, a folder or a GGUF file. "owner/repo:Q4_K_M" picks a GGUF on the Hub.
+        revision: A branch, tag or commit of a model on the Hub. By default its main branch.
         weights: auto, q8, q4 or bf16. auto keeps a quantised checkpoint's precision, and makes floats q8.
         kv: The cache's format: auto, q8 or f16. auto is f16 with bf16 weights, and otherwise q8.
         threads: By default, one for each core that this process may use.
@@ -42,7 +43,8 @@ class LLM:
         disk_cache: A folder in which computed prefixes outlive eviction and restarts. It holds prompts.
         disk_cache_size: The most that the disk cache may hold.
         drafters: auto, none, or a list of names and of callables from a token array to a token array.
-        draft: To guess for this model: a smaller one with the same vocabulary, or its Gemma 4 assistant.
+        draft: To guess for this model: a smaller one with the same vocabulary, a trained head or a Gemma 4
+            assistant. auto finds one that suits it, and "none" or None uses none.
         max_draft: The most guesses to check for a sequence in a step. By default 32.
         progress: Whether downloads and loading report on standard error.
     """
@@ -51,6 +53,7 @@ class LLM:
         self,
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
+        revision: str | None = None,
         weights: str = "auto",
         kv: str = "auto",
         threads: int | None = None,
@@ -59,11 +62,12 @@ class LLM:
         disk_cache: str | os.PathLike[str] | None = None,
         disk_cache_size: int | str = DEFAULT_DISK_CACHE_SIZE,
         drafters: str | Sequence[str | DraftFunction] = "auto",
-        draft: str | os.PathLike[str] | None = None,
+        draft: str | os.PathLike[str] | None = "auto",
         max_draft: int | None = None,
         progress: bool = True,
     ) -> None:
         options = EngineOptions(
+            revision=revision,
             weights=weights,
             kv=kv,
             threads=threads,

@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 import time
+from pathlib import Path
 
 from longstride.cli.training_progress import TrainingProgress
 from longstride.training.budget import Budget
@@ -51,6 +52,14 @@ def test_a_terminal_that_has_hung_up_does_not_end_the_run(tmp_path, monkeypatch)
     progress.wrote(100)
     progress.learned(1, 2, [0.5])
     assert len(lost) == 2
+
+
+def test_the_closing_advice_is_a_command_that_finds_the_head(capsys):
+    for output, revision, flags in ((None, "v1", "--revision v1"), (Path("auto"), None, "--draft ./auto")):
+        progress = TrainingProgress("owner/name", output, revision)
+        progress.started(Budget(60, lambda: 0, 0), 10**9, resumed=False)
+        progress.finished(100, [0.5])
+        assert capsys.readouterr().err.endswith(f"Use it with: longstride run owner/name {flags}\n")
 
 
 def test_a_bad_prompts_file_is_named_by_line(longstride, tiny_folder, tmp_path):

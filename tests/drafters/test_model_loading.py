@@ -75,9 +75,12 @@ def test_one_that_would_not_be_used_is_not_loaded(tiny_folder, options):
     assert load(tiny_folder, draft=tiny_folder, **options).draft is None
 
 
-def test_the_drafter_needs_a_model():
+def test_the_drafter_needs_a_model(tiny_folder):
+    for draft in (None, "none"):
+        with pytest.raises(OptionError, match="needs a draft model"):
+            EngineOptions(drafters="lookup,model", draft=draft)
     with pytest.raises(OptionError, match="needs a draft model"):
-        EngineOptions(drafters="lookup,model")
+        load(tiny_folder, drafters="lookup,model")
 
 
 def test_a_drafter_named_twice_runs_once_and_in_its_turn():

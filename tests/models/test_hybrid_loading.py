@@ -8,7 +8,7 @@ import pytest
 
 from longstride import GenerationError, ModelError
 from longstride.loading.options import EngineOptions
-from longstride.loading.recording import record_model
+from longstride.loading.preparing import record_model
 from tests.support.engine import all_logits, load, plain
 from tests.support.hybrids import GEMMA3, GEMMA4_EXPERTS, GEMMA4_SHARED, HYBRIDS, QWEN35, QWEN35_EXPERTS
 from tests.support.models import edit_tensors, random_model

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from longstride.checkpoints import Config
 from longstride.graph import Span
 from longstride.loading.options import EngineOptions
-from longstride.loading.recording import record_model
+from longstride.loading.preparing import record_model
 from longstride.models import read_architecture
 from tests.support.engine import all_logits, load
 from tests.support.families import FULL, LINEAR, VARIANTS, VOCABULARY, make, randomise, save

@@ -51,6 +51,9 @@ class Sitting:
             self._each_tick(self)
         return self.now >= self._stop_at
 
+    def chose_folder(self, folder):
+        self.folder = folder
+
     def already_done(self):
         self.ending = "already done"
 

@@ -55,6 +55,16 @@ def samples_in(folder):
     return [store.read(entry) for entry in store.entries]
 
 
+def test_with_no_folder_the_head_goes_where_the_model_finds_it(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
+    assert not Sitting(tiny_folder, None, TICKS, stop_at=WRITING).ended
+    assert load(tiny_folder).head is None
+    sitting = Sitting(tiny_folder, None, TICKS)
+    assert sitting.ended and sitting.resumed and sitting.folder.parent == tmp_path / "heads"
+    model = load(tiny_folder)
+    assert model.head and model.drafter == str(sitting.folder)
+
+
 def test_it_keeps_its_time_and_leaves_only_the_head(tiny_folder, tmp_path):
     def nothing_is_published_early(_):
         assert not (tmp_path / "config.json").exists()

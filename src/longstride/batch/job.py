@@ -16,11 +16,11 @@ from longstride.batch.output import Output, Tally
 from longstride.batch.requests import Call, custom_id, read_request
 from longstride.batch.source import Source
 from longstride.batch.template import Template
-from longstride.checkpoints import Checkpoint, open_checkpoint
+from longstride.checkpoints import Checkpoint
 from longstride.engine.scheduler import Limits
 from longstride.errors import OptionError, RequestError
 from longstride.loading.options import EngineOptions
-from longstride.models import read_architecture
+from longstride.loading.preparing import fetch_model
 from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.sampling import SamplingParams
@@ -77,7 +77,7 @@ def run(job: Job, observer: Observer) -> Tally:
         with output.explained():
             source = Source(job.input, output.scratch(), template)
         survey = _survey(source, job.raw)
-        with closing(open_checkpoint(job.model, check_config=read_architecture)) as checkpoint:
+        with closing(fetch_model(job.model, job.engine)) as checkpoint:
             identity = _identify(job, checkpoint, flags, source, output)
         if output.last_index >= survey.total:
             raise OptionError(f"{output.name} has records of requests that {source.name} does not hold.")

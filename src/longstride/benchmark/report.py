@@ -20,6 +20,7 @@ class Report:
     model: str
     weights: str
     kv: str
+    draft: str | None
     cpu: str
     isa: str
     threads: int
@@ -50,6 +51,7 @@ def measure(name: str, options: EngineOptions, rounds: int, depth: int, cases: l
         model=model.name,
         weights=options.weights,
         kv=options.kv_format().name,
+        draft=model.drafter,
         cpu=machine.cpu_name(),
         isa=program.runtime.isa,
         threads=program.runtime.threads,

@@ -59,6 +59,7 @@ def _table(report: "Report") -> str:
             f"{report.model}: {report.weights}, kv {report.kv}, "
             f"{report.weight_bytes / 1e9:.2f} GB read for each pass",
             f"{report.cpu}: {report.isa}, {report.threads} threads",
+            *([f"Drafting with {report.draft}"] if report.draft else []),
             "",
             *(f"{name:<28}{value}" for name, value in figures.items()),
             "",

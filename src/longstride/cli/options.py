@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from longstride import LLM, SamplingParams
 
 Model = Annotated[str, Argument(help="A Hugging Face id, a folder, a GGUF file, or repo:QUANT.")]
+Revision = Annotated[
+    str | None, Option(metavar="NAME", help="A branch, tag or commit of a model on the Hub. [default: main]")
+]
 Weights = Annotated[
     str, Option(metavar="auto|q8|q4|bf16", help="The weight format. auto quantises a float checkpoint to q8.")
 ]
@@ -33,6 +36,7 @@ SamplingArguments: TypeAlias = dict[str, Any]  # keywords for SamplingParams: th
 
 def _engine_options(
     *,
+    revision: Revision = None,
     weights: Weights = "auto",
     kv: Kv = "auto",
     threads: Threads = None,
@@ -62,13 +66,13 @@ def _engine_options(
         ),
     ] = "auto",
     draft: Annotated[
-        str | None,
+        str,
         Option(
-            metavar="MODEL",
+            metavar="auto|none|MODEL",
             help="To make guesses: a smaller model with the same vocabulary, a head from train-head, "
-            "or a Gemma 4 assistant.",
+            "or a Gemma 4 assistant. auto finds one that suits the model.",
         ),
-    ] = None,
+    ] = "auto",
     max_draft: Annotated[
         int | None, Option(metavar="N", help="A ceiling on one answer's guesses in a step. [default: 32]")
     ] = None,

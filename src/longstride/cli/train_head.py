@@ -15,8 +15,14 @@ def train_head(
     *,
     model: options.Model,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="DIR", help="A new or empty folder for the head.")
-    ],
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="DIR",
+            help="A new or empty folder for the head. [default: in the cache, where the model finds it]",
+        ),
+    ] = None,
     prompts: Annotated[
         Path | None,
         Option(
@@ -28,11 +34,12 @@ def train_head(
         float, Option(metavar="N", help="The time for the whole run, over all sittings.")
     ] = 60,
     disk: Annotated[str, Option(metavar="SIZE", help="The most that the run may keep in DIR.")] = "8GB",
+    revision: options.Revision = None,
     weights: options.Weights = "auto",
     kv: options.Kv = "auto",
     threads: options.Threads = None,
 ) -> None:
-    """Train a head that guesses a model's next tokens, for --draft. If stopped, the same command resumes."""
+    """Train a head that guesses a model's next tokens. If stopped, the same command resumes."""
     began = time.monotonic()
     from longstride.cli.training_progress import TrainingProgress
     from longstride.loading.options import EngineOptions
@@ -43,12 +50,12 @@ def train_head(
     job = Job(
         model=model,
         output=output,
-        options=EngineOptions(weights=weights, kv=kv, threads=threads, drafters="none"),
+        options=EngineOptions(revision=revision, weights=weights, kv=kv, threads=threads, drafters="none"),
         cases=read_cases(read_text(prompts), str(prompts)) if prompts else [],
         minutes=minutes,
         disk=parse_size(disk),
     )
-    with _Signals() as signals, TrainingProgress(model, output) as progress:
+    with _Signals() as signals, TrainingProgress(model, output, revision) as progress:
         finished = run(job, progress, lambda: time.monotonic() - began, signals.poll)
     if not finished:
         raise KeyboardInterrupt if signals.caught == signal.SIGINT else Exit(128 + signals.caught)

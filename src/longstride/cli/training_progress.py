@@ -13,9 +13,12 @@ from longstride.training.budget import Budget
 
 
 class TrainingProgress:
-    def __init__(self, model: str, output: Path) -> None:
-        self._output = output
-        self._usage = f"Use it with: longstride run {shlex.quote(model)} --draft {shlex.quote(str(output))}"
+    def __init__(self, model: str, output: Path | None, revision: str | None = None) -> None:
+        self._output, self._is_cached = output, output is None
+        command = ["longstride", "run", model, *(["--revision", revision] if revision else [])]
+        if output is not None:
+            command += ["--draft", f"./{output}" if str(output) in ("auto", "none") else str(output)]
+        self._usage = f"Use it with: {shlex.join(command)}"
         self._budget: Budget | None = None  # while a run is under way
         self._doing = "starting"
         self._line = StatusLine(self._status)
@@ -28,10 +31,12 @@ class TrainingProgress:
         if self._budget and error in (None, KeyboardInterrupt):
             self._line.say(f"Stopped after {clock(self._budget.spent)}. The same command resumes.")
 
+    def chose_folder(self, folder: Path) -> None:
+        self._output = folder
+
     def already_done(self) -> None:
-        self._line.say(
-            f"{self._output} already holds a head for this model. To train anew, choose another folder."
-        )
+        advice = "delete it" if self._is_cached else "choose another folder"
+        self._line.say(f"{self._output} already holds a head for this model. To train anew, {advice}.")
 
     def started(self, budget: Budget, disk: int, resumed: bool) -> None:
         self._budget = budget

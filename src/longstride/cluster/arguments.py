@@ -25,6 +25,7 @@ class _Arguments(BaseModel):
     cors_origin: list[str] | str = []
     allowed_host: list[str] | str = []
     max_queue: int = DEFAULT_MAX_QUEUE
+    revision: str | None = None
     weights: str = "auto"
     kv: str = "auto"
     threads: int = 1
@@ -33,7 +34,7 @@ class _Arguments(BaseModel):
     disk_cache: str | None = None
     disk_cache_size: int | str = DEFAULT_DISK_CACHE_SIZE
     drafters: list[str] | str = "auto"
-    draft: str | None = None
+    draft: str | None = "auto"
     max_draft: int | None = None
 
 

@@ -28,6 +28,7 @@ class Description:
 
 def order_of(model: str, options: EngineOptions) -> str:
     """Names the model and the options that decide its answers, leaving out those that only change speed."""
+    model += f" at {options.revision}" if options.revision else ""
     return f"{model}, weights {options.weights}, kv {options.kv_format().name}, context {options.context}"
 
 

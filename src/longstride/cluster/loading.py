@@ -12,7 +12,7 @@ from pathlib import Path
 from longstride import machine
 from longstride.errors import OptionError
 from longstride.loading.options import EngineOptions
-from longstride.loading.recording import record_model
+from longstride.loading.preparing import record_model
 from longstride.session.backend import Backend
 
 _MAX_REPLICAS = 1024
@@ -34,18 +34,28 @@ def replicas_loader(
     require_ray()
     if ray_address is None:
         options = replace(options, threads=options.threads or max(1, machine.usable_threads() // replicas))
-    if options.draft is not None:
-        options = replace(options, draft=_from_anywhere(os.fspath(options.draft)))
+    if (draft := options.named_draft()) is not None:
+        options = replace(options, draft=_from_anywhere(os.fspath(draft)))
 
     def load(http_address: str) -> AbstractContextManager[Backend]:
-        if ray_address is None:  # one download for all, and a bad model is refused before Ray starts
-            record_model(model, options, progress=True).checkpoint.close()
+        each = _prepare(model, options, replicas) if ray_address is None else options
         _set_environment(is_private=ray_address is None)
         from longstride.cluster.on_ray.launch import launch
 
-        return launch(model, _from_anywhere(model), options, replicas, ray_address, http_address)
+        return launch(model, _from_anywhere(model), each, replicas, ray_address, http_address)
 
     return load
+
+
+def _prepare(model: str, options: EngineOptions, replicas: int) -> EngineOptions:
+    """Downloads once for all of this machine's replicas, and refuses a bad model before Ray starts.
+
+    They start together, so each sees memory that the others will need. They get an automatic drafter only
+    if it fits into an equal share.
+    """
+    recording = record_model(model, options, progress=True, available=machine.available_memory() // replicas)
+    recording.checkpoint.close()
+    return replace(options, draft="none") if options.draft == "auto" and not recording.drafter else options
 
 
 def _from_anywhere(model: str) -> str:

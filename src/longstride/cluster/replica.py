@@ -21,7 +21,7 @@ from longstride.session.session import Session
 class Replica:
     def __init__(self, name: str, model: str, options: EngineOptions) -> None:
         self.name = name
-        with closing(open_checkpoint(model, progress=False)) as checkpoint:
+        with closing(open_checkpoint(model, revision=options.revision, progress=False)) as checkpoint:
             numerics = Numerics(model_digest(checkpoint), options.weights, options.kv_format().name)
         self.session = session = Session(model, options)
         if session.model.context_advice:  # where a long answer ends would depend on the machine

@@ -1,6 +1,6 @@
 """Fits the weights, the context and the cache into this machine's memory, before any of it is used."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 from longstride.cache import PAGE_SLOTS, pages_for
 from longstride.errors import OptionError
@@ -11,6 +11,7 @@ _WORKING_BYTES = 256 << 20  # activations, logits and the interpreter's growth
 _DEFAULT_CONTEXTS = 8  # a cache for more than this many full contexts would rarely be hit
 _MAX_STATES = 96
 _MAX_WINDOWS = 64
+_MIN_DRAFT_TOKENS = 2048  # a draft model with a smaller cache would sit out too many requests
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,23 @@ class Budget:
     window_pages: int  # of sliding-window layers
     states: int  # of recurrent layers: a sequence needs one to run, and the prefix cache keeps the rest
     advice: str = ""  # for a prompt that is too long
+    draft_pages: int | None = None  # of each kind, if the draft model does not have as many as the model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """What a model and its drafters take: their weights, and each unit of their cache."""
+
+    weight_bytes: int
+    page_bytes: int
+    window_page_bytes: int
+    most_window_pages: int
+    state_bytes: int
+
+    def total(self, budget: Budget) -> int:
+        """Returns the bytes in use once the cache is full."""
+        pages = budget.pages * self.page_bytes + budget.window_pages * self.window_page_bytes
+        return _WORKING_BYTES + self.weight_bytes + pages + budget.states * self.state_bytes
 
 
 def fit(
@@ -99,3 +117,40 @@ def fit(
             f" More cache memory would raise that, up to {context}.",
         )
     return Budget(context, pages, window_pages, states)
+
+
+# The rest is for a drafter that nobody asked for. Each function takes the budget that the model has alone,
+# and returns one with the same context and room for the drafter, or None if there is none.
+
+
+def share_cache(
+    options: EngineOptions, own: Budget, both: Footprint, max_positions: int, available: int
+) -> Budget | None:
+    """Fits a drafter into a cache whose size is given, which then has to hold a whole context for both."""
+    try:
+        shared = fit(options, **asdict(both), max_positions=max_positions, available=available)
+    except OptionError:
+        return None
+    return shared if shared.context == own.context else None
+
+
+def add_head(own: Budget, alone: Footprint, both: Footprint, available: int) -> Budget | None:
+    """Fits a head, which makes each of the model's pages larger."""
+    return own if both.total(own) - alone.total(own) <= _spare(own, alone, available) else None
+
+
+def add_draft_model(own: Budget, alone: Footprint, both: Footprint, available: int) -> Budget | None:
+    """Fits a draft model, which can make do with fewer pages than the model: it sits out longer requests."""
+    room = _spare(own, alone, available)
+    own = replace(own, states=max(own.states, 1) if both.state_bytes else 0)
+    no_pages = replace(own, pages=0, window_pages=0)
+    room -= both.total(no_pages) - alone.total(no_pages)
+    page_bytes = both.page_bytes + both.window_page_bytes - alone.page_bytes - alone.window_page_bytes
+    pages = min(own.pages, room // page_bytes)
+    enough = pages >= pages_for(min(own.context, _MIN_DRAFT_TOKENS))
+    return replace(own, draft_pages=pages) if enough else None
+
+
+def _spare(own: Budget, alone: Footprint, available: int) -> int:
+    """Returns half of what the model and its full cache leave. The rest is for the machine's other work."""
+    return (available - alone.total(own)) // 2

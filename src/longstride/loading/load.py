@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 from longstride import machine
@@ -14,14 +14,15 @@ from longstride.cache.disk import DiskCache
 from longstride.cache.disk_pool import DiskBackedPool
 from longstride.engine.scheduler import Limits
 from longstride.engine.step import Engine
-from longstride.errors import OptionError
-from longstride.graph import Program, packed_bytes
-from longstride.graph.cache_formats import choose_formats
+from longstride.errors import ModelError, OptionError
+from longstride.graph import Program
 from longstride.loading import budget
+from longstride.loading.automatic import say, say_skipped
 from longstride.loading.disk import identify, open_disk_cache, open_folder
 from longstride.loading.model import DraftModel, Model
 from longstride.loading.options import EngineOptions
-from longstride.loading.recording import Recording, record_model
+from longstride.loading.preparing import record_model
+from longstride.loading.recording import Recording
 from longstride.models import text_config
 from longstride.sampling import SamplingDefaults
 from longstride.sampling.grammar import GrammarCompiler
@@ -49,7 +50,25 @@ def load_model(
     progress: bool = True,
 ) -> Model:
     open_folder(options)  # a bad one is refused before anything is downloaded
-    recording = record_model(name, options, progress)
+    recording = record_model(name, options, progress, max_rows=max_rows)
+    try:
+        model = _load(recording, options, max_rows, progress)
+    except (ModelError, OptionError) as error:
+        if not recording.is_automatic or options.insists_on_draft():
+            raise
+        fault = str(error)
+    else:
+        if recording.is_automatic:
+            say(progress, f"Drafting with {recording.drafter}. --draft none turns that off.")
+        return model
+    # Damaged weights, and memory that the system refuses, show only in packing. If the fault is the model's
+    # own, it comes again. This is outside the handler, whose traceback holds what the first try packed.
+    model = load_model(name, replace(options, draft="none"), max_rows=max_rows, progress=progress)
+    say_skipped(progress, recording.drafter, fault)
+    return model
+
+
+def _load(recording: Recording, options: EngineOptions, max_rows: int, progress: bool) -> Model:
     with ThreadPoolExecutor(1) as beside:
         identity = beside.submit(identify, recording, options) if options.disk_cache else None
         model = pack_model(recording, options, max_rows=max_rows, progress=progress)
@@ -62,19 +81,10 @@ def pack_model(
     target, draft, head, tokenizer = recording.target, recording.draft, recording.head, recording.tokenizer
     defaults = _sampling_defaults(recording)
     suppressed = recording.checkpoint.generation_config.integers("suppress_tokens")
-    weight_bytes = packed_bytes([part.graph for part in (target, draft, head) if part])
-    cached = [part.graph for part in (target, draft) if part]
-    for graph in cached:
-        choose_formats(graph, options.kv_format())
-    fitted = budget.fit(
-        options,
-        weight_bytes=weight_bytes,
-        page_bytes=sum(graph.page_bytes for graph in cached),
-        window_page_bytes=sum(graph.window_page_bytes for graph in cached),
-        most_window_pages=max(graph.layout.most_window_pages(max_rows) for graph in cached),
-        state_bytes=sum(graph.state_bytes for graph in cached),
-        max_positions=target.max_positions,
-        available=machine.available_memory(),
+    footprint = recording.footprint(options, max_rows)
+    weight_bytes = footprint.weight_bytes
+    fitted = recording.fitted or budget.fit(
+        options, **asdict(footprint), max_positions=target.max_positions, available=machine.available_memory()
     )
     try:
         with _progress_bar(weight_bytes, shown=progress and sys.stderr.isatty()) as advance:
@@ -88,7 +98,11 @@ def pack_model(
                 advance=advance,
             )
             program = build(target.graph, runtime)
-            draft_model = DraftModel(build(draft.graph, runtime), draft.max_positions) if draft else None
+            pages = fitted.draft_pages
+            build_draft = partial(build, pages=pages, window_pages=pages) if pages else build
+            draft_model = (
+                DraftModel(build_draft(draft.graph, runtime), draft.max_positions) if draft else None
+            )
             head_program = build(head.graph, runtime, beside=program) if head else None
     except MemoryError as error:
         raise OptionError(
@@ -108,6 +122,7 @@ def pack_model(
         find_tool_format(tokenizer),
         draft_model,
         head_program,
+        recording.drafter,
     )
 
 

@@ -33,6 +33,7 @@ class Model:
     tool_format: ToolFormat
     draft: DraftModel | None
     head: Program | None  # multi-token prediction, in `program`'s cache
+    drafter: str | None = None  # the name of a draft model or head from outside the checkpoint
     disk_identity: DiskIdentity | None = None  # if a disk cache was asked for
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -14,10 +15,13 @@ from longstride.speculation.drafters.callable import DraftFunction
 
 # In the order that they run, after users' own. The last four build on the guesses of those before them.
 _BUILT_IN_DRAFTERS = ("lookup", "prediction", "recycle", "grammar", "mtp", "model")
+# A branch, tag or commit. It becomes part of a path in the Hub's cache, which it must not lead out of.
+_REVISION = re.compile(r"(?!/|.*\.\.)[^\s\\\x00-\x1f\x7f]{1,200}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
+    revision: str | None = None
     weights: str = "auto"
     kv: str = "auto"
     threads: int | None = None
@@ -26,11 +30,15 @@ class EngineOptions:
     disk_cache: str | os.PathLike[str] | None = None
     disk_cache_size: int | str = DEFAULT_DISK_CACHE_SIZE
     drafters: str | DraftFunction | Sequence[str | DraftFunction] = "auto"
-    draft: str | os.PathLike[str] | None = None
+    draft: str | os.PathLike[str] | None = "auto"  # None is "none". A PathLike is never a keyword
     max_draft: int | None = None
 
     def __post_init__(self) -> None:
         """Refuses bad options before anything is downloaded."""
+        if self.revision is not None and not (
+            isinstance(self.revision, str) and _REVISION.fullmatch(self.revision)
+        ):
+            raise OptionError(f"revision must be a branch, a tag or a commit, not {self.revision!r}.")
         if self.weights not in ("auto", *WEIGHT_FORMATS):
             raise OptionError(f"weights must be auto, q8, q4 or bf16, not {self.weights!r}.")
         if self.kv not in ("auto", "q8", "f16"):
@@ -46,7 +54,9 @@ class EngineOptions:
             isinstance(self.disk_cache, str | os.PathLike) and self.disk_cache
         ):
             raise OptionError(f"disk_cache must be the path of a folder, not {self.disk_cache!r}.")
-        if self.draft is None and "model" in self.drafter_choices(auto=False):
+        if not isinstance(self.draft, str | os.PathLike | None):
+            raise OptionError(f"draft must be auto, none, or a model's name or path, not {self.draft!r}.")
+        if "model" in self.drafter_choices(auto=False) and self.draft in (None, "none"):
             raise OptionError("The drafter 'model' needs a draft model: name one with --draft, or draft=.")
         instruction_set()
 
@@ -79,6 +89,17 @@ class EngineOptions:
 
     def speculates(self) -> bool:
         return self.max_draft != 0 and bool(self.drafter_choices())
+
+    def named_draft(self) -> str | os.PathLike[str] | None:
+        """Returns the draft model or head that the user named, if any."""
+        return None if self.draft in ("auto", "none") else self.draft
+
+    def insists_on_draft(self) -> bool:
+        """Whether `drafters` names one that needs weights, so that going without them is an error."""
+        return any(choice in ("mtp", "model") for choice in self.drafter_choices(auto=False))
+
+    def wanted_drafters(self) -> list[str | DraftFunction]:
+        return self.drafter_choices() if self.speculates() else []
 
     def drafter_choices(self, *, auto: bool = True) -> list[str | DraftFunction]:
         """`auto` stands for every built-in drafter, whether or not the model has it; or else for none."""

@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from longstride.checkpoints import Checkpoint, Config, open_checkpoint
-from longstride.errors import ModelError, OptionError
-from longstride.graph import Graph, Weights
+from longstride.checkpoints.checkpoint import read_config
+from longstride.errors import ModelError
+from longstride.graph import Graph, Weights, packed_bytes
+from longstride.graph.cache_formats import choose_formats
+from longstride.loading.budget import Budget, Footprint
 from longstride.loading.options import EngineOptions
 from longstride.models import (
     Decoder,
@@ -21,6 +24,7 @@ from longstride.models import (
     trained_head,
 )
 from longstride.text import Tokenizer
+from longstride.text.gguf_tokenizer import require_known_tokenizer
 
 
 @dataclass(frozen=True)
@@ -46,41 +50,78 @@ class Recording:
     target: Pass
     draft: Pass | None
     head: Pass | None
+    drafter: str | None = None  # the name of a draft model or head from outside the checkpoint
+    fitted: Budget | None = None  # the budget on which `--draft auto` chose it
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.fitted is not None
+
+    def footprint(self, options: EngineOptions, max_rows: int) -> Footprint:
+        """Gives each cache layer its format, and returns the sizes that follow."""
+        cached = [part.graph for part in (self.target, self.draft) if part]
+        for graph in cached:
+            choose_formats(graph, options.kv_format())
+        return Footprint(
+            weight_bytes=packed_bytes([part.graph for part in (self.target, self.draft, self.head) if part]),
+            page_bytes=sum(graph.page_bytes for graph in cached),
+            window_page_bytes=sum(graph.window_page_bytes for graph in cached),
+            most_window_pages=max(graph.layout.most_window_pages(max_rows) for graph in cached),
+            state_bytes=sum(graph.state_bytes for graph in cached),
+        )
 
 
-def open_target(name: str | os.PathLike[str], options: EngineOptions, progress: bool) -> Target:
-    checkpoint = open_checkpoint(name, progress=progress, check_config=read_architecture)
+def open_model(name: str | os.PathLike[str], options: EngineOptions, progress: bool) -> Checkpoint:
+    """Opens a model's files. One that cannot be run is refused before its weights are downloaded."""
+    return open_checkpoint(
+        name,
+        revision=options.revision,
+        progress=progress,
+        check_config=read_architecture,
+        check_tokenizer=lambda source: _early_tokenizer(os.fspath(name), source),
+    )
+
+
+def read_target(checkpoint: Checkpoint, options: EngineOptions) -> Target:
     architecture, weights = read_architecture(checkpoint.config), Weights(checkpoint, options.weight_format())
     return Target(checkpoint, architecture, weights, Tokenizer.from_checkpoint(checkpoint))
 
 
-def record_model(name: str | os.PathLike[str], options: EngineOptions, progress: bool) -> Recording:
-    wanted = options.drafter_choices() if options.speculates() else []
-    target = open_target(name, options, progress)
-    head = built_in_head(target.architecture, target.weights) if "mtp" in wanted else None
-    head_weights, draft = target.weights, None
-    if options.draft is not None and ("model" in wanted or "mtp" in wanted):
-        other = _open_draft(options.draft, target, progress)
-        if not (is_assistant(other.config) or is_trained_head(other.config)):
-            draft = _record_draft(other, target) if "model" in wanted else None
-        elif "mtp" in wanted:
-            # A draft is never cut to 4 bits: a small model would lose 15% of its tokens a step, to save 6%.
-            head_weights = Weights(other, options.weight_format() if options.weights == "bf16" else None)
-            head = (
-                read_assistant(other.config, other.name, target.architecture, target.weights)
-                if is_assistant(other.config)
-                else trained_head.read(other.config, head_weights, target.architecture, target.weights)
-            )
-    if options.speculates():
-        _require_named_drafters(options, target.checkpoint.name, head, draft)
-    return record_passes(target, head, head_weights, draft)
+def open_target(name: str | os.PathLike[str], options: EngineOptions, progress: bool) -> Target:
+    return read_target(open_model(name, options, progress), options)
+
+
+def record_plain(target: Target, options: EngineOptions) -> Recording:
+    """Records the model with no drafter but the head in its own checkpoint."""
+    head = built_in_head(target.architecture, target.weights) if "mtp" in options.wanted_drafters() else None
+    return record_passes(target, head, target.weights)
+
+
+def record_drafter(target: Target, plain: Recording, other: Checkpoint, options: EngineOptions) -> Recording:
+    """Adds a draft model to the plain recording, or records the model anew with another head."""
+    wanted = options.wanted_drafters()
+    if not _is_head(other.config):
+        return (
+            replace(plain, draft=_record_draft(other, target), drafter=other.name)
+            if "model" in wanted
+            else plain
+        )
+    if "mtp" not in wanted:
+        return plain
+    # A draft is never cut to 4 bits: a small model would lose 15% of its tokens a step, to save 6%.
+    head_weights = Weights(other, options.weight_format() if options.weights == "bf16" else None)
+    head = (
+        read_assistant(other.config, other.name, target.architecture, target.weights)
+        if is_assistant(other.config)
+        else trained_head.read(other.config, head_weights, target.architecture, target.weights)
+    )
+    return replace(record_passes(target, head, head_weights), drafter=other.name)
 
 
 def record_passes(
     target: Target,
     head: Head | None,
     head_weights: Weights,
-    draft: Pass | None = None,
     outputs: Sequence[str] = (),
 ) -> Recording:
     graph, positions = Graph(target.weights), target.architecture.max_positions
@@ -91,10 +132,10 @@ def record_passes(
         graph.outputs["logits"] = head.logits(graph)
         beside = Pass(graph, positions)
         head_weights.require_all_read()
-    return Recording(target.checkpoint, target.tokenizer, own, draft, beside)
+    return Recording(target.checkpoint, target.tokenizer, own, None, beside)
 
 
-def _open_draft(draft: str | os.PathLike[str], target: Target, progress: bool) -> Checkpoint:
+def open_draft(draft: str | os.PathLike[str], target: Target, progress: bool) -> Checkpoint:
     name = os.fspath(draft)
 
     def check(config: Config) -> None:
@@ -105,8 +146,14 @@ def _open_draft(draft: str | os.PathLike[str], target: Target, progress: bool) -
         else:
             read_architecture(config)
 
+    def check_tokenizer(source: Path | Config) -> None:
+        if isinstance(source, Path) and _is_head(read_config(source)):
+            return  # it uses the model's
+        if tokenizer := _early_tokenizer(name, source):
+            _require_same_vocabulary(name, tokenizer, target)
+
     try:
-        return open_checkpoint(draft, progress=progress, check_config=check)
+        return open_checkpoint(draft, progress=progress, check_config=check, check_tokenizer=check_tokenizer)
     except ModelError:
         if os.path.isdir(Path(name, trained_head.UNFINISHED)):  # noqa: PTH112 (which raises on a long name)
             raise ModelError(
@@ -115,29 +162,35 @@ def _open_draft(draft: str | os.PathLike[str], target: Target, progress: bool) -
         raise
 
 
+def _is_head(config: Config) -> bool:
+    return is_assistant(config) or is_trained_head(config)
+
+
+def _early_tokenizer(name: str, source: Path | Config) -> Tokenizer | None:
+    """Reads the tokenizer of a model that has no weights yet. A GGUF file's start only names its kind."""
+    if isinstance(source, Config):
+        require_known_tokenizer(source)
+        return None
+    try:
+        return Tokenizer.from_folder(source)
+    except ModelError as error:
+        raise ModelError(f"{name} cannot be run, so its weights were not downloaded. {error}") from error
+
+
 def _record_draft(checkpoint: Checkpoint, target: Target) -> Pass:
-    """Records a draft model. Its padding and added tokens may differ from the target's, as in one family."""
     architecture, graph = read_architecture(checkpoint.config), Graph(Weights(checkpoint, None))
     record(architecture, graph)
-    ours, theirs = target.tokenizer.base_vocabulary(), Tokenizer.from_checkpoint(checkpoint).base_vocabulary()
-    if ours != theirs:
-        differing = sum(theirs.get(text) != token for text, token in ours.items())
-        raise ModelError(
-            f"{checkpoint.name} cannot draft for {target.checkpoint.name}: its vocabulary has "
-            f"{len(theirs)} tokens and the model's has {len(ours)}, of which {differing} differ. "
-            "Use a smaller model of the same family."
-        )
+    _require_same_vocabulary(checkpoint.name, Tokenizer.from_checkpoint(checkpoint), target)
     return Pass(graph, architecture.max_positions)
 
 
-def _require_named_drafters(
-    options: EngineOptions, model: str, head: Head | None, draft: Pass | None
-) -> None:
-    named = options.drafter_choices(auto=False)
-    if "mtp" in named and head is None:
-        raise OptionError(
-            f"The drafter 'mtp' needs a multi-token-prediction head, and {model} has none. "
-            "Name a Gemma 4 assistant, or a head from `longstride train-head`, with --draft, or draft=."
+def _require_same_vocabulary(name: str, tokenizer: Tokenizer, target: Target) -> None:
+    """Refuses a draft model with other tokens. Its padding and added tokens may differ, as in one family."""
+    ours, theirs = target.tokenizer.base_vocabulary(), tokenizer.base_vocabulary()
+    if ours != theirs:
+        differing = sum(theirs.get(text) != token for text, token in ours.items())
+        raise ModelError(
+            f"{name} cannot draft for {target.checkpoint.name}: its vocabulary has "
+            f"{len(theirs)} tokens and the model's has {len(ours)}, of which {differing} differ. "
+            "Use a smaller model of the same family."
         )
-    if "model" in named and draft is None:
-        raise OptionError(f"{options.draft} is a head or an assistant, so its drafter is 'mtp', not 'model'.")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from longstride.errors import LongstrideError, OptionError
+from longstride.loading.heads import head_folder
 from longstride.loading.options import EngineOptions
 from longstride.loading.recording import Target, open_target
 from longstride.models import trained_head
@@ -32,7 +33,7 @@ _TESTING_SHARE = 0.03  # of the time spent learning
 @dataclass(frozen=True, kw_only=True)
 class Job:
     model: str
-    output: Path
+    output: Path | None  # None for our cache folder
     options: EngineOptions
     cases: Sequence[Case]
     minutes: float
@@ -44,6 +45,9 @@ class Job:
 
 
 class Progress(Protocol):
+    def chose_folder(self, folder: Path) -> None:
+        """Reports where the head will lie, for a job that names no folder."""
+
     def already_done(self) -> None: ...
 
     def started(self, budget: Budget, disk: int, resumed: bool) -> None: ...
@@ -63,10 +67,12 @@ def run(job: Job, progress: Progress, clock: Callable[[], float], stopped: Calla
     before = clock()
     target = open_target(job.model, job.options, progress=True)
     fetching = clock() - before  # a download could take all the time for writing
-    folder = HeadFolder(job.output)
+    folder = HeadFolder(job.output or head_folder(target.weights))
+    if job.output is None:
+        progress.chose_folder(folder.path)
     with folder.locked():
         if config := folder.finished_head():
-            trained_head.check(config, str(job.output), target.weights)
+            trained_head.check(config, str(folder.path), target.weights)
             progress.already_done()
             return True
         return _Sitting(job, target, folder, progress, lambda: clock() - fetching, stopped).run()

@@ -1,0 +1,62 @@
+"""From a model's name to the recording that is packed: the model, with the drafter that the options give."""
+
+import os
+
+from longstride import machine
+from longstride.checkpoints import Checkpoint
+from longstride.engine.scheduler import Limits
+from longstride.errors import OptionError
+from longstride.loading.automatic import Chooser
+from longstride.loading.options import EngineOptions
+from longstride.loading.recording import (
+    Recording,
+    open_draft,
+    open_model,
+    open_target,
+    read_target,
+    record_drafter,
+    record_plain,
+)
+
+
+def record_model(
+    name: str | os.PathLike[str],
+    options: EngineOptions,
+    progress: bool,
+    *,
+    max_rows: int = Limits().rows,
+    available: int | None = None,
+) -> Recording:
+    """Opens and records a model and its drafter. `available` is the memory that an automatic one must fit."""
+    target, wanted = open_target(name, options, progress), options.wanted_drafters()
+    recording = record_plain(target, options)
+    if options.draft == "auto":
+        available = machine.available_memory() if available is None else available
+        recording = Chooser(target, recording, options, progress).choose(available, max_rows)
+    elif (draft := options.named_draft()) is not None and ("model" in wanted or "mtp" in wanted):
+        recording = record_drafter(target, recording, open_draft(draft, target, progress), options)
+    if wanted:
+        _require_named_drafters(options, recording)
+    return recording
+
+
+def fetch_model(name: str, options: EngineOptions) -> Checkpoint:
+    """Opens a model ahead of its load. The load will find it cached, so its drafter is downloaded here."""
+    checkpoint = open_model(name, options, progress=True)
+    if checkpoint.downloaded and options.draft == "auto":
+        target = read_target(checkpoint, options)
+        Chooser(target, record_plain(target, options), options, progress=True).download()
+    return checkpoint
+
+
+def _require_named_drafters(options: EngineOptions, recording: Recording) -> None:
+    named = options.drafter_choices(auto=False)
+    if "mtp" in named and recording.head is None:
+        raise OptionError(
+            f"The drafter 'mtp' needs a multi-token-prediction head, and {recording.checkpoint.name} has "
+            "none. Name a Gemma 4 assistant, or a head from `longstride train-head`, with --draft, or draft=."
+        )
+    if "model" in named and recording.draft is None:
+        if options.draft == "auto":
+            raise OptionError("The drafter 'model' needs a draft model: name one with --draft, or draft=.")
+        raise OptionError(f"{options.draft} is a head or an assistant, so its drafter is 'mtp', not 'model'.")
