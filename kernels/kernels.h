@@ -124,7 +124,7 @@ struct Kernels {
   void (*multiply_quantized)(const uint8_t* panel, Layout layout, int columns, const Activations* x, int rows,
                              float* out, size_t out_stride, const uint8_t* next_panel);
   // The same two for layouts with superblocks. The first quantises one of them.
-  void (*quantize_super)(const float* x, SuperActivations* out);
+  void (*quantize_super)(const float* x, Format format, SuperActivations* out);
   void (*multiply_super)(const uint8_t* panel, Format format, int columns, const SuperActivations* x,
                          int rows, float* out, size_t out_stride, const uint8_t* next_panel);
   // `x` is [group][row][32].

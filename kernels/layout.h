@@ -34,32 +34,107 @@ LS_INLINE constexpr T round_up(T n, T unit) {
   return ceil_div(n, unit) * unit;
 }
 
-// A matrix is a run of panels, and a panel a run of groups, so a thread reads one stream.
-//   q8    8 steps of [32 channels][4 inputs] bytes, each a code: level + 128
-//   q4    8 steps of [16][4] bytes of codes, level + 8: channel c in the low nibble, c + 16 in the high
-//   q5    5 planes of [32][4] bytes: the low nibbles of steps 2p and 2p + 1, and then bit s for step s's
-//   fifth q6    for each 4 steps, 3 planes of [32][4] bytes: a step in the low six bits, and two of the
-//   fourth above bf16  32 inputs of 16 words: channel c in the low half, c + 16 in the high
-enum class Format { q8, q4, bf16, q5, q6 };
+// What turns codes into weights. Our own quantiser writes `half`; the others hold imported schemes exactly.
+enum class Scaling {
+  half,               // scale * level
+  single,             // the same, with a float32 scale
+  half_zero,          // scale * (code - zero)
+  single_zero,        // the same, with both in float32
+  half_minimum,       // scale * code + minimum
+  two_level,          // unit * a * code - minimum_unit * b, with a 6-bit a and b for each group
+  two_level_signed,   // unit * a * level, with a signed byte a for each half of a group
+  two_level_nibbles,  // as two_level, with a byte for each half of a group: a in its low nibble, b above
+  two_level_groups,   // unit * a * level, with a signed byte a for each group
+  exponent,           // 2^(e - 128) * level, with a byte e for each group
+};
+
+// The two-level scalings are those of GGUF's K-quants and IQ4_XS, and each covers one superblock.
+constexpr int kSuperGroups = 8;
+constexpr int kSuperblock = kSuperGroups * kGroup;
+
+struct ScalingTraits {
+  const char* name;
+  int halves;    // the 16-bit floats of one channel and span
+  int words;     // its 32-bit words, which hold every other number
+  bool offsets;  // whether level 0 may be a weight other than 0
+  int span;      // the groups that it covers, or 0 for any number
+};
+
+// In the enum's order. Python reads it too.
+constexpr ScalingTraits kScalings[] = {{"half", 1, 0, false, 0},
+                                       {"single", 0, 1, false, 0},
+                                       {"half_zero", 2, 0, true, 0},
+                                       {"single_zero", 0, 2, true, 0},
+                                       {"half_minimum", 2, 0, true, 0},
+                                       {"two_level", 2, 3, true, kSuperGroups},
+                                       {"two_level_signed", 1, 4, false, kSuperGroups},
+                                       {"two_level_nibbles", 2, 4, true, kSuperGroups},
+                                       {"two_level_groups", 1, 2, false, kSuperGroups},
+                                       {"exponent", 0, 1, false, 4}};
+
+LS_INLINE constexpr ScalingTraits traits(Scaling scaling) { return kScalings[int(scaling)]; }
+
+// A set of scalings.
+struct Scalings {
+  template <class... Each>
+  LS_INLINE constexpr Scalings(Each... each) : mask((0u | ... | (1u << int(each)))) {}
+
+  LS_INLINE constexpr bool has(Scaling scaling) const { return mask >> int(scaling) & 1; }
+  LS_INLINE constexpr bool empty() const { return mask == 0; }
+  LS_INLINE constexpr Scaling last() const { return Scaling(31 - __builtin_clz(mask)); }
+
+  uint32_t mask;
+};
+
+constexpr Scalings kFloatScalings{Scaling::half, Scaling::single, Scaling::half_zero, Scaling::single_zero,
+                                  Scaling::half_minimum};
+
+// A matrix is a run of panels, and a panel a run of groups, so a thread reads one stream. A group is made of
+// planes of [32 channels][4 inputs] bytes, and has 8 steps of 4 inputs. A code is its level plus half its
+// range.
+//   q8    a plane for each step
+//   q4    half a plane for each step: channel c in the low nibble, c + 16 in the high
+//   q5    4 planes with the low nibbles of steps 2p and 2p + 1, and one whose bit s is step s's fifth
+//   q6    for each 4 steps, 3 planes: a step in the low six bits, and two bits of the fourth above
+//   q2    2 planes of four steps each, from the low bits up
+//   q3    3 planes with steps 2p and 2p + 1 in the low six bits. Step 6 has the top two bits of plane 0 and
+//         then bit 6 of plane 2; step 7 has those of plane 1, and bit 7
+//   iq4   as q4, but a nibble picks a level from a table
+//   fp4   the same, with another table
+//   bf16  32 inputs of 16 words: channel c in the low half, c + 16 in the high
+enum class Format { q8, q4, bf16, q5, q6, q2, q3, iq4, fp4 };
+
+constexpr int8_t kIq4Levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+constexpr int8_t kFp4Levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};  // E2M1, doubled
 
 struct FormatTraits {
   const char* name;
-  int bits;      // of a weight's code
-  bool integer;  // codes are levels, with a `Scaling`, and multiply int8 activations
+  int bits;      // that a weight takes
+  bool integer;  // weights are levels, with a `Scaling`, and multiply int8 activations
   bool rounds;   // our quantiser writes it, so users may ask for it. The others only hold imported schemes
+  Scalings by_group;       // those with which it multiplies `Activations`
+  Scalings by_superblock;  // the one, if any, with which it multiplies `SuperActivations`
+  int code_bits = bits;    // of the code that is multiplied, after any table
+  const int8_t* levels = nullptr;
 };
 
 // The one table of weight formats, in the enum's order. Python reads it too. Code that differs by format
 // switches with no default or goes through `with_format`, so a new one does not build until all handle it.
-constexpr FormatTraits kFormats[] = {{"q8", 8, true, true},
-                                     {"q4", 4, true, true},
-                                     {"bf16", 16, false, true},
-                                     {"q5", 5, true, false},
-                                     {"q6", 6, true, false}};
+// iq4's levels fill a byte, which is too much for the bounds of `SuperActivations`.
+constexpr FormatTraits kFormats[] = {
+    {"q8", 8, true, true, kFloatScalings, {}},
+    {"q4", 4, true, true, kFloatScalings, {Scaling::two_level}},
+    {"bf16", 16, false, true, {}, {}},
+    {"q5", 5, true, false, {Scaling::half, Scaling::half_minimum}, {Scaling::two_level}},
+    {"q6", 6, true, false, {}, {Scaling::two_level_signed}},
+    {"q2", 2, true, false, {}, {Scaling::two_level_nibbles}},
+    {"q3", 3, true, false, {}, {Scaling::two_level_signed}},
+    {"iq4", 4, true, false, {Scaling::half, Scaling::two_level_groups}, {}, 8, kIq4Levels},
+    {"fp4", 4, true, false, {Scaling::exponent}, {}, 5, kFp4Levels}};
 
-LS_INLINE constexpr FormatTraits traits(Format format) { return kFormats[int(format)]; }
+LS_INLINE constexpr const FormatTraits& traits(Format format) { return kFormats[int(format)]; }
 LS_INLINE constexpr int value_bytes(Format format) { return kPanel * kGroup * traits(format).bits / 8; }
-LS_INLINE constexpr int weight_offset(Format format) { return 1 << (traits(format).bits - 1); }
+LS_INLINE constexpr int weight_offset(Format format) { return 1 << (traits(format).code_bits - 1); }
 
 // Returns visit.operator()<format>(), for code that is compiled once for each format.
 template <class Visit>
@@ -75,11 +150,19 @@ LS_INLINE auto with_format(Format format, Visit visit) {
       return visit.template operator()<Format::q5>();
     case Format::q6:
       return visit.template operator()<Format::q6>();
+    case Format::q2:
+      return visit.template operator()<Format::q2>();
+    case Format::q3:
+      return visit.template operator()<Format::q3>();
+    case Format::iq4:
+      return visit.template operator()<Format::iq4>();
+    case Format::fp4:
+      return visit.template operator()<Format::fp4>();
   }
   __builtin_unreachable();
 }
 
-// The bits of one weight among a group's `values`.
+// The code of one weight among a group's `values`, or the bits of a bfloat16.
 LS_INLINE constexpr uint32_t code_at(Format format, const uint8_t* values, int channel, int input) {
   const int step = input / kStep, i = input % kStep;
   const uint8_t* planes = values + channel * kStep + i;
@@ -87,34 +170,28 @@ LS_INLINE constexpr uint32_t code_at(Format format, const uint8_t* values, int c
     case Format::q8:
       return planes[step * 128];
     case Format::q4:
-      return values[step * 64 + channel % 16 * kStep + i] >> (channel / 16 * 4) & 15;
+    case Format::iq4:
+    case Format::fp4: {
+      const int nibble = values[step * 64 + channel % 16 * kStep + i] >> (channel / 16 * 4) & 15;
+      return format == Format::q4 ? nibble : traits(format).levels[nibble] + weight_offset(format);
+    }
     case Format::q5:
       return (planes[step / 2 * 128] >> step % 2 * 4 & 15) | (planes[512] >> step & 1) << 4;
     case Format::q6:
       planes += step / 4 * 384;
       if (step % 4 < 3) return planes[step % 4 * 128] & 63;
       return planes[0] >> 6 | planes[128] >> 6 << 2 | planes[256] >> 6 << 4;
+    case Format::q2:
+      return planes[step / 4 * 128] >> step % 4 * 2 & 3;
+    case Format::q3:
+      if (step < 6) return planes[step / 2 * 128] >> step % 2 * 3 & 7;
+      return planes[step % 2 * 128] >> 6 | (planes[256] >> step & 1) << 2;
     case Format::bf16:
       values += input * kLine + channel % 16 * 4 + channel / 16 * 2;
       return values[0] | values[1] << 8;
   }
   __builtin_unreachable();
 }
-
-// What turns codes into weights. Our own quantiser writes `half`; the others hold imported schemes exactly.
-enum class Scaling {
-  half,          // scale * level
-  single,        // the same, with a float32 scale
-  half_zero,     // scale * (code - zero)
-  single_zero,   // the same, with both in float32
-  half_minimum,  // scale * code + minimum
-  two_level,     // unit * a * code - minimum_unit * b: two halves, and three words of a 6-bit a and b a group
-  two_level_signed,  // unit * a * level: a half, and four words of a signed byte a for each half of a group
-};
-
-// The two-level scalings are those of GGUF's K-quants, and each covers one superblock.
-constexpr int kSuperGroups = 8;
-constexpr int kSuperblock = kSuperGroups * kGroup;
 
 // `span` groups share their scaling, which follows the first of them: each half for all 32 channels, and
 // then each word.
@@ -123,37 +200,16 @@ struct Layout {
       : format(format), scaling(scaling), span(span) {}
 
   LS_INLINE constexpr bool plain() const { return scaling == Scaling::half && span == 1; }
-  LS_INLINE constexpr bool superblocks() const {
-    return scaling == Scaling::two_level || scaling == Scaling::two_level_signed;
-  }
+  LS_INLINE constexpr bool superblocks() const { return traits(format).by_superblock.has(scaling); }
   // Whether the kernels multiply this combination.
   LS_INLINE constexpr bool exists() const {
-    if (superblocks() && span != kSuperGroups) return false;
-    switch (format) {
-      case Format::q8:
-        return !superblocks();
-      case Format::q4:
-        return scaling != Scaling::two_level_signed;
-      case Format::q5:
-        return scaling == Scaling::two_level;
-      case Format::q6:
-        return scaling == Scaling::two_level_signed;
-      case Format::bf16:
-        return plain();
-    }
-    return false;
+    if (!traits(format).integer) return plain();
+    if (!superblocks() && !traits(format).by_group.has(scaling)) return false;
+    return traits(scaling).span ? span == traits(scaling).span : span == 1 || traits(format).rounds;
   }
-  LS_INLINE constexpr bool has_offsets() const {
-    return scaling != Scaling::half && scaling != Scaling::single && scaling != Scaling::two_level_signed;
-  }
-  LS_INLINE constexpr int halves() const {
-    if (!traits(format).integer || scaling == Scaling::single || scaling == Scaling::single_zero) return 0;
-    return has_offsets() ? 2 : 1;
-  }
-  LS_INLINE constexpr int words() const {
-    if (superblocks()) return has_offsets() ? 3 : 4;
-    return scaling == Scaling::single ? 1 : scaling == Scaling::single_zero ? 2 : 0;
-  }
+  LS_INLINE constexpr bool has_offsets() const { return traits(scaling).offsets; }
+  LS_INLINE constexpr int halves() const { return traits(format).integer ? traits(scaling).halves : 0; }
+  LS_INLINE constexpr int words() const { return traits(scaling).words; }
   LS_INLINE constexpr int scaling_bytes() const { return kPanel * (2 * halves() + 4 * words()); }
 
   // Bytes from the start of a panel. The group after the last gives the panel's size.
@@ -185,15 +241,26 @@ struct Activations {
   float scale;
 };
 
+// The layout in which a format multiplies `SuperActivations`. It must have one.
+LS_INLINE constexpr Layout super_layout(Format format) {
+  return {format, traits(format).by_superblock.last(), kSuperGroups};
+}
+// The runs of inputs in its superblock that each have an inner scale: groups, or their halves.
+LS_INLINE constexpr int inner_scales(Format format) {
+  return super_layout(format).scaling == Scaling::two_level ? kSuperGroups : 2 * kSuperGroups;
+}
+
 // One superblock of one row's activations. A block of rows is stored [superblock][row].
 //
 // One scale serves all 256 values, so a K-quant's inner scales can be applied in integers. It is chosen so
 // that in each 16 values the magnitudes of the four even pairs sum to at most 511, and so do those of the
-// four odd pairs. Then a dot product with 16 codes of q5 or levels of q6, or 32 codes of q4, fits an int16.
+// four odd pairs. Then a dot product with 16 codes of up to 5 bits, 16 levels of q6 or 32 codes of q4 fits an
+// int16.
 struct SuperActivations {
   int8_t values[kSuperblock];
-  int16_t starts[16][2];       // for each 16 values: -32 * their sum, which cancels q6's offset, and then 0
-  int16_t sums[kSuperGroups];  // of groups 0, 2, 1, 3, 4, 6, 5, 7: they multiply the minimums
+  int16_t starts[16][2];  // for each 16 values: -offset * their sum, which cancels the weights' offset, and
+                          // then 0
+  int16_t sums[16];  // of each run of values that shares a minimum, in the order 0, 2, 1, 3, 4, 6, 5, 7, ...
   float scale;
 };
 

@@ -1,6 +1,17 @@
 #include "bindings/common.h"
 
 namespace longstride {
+namespace {
+
+using Fields = std::vector<std::pair<int, Array<int32_t>>>;
+
+std::vector<BitField> fields_of(const Fields& given) {
+  std::vector<BitField> fields;
+  for (const auto& [bits, positions] : given) fields.push_back({bits, span_of(positions)});
+  return fields;
+}
+
+}  // namespace
 
 void bind_weights(nb::module_& m) {
   m.attr("PANEL") = kPanel;
@@ -10,14 +21,11 @@ void bind_weights(nb::module_& m) {
   formats.def_prop_ro("bits", [](Format self) { return traits(self).bits; })
       .def_prop_ro("integer", [](Format self) { return traits(self).integer; })
       .def_prop_ro("rounds", [](Format self) { return traits(self).rounds; });
-  nb::enum_<Scaling>(m, "Scaling")
-      .value("half", Scaling::half)
-      .value("single", Scaling::single)
-      .value("half_zero", Scaling::half_zero)
-      .value("single_zero", Scaling::single_zero)
-      .value("half_minimum", Scaling::half_minimum)
-      .value("two_level", Scaling::two_level)
-      .value("two_level_signed", Scaling::two_level_signed);
+  nb::enum_<Scaling> scalings(m, "Scaling");
+  for (size_t i = 0; i < std::size(kScalings); ++i) scalings.value(kScalings[i].name, Scaling(i));
+  scalings.def_prop_ro("halves", [](Scaling self) { return traits(self).halves; })
+      .def_prop_ro("words", [](Scaling self) { return traits(self).words; })
+      .def_prop_ro("span", [](Scaling self) { return traits(self).span; });
   nb::class_<Layout>(m, "Layout").def(nb::init<Format, Scaling, int>());
   nb::enum_<Dtype>(m, "Dtype").value("f32", Dtype::f32).value("f16", Dtype::f16).value("bf16", Dtype::bf16);
 
@@ -45,15 +53,19 @@ void bind_weights(nb::module_& m) {
           "first_row"_a, "data"_a.noconvert(), "dtype"_a, WithoutGil())
       .def(
           "pack_quantized",
-          [](Matrix& self, int first_row, int rows, const Array<uint8_t>& codes,
-             const std::vector<std::pair<int, Array<int32_t>>>& fields, int shift,
-             const Array<uint8_t>& scaling) {
-            QuantizedRows source{rows, span_of(codes), {}, shift, span_of(scaling)};
-            for (const auto& [bits, positions] : fields) source.fields.push_back({bits, span_of(positions)});
+          [](Matrix& self, int first_row, int rows, const Array<uint8_t>& codes, const Fields& fields,
+             int shift, const Array<uint8_t>& scaling,
+             const std::optional<std::tuple<Array<int32_t>, Fields, int>>& inline_scaling) {
+            QuantizedRows source{rows, span_of(codes), fields_of(fields), shift, span_of(scaling)};
+            if (inline_scaling) {
+              const auto& [halves, byte_fields, byte_shift] = *inline_scaling;
+              source.inline_scaling = InlineScaling{span_of(halves), fields_of(byte_fields), byte_shift};
+            }
             const nb::gil_scoped_release released;
-            self.pack_quantized(first_row, source);
+            return self.pack_quantized(first_row, source);
           },
-          "first_row"_a, "rows"_a, "codes"_a.noconvert(), "fields"_a, "shift"_a, "scaling"_a.noconvert())
+          "first_row"_a, "rows"_a, "codes"_a.noconvert(), "fields"_a, "shift"_a, "scaling"_a.noconvert(),
+          "inline_scaling"_a.none())
       .def("unpack_row", [](const Matrix& self, int row) {
         require(row >= 0 && row < self.rows(), "a row is outside the matrix");
         std::vector<float> weights(self.columns());

@@ -3,6 +3,13 @@
 
 #include "ops/tile.h"
 
+// Builds that only test the logic keep tiles out of line, which halves the time to compile them.
+#if defined(LONGSTRIDE_SANITIZE) || defined(LONGSTRIDE_EMULATE_AVX512) || defined(LONGSTRIDE_EMULATE_AVX_VNNI)
+#define LS_TILE __attribute__((noinline))
+#else
+#define LS_TILE LS_INLINE
+#endif
+
 namespace longstride {
 namespace {
 
@@ -11,18 +18,42 @@ using Bytes = uint8_t __attribute__((vector_size(kLanes * 4)));
 constexpr int kPlaneBytes = kPanel * kStep;
 constexpr int kUnpackedBytes = kPanel * kGroup;  // a group with a byte for each code, laid out as in q8
 
-// One step of vector v's channels, with a byte for each code. `code_at` does the same for one code.
+// The code of each of a format's levels, repeated to fill a vector.
 template <Format kFormat>
-LS_INLINE Words read_codes(const uint8_t* values, int step, int v) {
+constexpr auto kCodeTable = [] {
+  struct {
+    uint8_t codes[sizeof(Words)];
+  } table{};
+  for (size_t i = 0; i < sizeof table; ++i) {
+    table.codes[i] = uint8_t(traits(kFormat).levels[i % 16] + weight_offset(kFormat));
+  }
+  return table;
+}();
+
+// One step of vector v's channels, with a byte for each code. `code_at` does the same for one code.
+// Codes of 8 bits have the bits of `flip` inverted.
+template <Format kFormat>
+LS_INLINE Words read_codes(const uint8_t* values, int step, int v, uint32_t flip = 0) {
   const auto plane = [=](int index)
                          LS_LAMBDA { return load<Words>(values + index * kPlaneBytes + v * kLanes * kStep); };
   const auto nibbles = [](Words bytes, bool high)
                            LS_LAMBDA { return high ? Words(Bytes(bytes) >> 4) : bytes & 0x0F0F0F0Fu; };
   if constexpr (kFormat == Format::q8) {
-    return plane(step);
-  } else if constexpr (kFormat == Format::q4) {
+    return plane(step) ^ flip;
+  } else if constexpr (traits(kFormat).bits == 4) {
     constexpr int kHalf = kPanelVectors / 2;
-    return nibbles(load<Words>(values + step * kPlaneBytes / 2 + v % kHalf * kLanes * kStep), v >= kHalf);
+    const Words stored =
+        nibbles(load<Words>(values + step * kPlaneBytes / 2 + v % kHalf * kLanes * kStep), v >= kHalf);
+    if constexpr (kFormat == Format::q4) {
+      return stored;
+    } else {
+      return look_up(load<Words>(&kCodeTable<kFormat>) ^ flip, stored);
+    }
+  } else if constexpr (kFormat == Format::q2) {
+    return plane(step / 4) >> step % 4 * 2 & 0x03030303u;
+  } else if constexpr (kFormat == Format::q3) {
+    if (step < 6) return plane(step / 2) >> step % 2 * 3 & 0x07070707u;
+    return Words(Bytes(plane(step % 2)) >> 6) | (plane(2) >> (step - 2) & 0x04040404u);
   } else if constexpr (kFormat == Format::q5) {
     const Words fifths = step < 4 ? plane(4) << (4 - step) : plane(4) >> (step - 4);
     return nibbles(plane(step / 2), step % 2) | (fifths & 0x10101010u);
@@ -66,7 +97,7 @@ LS_INLINE void add_steps(Ints (&dots)[kRows][kVectors], const uint8_t* values, i
   LS_UNROLL for (int i = 0; i < count; ++i) {
     Words codes[kVectors];
     LS_UNROLL for (int v = 0; v < kVectors; ++v) {
-      codes[v] = read_codes<kStored>(values, first + i, tile_vector<kVectors>(v)) ^ flip;
+      codes[v] = read_codes<kStored>(values, first + i, tile_vector<kVectors>(v), flip);
       Dots::hold(codes[v]);
     }
     LS_UNROLL for (int r = 0; r < kRows; ++r) Dots::add(dots[r], codes, inputs(r), first + i);

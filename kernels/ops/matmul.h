@@ -27,15 +27,19 @@ struct GroupReader {
       at += group_bytes(kFormat);
       return group;
     }
+    // An imported format has one layout besides the plain one, so its kind is known here.
+    constexpr bool kAnyKind = traits(kFormat).rounds;
+    const Layout kind{kFormat, kAnyKind ? layout.scaling : traits(kFormat).by_group.last()};
     at += value_bytes(kFormat);
     if (within == 0) {
       scaling = at;
-      at += layout.scaling_bytes();
+      at += kind.scaling_bytes();
     }
     LS_UNROLL for (int c = 0; c < kPanel; c += kLanes) {
       constexpr float kMiddle = weight_offset(kFormat);
-      const QuantParams params = read_params({kFormat, layout.scaling}, scaling, 0, c);
+      const QuantParams params = read_params(kind, scaling, kAnyKind ? 0 : within * kGroup, c);
       store(scales + c, params.scale);
+      if (!kAnyKind && !kind.has_offsets()) continue;
       // The weight at level 0, over the factor by which `Activations::start` exceeds the sum.
       store(offsets + c, fma(kMiddle - params.zero, params.scale, params.minimum) * (-1 / kMiddle));
     }
@@ -78,10 +82,11 @@ __attribute__((noinline)) void add_offsets(const float* offsets, int groups, con
 // stored as in kStored. Each group is one fused multiply-add, of its dot product with the two scales'
 // product.
 template <Format kFormat, Format kStored, int kRows, int kVectors>
-LS_INLINE void group_tile(const uint8_t* const* groups, const float* scales, int count, int first,
-                          const Activations* x, int rows, float* totals) {
-  constexpr int kParts = kFormat == Format::q8 && Dots::kNarrow ? 2 : 1;  // q8 fills 16 bits in half a group
-  constexpr bool kLevels = kFormat == Format::q8 && Dots::kSigned;  // codes lose their offset as they load
+LS_TILE void group_tile(const uint8_t* const* groups, const float* scales, int count, int first,
+                        const Activations* x, int rows, float* totals) {
+  constexpr bool kBytes = traits(kFormat).code_bits == 8;
+  constexpr int kParts = kBytes && Dots::kNarrow ? 2 : 1;  // such codes fill 16 bits in half a group
+  constexpr bool kLevels = kBytes && Dots::kSigned;        // codes lose their offset as they load
   const auto each = [&](auto visit) LS_LAMBDA {
     LS_UNROLL for (int r = 0; r < kRows; ++r) {
       LS_UNROLL for (int v = 0; v < kVectors; ++v) visit(r, v, tile_vector<kVectors>(v) * kLanes);
@@ -187,11 +192,12 @@ void multiply_quantized(const uint8_t* panel, Layout layout, int columns, const 
   alignas(kLine) float totals[kRowBlock * kPanel];
   std::memset(totals, 0, rows * kPanel * sizeof(float));
   with_format(layout.format, [&]<Format kFormat>() {
-    if constexpr (traits(kFormat).integer && Layout(kFormat).exists()) {
+    if constexpr (!traits(kFormat).by_group.empty()) {
       constexpr bool kGains = kFormat != Format::q8 || Dots::kTotalsInRegisters;
-      const auto few =
-          layout.plain() ? multiply_groups<kFormat, false, true> : multiply_groups<kFormat, false, false>;
-      (kGains && rows >= Dots::kManyRows ? multiply_groups<kFormat, kGains, false> : few)(
+      // Only our own formats are common enough to repay the build of a second copy for plain layouts.
+      const auto few = layout.plain() ? multiply_groups<kFormat, false, traits(kFormat).rounds>
+                                      : multiply_groups<kFormat, false, false>;
+      (kGains && rows >= Dots::many_rows(kFormat) ? multiply_groups<kFormat, kGains, false> : few)(
           panel, layout, ceil_div(columns, kGroup), x, rows, totals, next_panel ? next_panel : panel);
     }
   });

@@ -107,24 +107,25 @@ LS_INLINE float superblock_scale(const float* x) {
   return scale_for(tops, magnitude(StepFloats(bound) * (127.0f / 507)));  // rounding eight values can add 4
 }
 
-void quantize_super(const float* x, SuperActivations* out) {
+void quantize_super(const float* x, Format format, SuperActivations* out) {
   const float scale = superblock_scale(x);
   if (!is_usable(scale)) return void(*out = {{}, {}, {}, scale});
   const float inverse = 1.0f / scale;
-  StepInts half_sums[4];  // of the 16 halves of groups
+  StepInts sums[4];  // of the 16 halves of groups
   for (int four = 0; four < 4; ++four) {
     StepInts parts[4];
     LS_UNROLL for (int g = 0; g < 2; ++g) {
       const int at = (2 * four + g) * kGroup;
       round_to_bytes(x + at, inverse, out->values + at, parts + 2 * g);
     }
-    half_sums[four] = add_neighbours(add_neighbours(parts[0], parts[1]), add_neighbours(parts[2], parts[3]));
-    store(out->starts[4 * four], half_sums[four] * -weight_offset(Format::q6) & 0xFFFF);
+    sums[four] = add_neighbours(add_neighbours(parts[0], parts[1]), add_neighbours(parts[2], parts[3]));
+    store(out->starts[4 * four], sums[four] * -weight_offset(format) & 0xFFFF);
   }
-  LS_UNROLL for (int i = 0; i < 2; ++i) {
-    const StepInts groups = add_neighbours(half_sums[2 * i], half_sums[2 * i + 1]);
-    LS_UNROLL for (int g = 0; g < 4; ++g) out->sums[4 * i + g] = int16_t(groups[g % 2 * 2 + g / 2]);
+  if (inner_scales(format) == kSuperGroups) {
+    LS_UNROLL for (int i = 0; i < 2; ++i) sums[i] = add_neighbours(sums[2 * i], sums[2 * i + 1]);
+    sums[2] = sums[3] = StepInts{};
   }
+  LS_UNROLL for (int i = 0; i < 16; ++i) out->sums[i] = int16_t(sums[i / 4][i % 2 * 2 + i % 4 / 2]);
   out->scale = scale;
 }
 

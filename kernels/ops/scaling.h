@@ -28,6 +28,8 @@ struct ScalingFields {
     if (!last_four) return word(field) & 0x3F3F3F3Fu;
     return (word(field) >> 2 & 0x30303030u) | (word(2) >> 4 * field & 0x0F0F0F0Fu);
   }
+  // The a (field 0) or b (field 1) of `Scaling::two_level_nibbles`, a byte for each of four halves of groups.
+  LS_INLINE Words nibbles(int field, int four) const { return word(four) >> 4 * field & 0x0F0F0F0Fu; }
 
   const uint8_t* from;
   int channel;
@@ -57,6 +59,16 @@ LS_INLINE QuantParams read_params(Layout layout, const uint8_t* from, int input,
               -(fields.half(1) * byte(fields.six_bits(1, group >= 4), group))};
     case Scaling::two_level_signed:
       return {fields.half(0) * byte(fields.word(input / 64), input / 16), middle, nothing};
+    case Scaling::two_level_nibbles:
+      return {fields.half(0) * byte(fields.nibbles(0, input / 64), input / 16), Floats{},
+              -(fields.half(1) * byte(fields.nibbles(1, input / 64), input / 16))};
+    case Scaling::two_level_groups:
+      return {fields.half(0) * byte(fields.word(group / 4), group), middle, nothing};
+    case Scaling::exponent: {
+      // As a float's exponent field, e means 2^(e - 127). Only 2^-127 is subnormal, and has other bits.
+      const Ints bits = Ints(fields.word(0) >> group * 8 << 24 >> 1);
+      return {Floats(max(bits, Ints{} + 0x00400000)) * 0.5f, middle, nothing};
+    }
   }
   __builtin_unreachable();
 }

@@ -89,7 +89,7 @@ void Matrix::prepare(const float* x, uint8_t* block, int row, int rows, int firs
       gathered[i] = order_[at + i] < 0 ? 0 : x[order_[at + i]];
     const float* from = order_.empty() ? x + at : gathered;
     if (layout_.superblocks()) {
-      runtime_->kernels.quantize_super(from, reinterpret_cast<SuperActivations*>(to));
+      runtime_->kernels.quantize_super(from, layout_.format, reinterpret_cast<SuperActivations*>(to));
     } else if (quantized) {
       runtime_->kernels.quantize(from, count, layout_.format, reinterpret_cast<Activations*>(to), rows);
     } else {

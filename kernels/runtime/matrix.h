@@ -1,6 +1,7 @@
 // A packed weight matrix.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -15,13 +16,21 @@ struct BitField {
   std::span<const int32_t> positions;
 };
 
+// Where a row's scaling lies among its codes, as in GGUF's blocks. Spans follow one another in each list.
+struct InlineScaling {
+  std::span<const int32_t> halves;  // the first bit of each
+  std::vector<BitField> fields;     // of each byte of the words, up to the last that a group uses
+  int shift;                        // added to each of those bytes, which wraps
+};
+
 // Rows that a checkpoint has already quantised.
 struct QuantizedRows {
   int rows;
   std::span<const uint8_t> codes;    // [row][any bytes]
   std::vector<BitField> fields;      // from a code's low bits up
   int shift;                         // added to every code, which wraps
-  std::span<const uint8_t> scaling;  // [row][span][the layout's halves, then its words]
+  std::span<const uint8_t> scaling;  // [row][span][the layout's halves, then its words], unless it is inline
+  std::optional<InlineScaling> inline_scaling = {};
 };
 
 class Matrix {
@@ -37,7 +46,8 @@ class Matrix {
   // Returns false if a weight is not finite, or too large for the format.
   bool pack(int first_row, const uint8_t* data, size_t bytes, Dtype dtype);
   // Fills rows that a checkpoint has already quantised, and rounds nothing.
-  void pack_quantized(int first_row, const QuantizedRows& source);
+  // Returns false if a scale is not finite, or too large for products to bear.
+  bool pack_quantized(int first_row, const QuantizedRows& source);
 
   void unpack_row(int row, float* out) const;
 

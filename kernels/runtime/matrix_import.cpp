@@ -1,6 +1,8 @@
 // Moves a quantised checkpoint's bits into panels. Nothing is computed, so one version serves every
 // processor.
 #include <algorithm>
+#include <atomic>
+#include <bit>
 #include <cstring>
 
 #include "runtime/matrix.h"
@@ -23,22 +25,91 @@ void transpose(const uint8_t* from, size_t row_bytes, int rows, size_t count, vo
   }
 }
 
-// Gives each channel a word of four codes. `words` is [word of a row][32 channels].
-void read_step(const QuantizedRows& source, const uint32_t* words, int column, int columns, Format format,
-               uint32_t* step) {
-  std::fill_n(step, kPanel, 0);
-  const uint32_t largest = 2 * weight_offset(format) - 1;
-  for (int i = 0; i < std::min(kStep, columns - column); ++i) {
-    uint32_t codes[kPanel];
-    std::fill_n(codes, kPanel, uint32_t(source.shift));
-    int below = 0;
-    for (const BitField& field : source.fields) {
-      const uint32_t position = field.positions[column + i], mask = (1u << field.bits) - 1;
-      const uint32_t* word = words + size_t(position / 32) * kPanel;
-      for (int c = 0; c < kPanel; ++c) codes[c] += (word[c] >> position % 32 & mask) << below;
-      below += field.bits;
+// Gives each channel a word with numbers [first, first + 4) of `fields`, a byte each, or 0 past their end.
+// `words` is [word of a row][32 channels], with one word to spare.
+void read_four(const std::vector<BitField>& fields, int shift, int bits, const uint32_t* words, size_t first,
+               uint32_t* __restrict out) {
+  constexpr uint32_t kEachByte = 0x01010101u;
+  const int count = int(std::clamp<ptrdiff_t>(fields[0].positions.size() - first, 0, 4));
+  std::fill_n(out, kPanel, 0);
+  if (count == 0) return;
+  int below = 0;
+  for (const BitField& field : fields) {
+    const int32_t* at = &field.positions[first];
+    const uint32_t mask = (1u << field.bits) - 1;
+    // GGUF keeps neighbours in neighbouring bytes, so four can move at once.
+    if (count == 4 && at[1] - at[0] == 8 && at[2] - at[1] == 8 && at[3] - at[2] == 8) {
+      const uint32_t* word = words + size_t(at[0] / 32) * kPanel;
+      const int bit = at[0] % 32;
+      for (int c = 0; c < kPanel; ++c) {
+        out[c] |= ((word[c] >> bit | word[kPanel + c] << 1 << (31 - bit)) & mask * kEachByte) << below;
+      }
+    } else {
+      for (int i = 0; i < count; ++i) {
+        const uint32_t* word = words + size_t(at[i] / 32) * kPanel;
+        for (int c = 0; c < kPanel; ++c) out[c] |= (word[c] >> at[i] % 32 & mask) << (8 * i + below);
+      }
     }
-    for (int c = 0; c < kPanel; ++c) step[c] |= (codes[c] & largest) << 8 * i;
+    below += field.bits;
+  }
+  if (shift == 0) return;
+  const uint32_t added = uint8_t(shift) * kEachByte, kept = ((1u << bits) - 1) * kEachByte >> 8 * (4 - count);
+  for (int c = 0; c < kPanel; ++c) {  // the top bits are added apart, so that no byte carries into the next
+    out[c] = (((out[c] & 0x7F7F7F7Fu) + (added & 0x7F7F7F7Fu)) ^ ((out[c] ^ added) & 0x80808080u)) & kept;
+  }
+}
+
+// Writes the scaling of one span, as `Layout` describes it.
+void read_scaling(const InlineScaling& source, Layout layout, const uint32_t* words, size_t span,
+                  uint8_t* to) {
+  for (int i = 0; i < layout.halves(); ++i, to += kPanel * sizeof(Half)) {
+    const int32_t at = source.halves[span * layout.halves() + i];
+    Half halves[kPanel];
+    for (int c = 0; c < kPanel; ++c) halves[c] = Half(words[size_t(at / 32) * kPanel + c] >> at % 32);
+    std::memcpy(to, halves, sizeof halves);
+  }
+  for (int i = 0; i < layout.words(); ++i, to += kPanel * sizeof(uint32_t)) {
+    uint32_t four[kPanel];
+    read_four(source.fields, source.shift, 8, words, (span * layout.words() + i) * 4, four);
+    std::memcpy(to, four, sizeof four);
+  }
+}
+
+template <class Number, class Test>
+bool any_is(const uint8_t* from, int count, Test test) {
+  Number found = 0;
+  for (int i = 0; i < count; ++i) {
+    Number x;
+    std::memcpy(&x, from + i * sizeof x, sizeof x);
+    found |= Number(test(x));
+  }
+  return found;
+}
+
+// Whether every float in a span's scaling is finite, and within a half's range, far above any real scale.
+bool is_sound(Layout layout, const uint8_t* scaling) {
+  if (layout.scaling == Scaling::exponent) {
+    return !any_is<uint8_t>(scaling, layout.scaling_bytes(), [](uint8_t e) { return e - 128 > 15; });
+  }
+  if (layout.halves() == 0) {
+    return !any_is<uint32_t>(scaling, layout.words() * kPanel, [](uint32_t x) {
+      return (x & 0x7FFFFFFFu) > std::bit_cast<uint32_t>(65504.0f);
+    });
+  }
+  return !any_is<Half>(scaling, layout.halves() * kPanel, [](Half x) { return (x & 0x7C00) == 0x7C00; });
+}
+
+// Requires `count` numbers of at most `bits` bits in all, within rows of `row_bytes`.
+void require_fields(const std::vector<BitField>& fields, size_t count, int bits, size_t row_bytes) {
+  require(!fields.empty() || count == 0, "the codes have no bits");
+  for (const BitField& field : fields) {
+    require(field.bits > 0 && field.bits <= bits, "the codes do not fit the format");
+    bits -= field.bits;
+    const auto inside = [&](int32_t at) {
+      return at >= 0 && at % 32 + field.bits <= 32 && size_t(at) + field.bits <= 8 * row_bytes;
+    };
+    require(field.positions.size() == count && std::ranges::all_of(field.positions, inside),
+            "a code lies outside its row, or across two words");
   }
 }
 
@@ -52,6 +123,8 @@ void store_codes(const uint32_t (&steps)[kSteps][kPanel], Format format, uint8_t
         std::copy_n(codes, kPanel, planes[step]);
         break;
       case Format::q4:
+      case Format::iq4:
+      case Format::fp4:
         for (int c = 0; c < 16; ++c) planes[step / 2][step % 2 * 16 + c] = codes[c] | codes[c + 16] << 4;
         break;
       case Format::q5:
@@ -65,6 +138,16 @@ void store_codes(const uint32_t (&steps)[kSteps][kPanel], Format format, uint8_t
           planes[step - step / 4][c] = codes[c] | (steps[step | 3][c] >> step % 4 * 2 & 0x03030303u) << 6;
         }
         break;
+      case Format::q2:
+        for (int c = 0; c < kPanel; ++c) planes[step / 4][c] |= codes[c] << step % 4 * 2;
+        break;
+      case Format::q3:
+        for (int c = 0; c < kPanel && step < 6; ++c) planes[step / 2][c] |= codes[c] << step % 2 * 3;
+        for (int c = 0; c < kPanel && step >= 6; ++c) {
+          planes[step % 2][c] |= (codes[c] & 0x03030303u) << 6;
+          planes[2][c] |= (codes[c] & 0x04040404u) << (step - 2);
+        }
+        break;
       case Format::bf16:  // holds no codes
         return;
     }
@@ -74,29 +157,25 @@ void store_codes(const uint32_t (&steps)[kSteps][kPanel], Format format, uint8_t
 
 }  // namespace
 
-void Matrix::pack_quantized(int first_row, const QuantizedRows& source) {
+bool Matrix::pack_quantized(int first_row, const QuantizedRows& source) {
   require(traits(layout_.format).integer, "the format holds no codes");
   require(source.rows > 0 && source.codes.size() % source.rows == 0, "the codes are not whole rows");
   require_rows(first_row, source.rows);
   const size_t row_bytes = source.codes.size() / source.rows, span_bytes = layout_.scaling_bytes() / kPanel;
-  const size_t scaling_bytes = ceil_div(groups(), layout_.span) * span_bytes;
-  require(source.scaling.size() == source.rows * scaling_bytes, "the scaling does not fit the layout");
-  int bits = 0;
-  for (const BitField& field : source.fields) {
-    require(field.bits > 0 && field.bits <= traits(layout_.format).bits - bits,
-            "the codes do not fit the format");
-    bits += field.bits;
-    const auto inside = [&](int32_t at) {
-      return at >= 0 && at % 32 + field.bits <= 32 && size_t(at) + field.bits <= 8 * row_bytes;
-    };
-    require(
-        field.positions.size() == size_t(packed_columns()) && std::ranges::all_of(field.positions, inside),
-        "a code lies outside its row, or across two words");
+  const size_t spans = ceil_div(groups(), layout_.span), scaling_bytes = spans * span_bytes;
+  const int bits = traits(layout_.format).bits;
+  require_fields(source.fields, packed_columns(), bits, row_bytes);
+  if (const auto& scaling = source.inline_scaling) {
+    require_fields({{16, scaling->halves}}, spans * layout_.halves(), 16, row_bytes);
+    require_fields(scaling->fields, ceil_div(groups() * 4 * layout_.words(), layout_.span), 8, row_bytes);
   }
+  require(source.scaling.size() == (source.inline_scaling ? 0 : source.rows * scaling_bytes),
+          "the scaling does not fit the layout");
 
   const std::lock_guard lock(runtime_->busy);
-  const size_t panel_words = ceil_div<size_t>(row_bytes, 4) * kPanel;
+  const size_t panel_words = (ceil_div<size_t>(row_bytes, 4) + 1) * kPanel;
   std::vector<uint32_t> scratch(runtime_->pool.threads() * panel_words);
+  std::atomic<bool> sound = true;
   runtime_->pool.run(ceil_div(source.rows, kPanel), [&](int index, int thread) {
     const int rows = std::min(kPanel, source.rows - index * kPanel);
     uint8_t* panel = data_.get() + (first_row / kPanel + index) * panel_bytes_;
@@ -109,24 +188,28 @@ void Matrix::pack_quantized(int first_row, const QuantizedRows& source) {
                   row_bytes % 4);
     }
 
-    const uint8_t* scaling = source.scaling.data() + index * kPanel * scaling_bytes;
     for (int group = 0; group < groups(); ++group) {
       uint8_t* to = panel + layout_.values_at(group);
       uint32_t steps[kSteps][kPanel];
       for (int step = 0; step < kSteps; ++step) {
-        read_step(source, words, group * kGroup + step * kStep, packed_columns(), layout_.format,
-                  steps[step]);
+        read_four(source.fields, source.shift, bits, words, group * kGroup + step * kStep, steps[step]);
       }
       store_codes(steps, layout_.format, to);
       to += value_bytes(layout_.format);
       if (group % layout_.span != 0) continue;
-      const size_t half_bytes = layout_.halves() * sizeof(Half);
-      transpose<Half>(scaling, scaling_bytes, rows, layout_.halves(), to);
-      transpose<uint32_t>(scaling + half_bytes, scaling_bytes, rows, layout_.words(),
-                          to + kPanel * half_bytes);
-      scaling += span_bytes;
+      const size_t span = group / layout_.span, half_bytes = layout_.halves() * sizeof(Half);
+      if (source.inline_scaling) {
+        read_scaling(*source.inline_scaling, layout_, words, span, to);
+      } else {
+        const uint8_t* from = &source.scaling[index * kPanel * scaling_bytes + span * span_bytes];
+        transpose<Half>(from, scaling_bytes, rows, layout_.halves(), to);
+        transpose<uint32_t>(from + half_bytes, scaling_bytes, rows, layout_.words(),
+                            to + kPanel * half_bytes);
+      }
+      if (!is_sound(layout_, to)) sound = false;
     }
   });
+  return sound;
 }
 
 }  // namespace longstride

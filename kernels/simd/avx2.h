@@ -23,6 +23,9 @@ LS_INLINE void store_bytes(uint8_t* to, const Ints (&x)[kPanelVectors]) {
   store(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 LS_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Floats(mask)) != 0; }
+LS_INLINE Words look_up(Words table, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
 
 // Holds a value in a register here. Compilers otherwise regroup the integer sums, and spill.
 template <class Vector>

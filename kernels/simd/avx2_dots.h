@@ -13,7 +13,8 @@ struct Dots {
   static constexpr int tile_rows(Format format) { return format == Format::q8 ? 2 : 4; }
   static constexpr int tile_vectors(int rows) { return rows <= 2 ? 4 : 2; }
   static constexpr bool kTotalsInRegisters = false;
-  static constexpr int kManyRows = 13;
+  // q5 costs the most to unpack, which is repaid as soon as two tiles share it.
+  static constexpr int many_rows(Format format) { return format == Format::q5 ? 5 : 13; }
 
   static LS_INLINE void hold(Words& codes) { pin(codes); }
   // Products and then their additions, two at a time or more, suit Zen's schedulers: 6% faster than by turns.

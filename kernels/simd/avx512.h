@@ -25,6 +25,9 @@ LS_INLINE void store_bytes(uint8_t* to, const Ints (&x)[kPanelVectors]) {
   LS_UNROLL for (int v = 0; v < 2; ++v) store(to + v * kLanes, _mm512_cvtepi32_epi8(__m512i(x[v])));
 }
 LS_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0; }
+LS_INLINE Words look_up(Words table, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
 
 LS_INLINE Ints broadcast(const void* from) { return Ints(_mm512_set1_epi32(load<int32_t>(from))); }
 LS_INLINE Ints add_dots(Ints sums, Words weights, Ints inputs) {

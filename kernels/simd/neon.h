@@ -47,6 +47,9 @@ LS_INLINE void store_bytes(uint8_t* to, const Ints (&x)[kPanelVectors]) {
   }
 }
 LS_INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)) != 0; }
+LS_INLINE Words look_up(Words table, Words indices) {
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+}
 
 struct Dots {
   static constexpr bool kNarrow = false;
@@ -56,7 +59,7 @@ struct Dots {
   static constexpr int tile_rows(Format) { return 4; }
   static constexpr int tile_vectors(int) { return 4; }
   static constexpr bool kTotalsInRegisters = false;
-  static constexpr int kManyRows = 16;
+  static constexpr int many_rows(Format) { return 16; }
 
   static LS_INLINE void hold(Words&) {}
   template <int kVectors>

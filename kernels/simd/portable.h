@@ -20,6 +20,15 @@ LS_INLINE void store_bytes(uint8_t* to, const Ints (&x)[kPanelVectors]) {
   for (int i = 0; i < kPanel; ++i) to[i] = uint8_t(x[i / kLanes][i % kLanes]);
 }
 LS_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+// Inlined into the unrolled tiles, this loop would be slow to compile.
+__attribute__((noinline)) Words pick_bytes(Words table, Words indices) {
+  uint8_t from[16], bytes[16];
+  store(from, table);
+  store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = from[byte];
+  return load<Words>(bytes);
+}
+LS_INLINE Words look_up(Words table, Words indices) { return pick_bytes(table, indices); }
 
 // Moved to a float's bit positions, a half is 2^112 too small, subnormal or not.
 LS_INLINE Floats load_halves(const void* from) {
@@ -51,7 +60,7 @@ struct Dots {
   static constexpr int tile_vectors(int /* rows */) { return kPanelVectors; }
   static constexpr bool kTotalsInRegisters = false;
   // From this many rows, it pays to unpack weights into bytes once, for all the tiles.
-  static constexpr int kManyRows = 4;
+  static constexpr int many_rows(Format) { return 4; }
 
   // Keeps codes in a register, where the compiler would load them again for each row.
   static LS_INLINE void hold(Words&) {}

@@ -22,6 +22,8 @@ LS_INLINE Floats load_halves(const void* from);
 LS_INLINE void store_halves(void* to, Floats x);                          // rounds to nearest even
 LS_INLINE void store_bytes(uint8_t* to, const Ints (&x)[kPanelVectors]);  // each is from 0 to 255
 LS_INLINE bool any(Ints mask);
+// Each byte of `indices`, which is below 16, picks a byte of `table`, which repeats every 16 bytes.
+LS_INLINE Words look_up(Words table, Words indices);
 
 template <class T = Floats>
 LS_INLINE T load(const void* from) {

@@ -14,7 +14,7 @@ struct Dots {
   static constexpr int tile_vectors(int rows) { return rows <= 2 ? kPanelVectors : 2; }
   static constexpr bool kTotalsInRegisters = kLanes == 16;
   // Unpacking in each tile runs on pipes that the products leave idle, so it takes several tiles to repay.
-  static constexpr int kManyRows = 25;
+  static constexpr int many_rows(Format) { return 25; }
 
   static LS_INLINE void hold(Words&) {}
   template <int kVectors>

@@ -67,6 +67,14 @@ LS_EMULATED __mmask16 _mm512_test_epi32_mask(__m512i a, __m512i b) {
   return mask;
 }
 
+// Each byte of `b` picks one of the 16 bytes of `a` in its own quarter, or 0 if its top bit is set.
+LS_EMULATED __m512i _mm512_shuffle_epi8(__m512i a, __m512i b) {
+  const auto table = longstride::emulated::Bytes(a);
+  auto bytes = longstride::emulated::Bytes(b);
+  for (int i = 0; i < 64; ++i) bytes[i] = bytes[i] & 128 ? 0 : table[i / 16 * 16 + bytes[i] % 16];
+  return __m512i(bytes);
+}
+
 // Each lane gains four products of an unsigned byte of `a` and a signed byte of `b`, and may wrap.
 LS_EMULATED __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
   auto result = longstride::emulated::Words(sums);

@@ -1,6 +1,7 @@
 // A packed panel, read and written as layout.h describes it.
 #pragma once
 
+#include "runtime/matrix.h"
 #include "tests/harness.h"
 #include "tests/reference_half.h"
 
@@ -51,6 +52,18 @@ struct Panel {
 inline SourceRows source_of(const std::vector<float>& weights, int columns) {
   return {reinterpret_cast<const uint8_t*>(weights.data()), Dtype::f32, int(weights.size()) / columns,
           columns};
+}
+
+// The first panel's products as [row][32], with each row prepared in two parts.
+inline std::vector<float> matrix_products(const Matrix& matrix, const float* x, int rows) {
+  std::vector<uint8_t> block(rows * matrix.prepared_bytes());
+  for (int row = 0; row < rows; ++row, x += matrix.columns()) {
+    matrix.prepare(x, block.data(), row, rows, 0, kSuperGroups);
+    matrix.prepare(x, block.data(), row, rows, kSuperGroups);
+  }
+  std::vector<float> out(rows * kPanel, kUntouched);
+  matrix.multiply(0, block.data(), rows, out.data(), kPanel);
+  return out;
 }
 
 }  // namespace longstride::testing

@@ -2,12 +2,12 @@
 #include "runtime/matrix.h"
 #include "tests/harness.h"
 #include "tests/inputs.h"
-#include "tests/reference_half.h"
+#include "tests/panel.h"
 
 namespace longstride::testing {
 namespace {
 
-constexpr Format kSuperFormats[] = {Format::q4, Format::q5, Format::q6};
+constexpr Format kSuperFormats[] = {Format::q2, Format::q3, Format::q4, Format::q5, Format::q6};
 
 // A random K-quant matrix, with a byte for each code. An `extreme` one has only the ends of each range.
 struct KQuant {
@@ -26,8 +26,15 @@ struct KQuant {
       for (int at = 0; at < columns; at += kSuperblock) {
         Superblock block{add_half(random.bell() / 512)};
         uint8_t bytes[16] = {};
-        if (format == Format::q6) {
+        if (kind == Scaling::two_level_signed) {
           for (int i = 0; i < 16; ++i) bytes[i] = uint8_t(block.a[i] = draw(row / 4, 256) - 128);
+        } else if (kind == Scaling::two_level_nibbles) {
+          block.minimum_unit = add_half(random.bell() / 32);
+          for (int i = 0; i < 16; ++i) {
+            block.a[i] = draw(row / 4, 16);
+            block.b[i] = draw(row / 8, 16);
+            bytes[i] = uint8_t(block.a[i] + 16 * block.b[i]);
+          }
         } else {
           block.minimum_unit = add_half(random.bell() / 32);
           for (int g = 0; g < kSuperGroups; ++g) {
@@ -38,7 +45,7 @@ struct KQuant {
             if (g >= 4) bytes[4 + g] = uint8_t(a % 16 + b % 16 * 16);
           }
         }
-        scaling.insert(scaling.end(), bytes, bytes + (format == Format::q6 ? 16 : 12));
+        scaling.insert(scaling.end(), bytes, bytes + (kind == Scaling::two_level ? 12 : 16));
         blocks.push_back(block);
       }
     }
@@ -47,15 +54,14 @@ struct KQuant {
   Matrix pack(const Kernels& kernels, const std::vector<int32_t>& order = {}) const {
     std::vector<int32_t> positions;
     for (int i = 0; i < columns; ++i) positions.push_back(8 * i);
-    const Scaling kind = format == Format::q6 ? Scaling::two_level_signed : Scaling::two_level;
     Matrix matrix(std::make_shared<Runtime>(kernels, 1), {format, kind, kSuperGroups}, kChannels, columns,
                   order);
-    matrix.pack_quantized(0, {kChannels, codes, {{traits(format).bits, positions}}, 0, scaling});
+    CHECK(matrix.pack_quantized(0, {kChannels, codes, {{traits(format).bits, positions}}, 0, scaling}));
     return matrix;
   }
 
   int level(int row, int column) const {
-    return codes[row * columns + column] - (format == Format::q6 ? 32 : 0);
+    return codes[row * columns + column] - (format == Format::q6 ? 32 : format == Format::q3 ? 4 : 0);
   }
   const Superblock& block(int row, int column) const {
     return blocks[(row * columns + column) / kSuperblock];
@@ -71,7 +77,7 @@ struct KQuant {
     std::vector<float> totals(x.size() / columns * kPanel);
     for (size_t at = 0; at < x.size(); at += kSuperblock) {
       SuperActivations inputs;
-      portable().quantize_super(&x[at], &inputs);
+      portable().quantize_super(&x[at], format, &inputs);
       for (int c = 0; c < kChannels; ++c) {
         const Superblock& of = block(c, int(at % columns));
         int64_t dot = 0, minimums = 0;
@@ -95,21 +101,11 @@ struct KQuant {
 
   static constexpr int kChannels = kPanel - 1;
   Format format;
+  Scaling kind = super_layout(format).scaling;
   int columns;
   std::vector<uint8_t> codes, scaling;
   std::vector<Superblock> blocks;
 };
-
-std::vector<float> super_products(const Matrix& matrix, const float* x, int rows) {
-  std::vector<uint8_t> block(rows * matrix.prepared_bytes());
-  for (int row = 0; row < rows; ++row, x += matrix.columns()) {
-    matrix.prepare(x, block.data(), row, rows, 0, kSuperGroups);
-    matrix.prepare(x, block.data(), row, rows, kSuperGroups);
-  }
-  std::vector<float> out(rows * kPanel, kUntouched);
-  matrix.multiply(0, block.data(), rows, out.data(), kPanel);
-  return out;
-}
 
 // Superblocks that press on every bound: one hard group repeated, and runs of different ones.
 std::vector<float> hard_superblocks() {
@@ -132,9 +128,11 @@ TEST_EACH_SET(superblock_activations_keep_their_bounds_and_waste_no_range) {
   for (size_t at = 0; at < x.size(); at += kSuperblock) {
     describe("superblock %zu", at / kSuperblock);
     SuperActivations got, expected;
-    kernels.quantize_super(&x[at], &got);
-    portable().quantize_super(&x[at], &expected);
-    CHECK(std::memcmp(&got, &expected, sizeof got) == 0);
+    for (Format format : kSuperFormats) {
+      kernels.quantize_super(&x[at], format, &got);
+      portable().quantize_super(&x[at], format, &expected);
+      CHECK(std::memcmp(&got, &expected, sizeof got) == 0);
+    }
     const bool negligible = got.scale <= 0x1p-100;
     int lanes[16][2] = {}, top = 0, lane = 0;
     for (int i = 0; i < kSuperblock; ++i) {
@@ -171,7 +169,7 @@ TEST_EACH_SET(products_of_k_quants_are_exact_for_any_row_count) {
       for (int rows = most; rows >= 1; rows -= columns > kSuperblock ? 9 : rows > 25 ? 13 : 1) {
         describe("%s, %d columns, %d rows", name_of(format), columns, rows);
         const int first = most - rows;  // so that a row meets every place in a tile
-        CHECK(same_bits(super_products(matrix, &x[first * columns], rows),
+        CHECK(same_bits(matrix_products(matrix, &x[first * columns], rows),
                         std::span(expected).subspan(first * kPanel)));
       }
     }
@@ -189,7 +187,7 @@ TEST_EACH_SET(extreme_k_quants_neither_saturate_nor_overflow) {
       for (int first = 0; first < all_rows; first += each) {
         const int rows = std::min(each, all_rows - first);
         describe("%s, %d rows from %d", name_of(format), rows, first);
-        CHECK(same_bits(super_products(matrix, &x[first * kSuperblock], rows),
+        CHECK(same_bits(matrix_products(matrix, &x[first * kSuperblock], rows),
                         std::span(expected).subspan(first * kPanel, rows * kPanel)));
       }
     }
@@ -208,7 +206,7 @@ TEST_EACH_SET(a_k_quant_gathers_its_inputs_in_order_and_a_bad_row_spoils_only_it
         gathered.push_back(x[i - i % kColumns + order[i % kColumns]]);
       const std::vector<float> expected = source.products(gathered);
       x[kColumns + 300] = bad;
-      const std::vector<float> got = super_products(source.pack(kernels, order), x.data(), kRows);
+      const std::vector<float> got = matrix_products(source.pack(kernels, order), x.data(), kRows);
       for (int i = 0; i < kRows * kPanel; ++i)
         CHECK(i / kPanel == 1 ? got[i] != got[i] : same_bits(got[i], expected[i]));
     }

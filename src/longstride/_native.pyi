@@ -30,6 +30,7 @@ _Span: TypeAlias = tuple[
     Sequence[int],
     Sequence[int],
 ]
+_Fields: TypeAlias = Sequence[tuple[int, NDArray[np.int32]]]
 
 class Format(enum.Enum):
     q8 = 0
@@ -37,6 +38,10 @@ class Format(enum.Enum):
     bf16 = 2
     q5 = 3
     q6 = 4
+    q2 = 5
+    q3 = 6
+    iq4 = 7
+    fp4 = 8
     @property
     def bits(self) -> int: ...
     @property
@@ -52,6 +57,15 @@ class Scaling(enum.Enum):
     half_minimum = 4
     two_level = 5
     two_level_signed = 6
+    two_level_nibbles = 7
+    two_level_groups = 8
+    exponent = 9
+    @property
+    def halves(self) -> int: ...
+    @property
+    def words(self) -> int: ...
+    @property
+    def span(self) -> int: ...
 
 class Layout:
     def __init__(self, format: Format, scaling: Scaling, span: int, /) -> None: ...
@@ -88,10 +102,11 @@ class Matrix:
         first_row: int,
         rows: int,
         codes: NDArray[np.uint8],
-        fields: Sequence[tuple[int, NDArray[np.int32]]],
+        fields: _Fields,
         shift: int,
         scaling: NDArray[np.uint8],
-    ) -> None: ...
+        inline_scaling: tuple[NDArray[np.int32], _Fields, int] | None,
+    ) -> bool: ...
     def unpack_row(self, row: int, /) -> list[float]: ...
 
 class KvFormat(enum.Enum):

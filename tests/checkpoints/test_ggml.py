@@ -17,19 +17,10 @@ from longstride.errors import ModelError
 from longstride.graph import Span, Weights
 from tests.checkpoints.matrices import RUNTIME, bits_per_weight, packed_weights
 
-KEPT = {"Q4_0": 4.5, "Q4_1": 5, "Q4_K": 4.5, "Q5_0": 8.5, "Q5_1": 9, "Q5_K": 5.5, "Q6_K": 6.5625, "Q8_0": 8.5}
-THROUGH_Q8 = [
-    "Q2_K",
-    "Q3_K",
-    "TQ1_0",
-    "TQ2_0",
-    "MXFP4",
-    "IQ1_S",
-    "IQ2_XS",
-    "IQ3_S",
-    "IQ4_NL",
-    "IQ4_XS",
-]
+# The bits that a weight takes in memory.
+KEPT = {"Q4_0": 4.5, "Q4_1": 5, "Q5_0": 5.5, "Q5_1": 6, "Q8_0": 8.5, "IQ4_NL": 4.5, "MXFP4": 4.25}
+KEPT |= {"Q2_K": 2.625, "Q3_K": 3.5625, "Q4_K": 4.5, "Q5_K": 5.5, "Q6_K": 6.5625, "IQ4_XS": 4.3125}
+THROUGH_Q8 = ["TQ1_0", "TQ2_0", "IQ1_S", "IQ2_XS", "IQ3_S"]
 
 
 @pytest.fixture(autouse=True)
@@ -49,12 +40,28 @@ def random_tensor(name, rows=70, blocks=3):
     return ggml_tensor("w", kind, (rows, blocks * weights), unaligned), gguf.dequantize(data, kind)
 
 
-@pytest.mark.parametrize(("name", "bits"), KEPT.items())
-def test_a_scheme_reaches_the_kernels_unrounded(name, bits):
-    tensor, values = random_tensor(name)
+@pytest.mark.parametrize("name", KEPT)
+@pytest.mark.parametrize("blocks", [1, 3, 6])  # rows that end anywhere in a word, and in a span
+def test_a_scheme_reaches_the_kernels_unrounded(name, blocks):
+    tensor, values = random_tensor(name, blocks=blocks)
     assert np.array_equal(tensor.to_float32(), values)
     assert np.array_equal(packed_weights(tensor), values)
-    assert bits_per_weight(tensor.rows(slice(64))) == bits
+
+
+@pytest.mark.parametrize(("name", "bits"), KEPT.items())
+def test_a_scheme_takes_about_its_size_in_the_file(name, bits):
+    tensor, values = random_tensor(name, rows=64, blocks=4)
+    assert bits_per_weight(tensor) == bits <= 1.04 * 8 * tensor.data.size / values.size
+
+
+def test_every_exponent_of_mxfp4_is_exact_or_refused():
+    blocks = np.random.default_rng(0).integers(0, 256, (256, 17), np.uint8)
+    blocks[:, 0] = np.arange(256)
+    tensor = ggml_tensor("w", Type.MXFP4, (256, 32), blocks.ravel())
+    assert np.array_equal(packed_weights(tensor.rows(slice(144))), gguf.dequantize(blocks[:144], Type.MXFP4))
+    for exponent in (144, 255):  # scales of 2^16 and more
+        with pytest.raises(ModelError, match="absurdly large"):
+            packed_weights(tensor.rows(slice(exponent, exponent + 1)))
 
 
 def products(tensor, x, isa, threads, chunk):
@@ -77,7 +84,7 @@ def test_products_are_right_and_the_same_however_they_are_computed(name):
     expected, exact = products(tensor, x, "portable", 1, 1), x @ values.T
     assert np.linalg.norm(expected - exact) < 0.012 * np.linalg.norm(exact)
     for isa in _native.instruction_sets():
-        for threads, chunk in [(1, 1), (2, 7), (3, 70)]:
+        for threads, chunk in [(1, 1), (2, 3), (2, 7), (3, 70)]:
             assert products(tensor, x, isa, threads, chunk).tobytes() == expected.tobytes()
 
 
@@ -90,9 +97,9 @@ def test_other_types_go_through_q8(name):
     assert bits_per_weight(tensor.rows(slice(64))) == 8.5
 
 
-@pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q4_0", "Q4_K", "Q5_1", "Q6_K"])
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q4_0", "Q4_K", "Q5_1", "Q6_K", "Q3_K", "MXFP4"])
 def test_rows_and_columns_are_chosen_as_in_numpy(name):
-    tensor, values = random_tensor(name, blocks=3 if name[0] == "Q" else 40)
+    tensor, values = random_tensor(name, blocks=3 if name in KEPT else 40)
     random = np.random.default_rng(0)
     first, second = (random.permutation(values.shape[1]) for _ in range(2))
     shuffled = random.permutation(70)
@@ -115,7 +122,15 @@ def test_rows_and_columns_are_chosen_as_in_numpy(name):
 
 @pytest.mark.parametrize(
     ("name", "requested", "bits"),
-    [("Q4_1", "q4", 5), ("Q4_1", "q8", 5), ("Q4_1", "bf16", 16), ("Q5_1", "q8", 9), ("Q5_1", "q4", 4.5)],
+    [
+        ("Q4_1", "q4", 5),
+        ("Q4_1", "q8", 5),
+        ("Q4_1", "bf16", 16),
+        ("Q5_1", "q8", 6),
+        ("Q5_1", "q4", 4.5),
+        ("Q2_K", "q4", 2.625),
+        ("IQ4_XS", "q4", 4.3125),
+    ],
 )
 def test_a_requested_format_rounds_only_a_scheme_that_does_not_fit(name, requested, bits):
     assert bits_per_weight(random_tensor(name, rows=32)[0], Format[requested]) == bits
@@ -139,7 +154,19 @@ def test_only_neighbours_of_one_layout_share_a_stack():
     assert stacks[0].pack(RUNTIME, lambda _: None).unpack_row(stacks[0].starts[1] + 69) == values[69].tolist()
 
 
-@pytest.mark.parametrize(("name", "at"), [("Q4_0", 0), ("Q4_1", 2), ("Q4_K", 0), ("Q4_K", 2), ("Q6_K", 208)])
+@pytest.mark.parametrize(
+    ("name", "at"),
+    [
+        ("Q4_0", 0),
+        ("Q4_1", 2),
+        ("Q4_K", 0),
+        ("Q4_K", 2),
+        ("Q6_K", 208),
+        ("Q2_K", 82),
+        ("Q3_K", 108),
+        ("IQ4_XS", 0),
+    ],
+)
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 def test_a_scale_that_is_not_finite_is_refused(name, at, bad):
     tensor, _ = random_tensor(name)

@@ -3,44 +3,83 @@
 import math
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
 
 from longstride._native import GROUP, Format, Scaling
 from longstride.checkpoints.model_file import StoredArray
-from longstride.checkpoints.scheme import QuantScheme
+from longstride.checkpoints.scheme import Fields, InlineScaling, QuantScheme
 from longstride.checkpoints.tensor import Bytes, DType, FloatTensor, RowMajorTensor, Rows, Tensor
 from longstride.errors import ModelError
 
 _FLOATS: dict[Type, DType] = {Type.F32: "f32", Type.F16: "f16", Type.BF16: "bf16"}
 
 
-@dataclass(frozen=True)
-class _Block:
-    """A type's block of weights: its scaling, then each code's fifth bit if it has one, then the rest.
+class _Bits(NamedTuple):
+    """Some bits of each of a block's codes or inner scales, from byte `start` on.
 
-    Q6_K alone has its low nibbles first, then its pairs of high bits, its 16 signed scales and their unit.
+    The first `run` numbers have the low bits of as many bytes, the next `run` the bits above those, and so
+    on. When the bytes are full, the next run of bytes follows.
     """
 
-    bits: int
+    width: int
+    start: int
+    run: int = 1
+
+    def positions(self, count: int) -> NDArray[np.int32]:
+        run, byte = np.divmod(np.arange(count, dtype=np.int32), self.run)
+        filled, bit = np.divmod(run * self.width, 8)
+        positions: NDArray[np.int32] = 8 * (self.start + filled * self.run + byte) + bit
+        return positions
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Where a type's block keeps the numbers of the kernels' layout. Parts go from the low bits up."""
+
     format: Format
+    codes: tuple[_Bits, ...]
     scaling: Scaling
-    scaling_bytes: int
-    shift: int = 0  # symmetric codes are centred on the kernels' level 0
+    halves_at: int = 0  # the byte at which the scaling's halves start
+    scales: tuple[_Bits, ...] = ()  # the bytes of the scaling's words
+    scale_shift: int = 0
+    shift: int = 0  # centres signed codes on the kernels' level 0
 
 
 # The types whose scheme the kernels hold. The others are decoded to floats and rounded again.
 _BLOCKS = {
-    Type.Q4_0: _Block(4, Format.q4, Scaling.half, 2),
-    Type.Q4_1: _Block(4, Format.q4, Scaling.half_minimum, 4),
-    Type.Q4_K: _Block(4, Format.q4, Scaling.two_level, 16),
-    Type.Q5_0: _Block(5, Format.q8, Scaling.half, 2, shift=128 - 16),
-    Type.Q5_1: _Block(5, Format.q8, Scaling.half_minimum, 4),
-    Type.Q5_K: _Block(5, Format.q5, Scaling.two_level, 16),
-    Type.Q6_K: _Block(6, Format.q6, Scaling.two_level_signed, 18),
-    Type.Q8_0: _Block(8, Format.q8, Scaling.half, 2, shift=128),
+    Type.Q4_0: _Block(Format.q4, (_Bits(4, 2, 16),), Scaling.half),
+    Type.Q4_1: _Block(Format.q4, (_Bits(4, 4, 16),), Scaling.half_minimum),
+    Type.Q5_0: _Block(Format.q5, (_Bits(4, 6, 16), _Bits(1, 2)), Scaling.half),
+    Type.Q5_1: _Block(Format.q5, (_Bits(4, 8, 16), _Bits(1, 4)), Scaling.half_minimum),
+    Type.Q8_0: _Block(Format.q8, (_Bits(8, 2),), Scaling.half, shift=128),
+    Type.Q2_K: _Block(Format.q2, (_Bits(2, 16, 32),), Scaling.two_level_nibbles, 80, (_Bits(8, 0),)),
+    Type.Q3_K: _Block(
+        Format.q3,
+        (_Bits(2, 32, 32), _Bits(1, 0, 32)),
+        Scaling.two_level_signed,
+        halves_at=108,
+        scales=(_Bits(4, 96, 8), _Bits(2, 104, 4)),
+        scale_shift=-32,
+    ),
+    Type.Q4_K: _Block(Format.q4, (_Bits(4, 16, 32),), Scaling.two_level, 0, (_Bits(8, 4),)),
+    Type.Q5_K: _Block(Format.q5, (_Bits(4, 48, 32), _Bits(1, 16, 32)), Scaling.two_level, 0, (_Bits(8, 4),)),
+    Type.Q6_K: _Block(
+        Format.q6, (_Bits(4, 0, 64), _Bits(2, 128, 32)), Scaling.two_level_signed, 208, (_Bits(8, 192),)
+    ),
+    Type.IQ4_NL: _Block(Format.iq4, (_Bits(4, 2, 16),), Scaling.half),
+    Type.IQ4_XS: _Block(
+        Format.iq4,
+        (_Bits(4, 8, 16),),
+        Scaling.two_level_groups,
+        scales=(_Bits(4, 4), _Bits(2, 2)),
+        scale_shift=-32,
+    ),
+    Type.MXFP4: _Block(Format.fp4, (_Bits(4, 1, 16),), Scaling.exponent, scales=(_Bits(8, 0),)),
 }
 
 
@@ -80,37 +119,22 @@ class _BlockTensor(RowMajorTensor):
         return _scheme(self.kind, self.shape[-1]) if self.kind in _BLOCKS else None
 
     def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
-        data, size = self.read_bytes(rows), _BLOCKS[self.kind].scaling_bytes
-        blocks = data.reshape(len(data), -1, gguf.GGML_QUANT_SIZES[self.kind][1])
-        if self.kind is Type.Q6_K:
-            return data, np.concatenate([blocks[..., -2:], blocks[..., -size:-2]], axis=2).reshape(
-                len(data), -1
-            )
-        # As one element each, the scalings are copied several times faster than as bytes.
-        return data, np.ascontiguousarray(blocks[..., :size].view(f"V{size}")[..., 0]).view(np.uint8)
+        return self.read_bytes(rows), np.empty(0, np.uint8)  # the scaling is inline
 
 
 @cache
 def _scheme(kind: Type, columns: int) -> QuantScheme:
     block, (weights, size) = _BLOCKS[kind], gguf.GGML_QUANT_SIZES[kind]
-    number, i = np.divmod(np.arange(columns, dtype=np.int32), weights)
-    start = 8 * (number * size + block.scaling_bytes)
-    # A run of bytes holds as many weights in its low nibbles, and the next ones in its high nibbles.
-    run = min(GROUP, weights // 2)
-    nibbles = 8 * (i // (2 * run) * run + i % run) + 4 * (i // run % 2)
-    if block.bits == 8:
-        fields = [(8, start + 8 * i)]
-    elif block.bits == 6:
-        # Each 128 weights have 64 bytes of nibbles, low ones first, and 32 bytes of pairs of bits.
-        start, (half, j) = 8 * number * size, np.divmod(i, 128)
-        low, high = 8 * (64 * half + j % 64) + 4 * (j // 64), 8 * (128 + 32 * half + j % 32) + 2 * (j // 32)
-        fields = [(4, start + low), (2, start + high)]
-    elif block.bits == 4:
-        fields = [(4, start + nibbles)]
-    else:
-        fifth_bits = i if weights == GROUP else 8 * (i % GROUP) + i // GROUP
-        fields = [(4, start + weights + nibbles), (1, start + fifth_bits)]
-    return QuantScheme(block.format, block.scaling, weights // GROUP, tuple(fields), block.shift)
+    scaling, span = block.scaling, block.scaling.span or 1
+    starts = 8 * size * np.arange(columns // weights, dtype=np.int32)[:, None]
+
+    def fields(parts: tuple[_Bits, ...], count: int) -> Fields:
+        return tuple((part.width, (starts + part.positions(count)).ravel()) for part in parts)
+
+    halves = (starts + 8 * block.halves_at + 16 * np.arange(scaling.halves, dtype=np.int32)).ravel()
+    scales = fields(block.scales, 4 * scaling.words * weights // (span * GROUP))
+    inline = InlineScaling(halves, scales, block.scale_shift)
+    return QuantScheme(block.format, scaling, span, fields(block.codes, weights), block.shift, None, inline)
 
 
 @cache

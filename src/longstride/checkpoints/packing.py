@@ -65,14 +65,11 @@ class StackedWeights:
             dtype, data = tensor.read_floats(rows)
             return matrix.pack(at, data.reshape(-1), _native.Dtype[dtype])
         codes, scaling = tensor.read_quantized(rows)
-        if not scheme.is_sound(scaling):
-            return False
         if self.scheme and self.scheme.scaling is not scheme.scaling:
             scaling = widen("f16", scaling).view(np.uint8)
-        matrix.pack_quantized(
-            at, len(codes), codes.reshape(-1), scheme.fields, scheme.shift, scaling.reshape(-1)
+        return matrix.pack_quantized(
+            at, len(codes), codes.ravel(), scheme.fields, scheme.shift, scaling.ravel(), scheme.inline_scaling
         )
-        return True
 
     @property
     def _layout(self) -> _native.Layout:

@@ -1,7 +1,7 @@
 """Quantisation schemes: how a tensor's codes map onto the weight formats of kernels/layout.h."""
 
 from dataclasses import dataclass, replace
-from typing import assert_never
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +11,15 @@ from longstride._native import Format, Scaling
 # What `--weights` may ask for, narrowest first.
 WEIGHT_FORMATS = tuple(each.name for each in sorted(Format, key=lambda each: each.bits) if each.rounds)
 
-_LARGEST_SCALE = 65504.0  # a half's limit, far above any real scale
 _WIDER = {Scaling.half: Scaling.single, Scaling.half_zero: Scaling.single_zero}
+
+# The parts of some small numbers, from their low bits up: each part's width, and its first bit in a row for
+# each number.
+Fields: TypeAlias = tuple[tuple[int, NDArray[np.int32]], ...]
 
 
 def format_for(bits: int) -> Format:
-    """The narrowest format that holds codes of `bits` bits under a float scale. q5 and q6 take none."""
+    """The narrowest format that holds codes of `bits` bits under every kind of float scale."""
     fitting = (each for each in Format if each.integer and each.rounds and each.bits >= bits)
     return min(fitting, key=lambda each: each.bits)
 
@@ -26,21 +29,30 @@ def centring_shift(bits: int) -> int:
     return (1 << format_for(bits).bits - 1) - (1 << bits - 1)
 
 
+class InlineScaling(NamedTuple):
+    """Where a row's scaling lies among its codes, span after span."""
+
+    halves: NDArray[np.int32]  # the first bit of each
+    fields: Fields  # of each byte of the words
+    shift: int  # added to each of those bytes
+
+
 @dataclass(frozen=True, eq=False)
 class QuantScheme:
     """How the kernels hold a quantised tensor's codes and scales without rounding them again.
 
-    Each of `fields` is a number of bits and, for each packed column, where they lie in a row of codes. Joined
-    from the low bits up and with `shift` added, they make the kernels' code. Packed column i is the tensor's
-    column `order[i]`, or padding where that is -1. With no order, they are the tensor's own.
+    The `fields` of a packed column, with `shift` added, make the kernels' code. Packed column i is the
+    tensor's column `order[i]`, or padding where that is -1. With no order, they are the tensor's own.
+    Unless the scaling is inline, `Tensor.read_quantized` gives it apart from the codes.
     """
 
     format: Format
     scaling: Scaling
     span: int
-    fields: tuple[tuple[int, NDArray[np.int32]], ...]
+    fields: Fields
     shift: int = 0
     order: NDArray[np.int32] | None = None
+    inline_scaling: InlineScaling | None = None
 
     def shared_with(self, other: "QuantScheme") -> "QuantScheme | None":
         """The one of two schemes whose layout holds both, or None. Halves fit in float32."""
@@ -60,18 +72,3 @@ class QuantScheme:
         if self.order is None:
             return replace(self, order=moved_to)
         return replace(self, order=np.where(self.order < 0, self.order, moved_to[self.order]))
-
-    def is_sound(self, scaling: NDArray[np.uint8]) -> bool:
-        """Whether every number in some rows' scaling is finite, and of a size that products can bear."""
-        match self.scaling:
-            case Scaling.single | Scaling.single_zero:
-                return bool((np.abs(scaling.view("<f4")) <= _LARGEST_SCALE).all())
-            case Scaling.half | Scaling.half_zero | Scaling.half_minimum:
-                halves = scaling.view("<u2")
-            case Scaling.two_level:
-                halves = scaling.view("<u2").reshape(-1, 8)[:, :2]
-            case Scaling.two_level_signed:
-                halves = scaling.view("<u2").reshape(-1, 9)[:, :1]
-            case _:
-                assert_never(self.scaling)
-        return bool((halves & 0x7C00 != 0x7C00).all())  # the exponent of infinity and NaN
