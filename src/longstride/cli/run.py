@@ -1,8 +1,8 @@
 """`longstride run`: one prompt, one streamed answer."""
 
 import re
-import select
 import sys
+import threading
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -44,9 +44,7 @@ def run(
     params = SamplingParams(**sampling, prediction=read_text(prediction) if prediction else None)
     text = _read_prompt(raw) if prompt is None else check_text(prompt, "the prompt")
     if prompt is not None and not sys.stdin.isatty():
-        if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:  # as a pipe that nobody closes
-            note("Waiting for standard input, to append it. If there is none, add: < /dev/null")
-        text = ("" if raw else "\n\n").join(filter(None, [text, _read_prompt(raw)]))
+        text = ("" if raw else "\n\n").join(filter(None, [text, _read_piped(raw)]))
     if not text:
         raise RequestError("The prompt is empty. Give one with -p, or on standard input.")
     with LLM(model, **engine) as llm:
@@ -54,6 +52,17 @@ def run(
         with closing(llm.stream(given, options.for_people(params, llm))) as pieces:
             answer = Answer(llm, show_drafts=show_drafts)
             answer.report(answer.stream(pieces), constrained=params.constrained)
+
+
+def _read_piped(raw: bool) -> str:
+    """Reads standard input, and says why if that takes long, as with a pipe that nobody closes."""
+    advice = "Waiting for standard input, to append it. If there is none, add: < /dev/null"
+    timer = threading.Timer(_PATIENCE_SECONDS, note, [advice])
+    timer.start()
+    try:
+        return _read_prompt(raw)
+    finally:
+        timer.cancel()
 
 
 def _read_prompt(raw: bool) -> str:
