@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from types import SimpleNamespace
 from typing import Any
 
-from longstride.errors import RequestError
+from longstride.errors import FieldError, RequestError
 from longstride.generation.unsupported import refuse_unless_idle
 from longstride.generation.values import ArgumentTypeError, loaded_torch, plain, token_id, token_ids
 from longstride.loading.model import Model
@@ -169,7 +169,7 @@ def _mapped_params(model: Model, values: dict[str, Any]) -> SamplingParams:
 
     if not do_sample:
         if params.n > 1:
-            raise RequestError("n above 1 needs do_sample=True: greedy answers would all be the same.", "n")
+            raise FieldError("", "n", " above 1 needs do_sample=True: greedy answers would all be the same.")
         filters = [name for name in _FILTERS if name in values]
         if do_sample is None and filters and params.temperature != 0:
             _warn(f"Decoding is greedy unless do_sample=True, so {', '.join(filters)} will have no effect.")
