@@ -163,7 +163,7 @@ def test_a_round_trip(modules, tmp_path, name, call_format):
     work.mkdir()
     (work / "note.txt").write_text(f"{WORD}\n")
     arguments = {key: value.replace("NOTE", str(work / "note.txt")) for key, value in agent.arguments.items()}
-    model = reader_model(tmp_path / "model", call_format, {agent.tool: arguments})
+    model = reader_model(tmp_path / "model", call_format, {agent.tool: arguments}, CONTEXT)
 
     with PromptServer(model, "--weights", "bf16") as server:
         done = run(agent, modules, server.url, home, work)

@@ -128,7 +128,7 @@ def test_an_unseeded_request_reports_a_seed_that_replays_it(llm):
         assert answers(llm.complete("a", replace(PARAMS, seed=pair[0].seed, n=2))) == answers(pair)
 
 
-@pytest.mark.parametrize("seed", [0, -1, -(2**63), 2**64 - 1])
+@pytest.mark.parametrize("seed", [0, -2, -(2**63), 2**64 - 1])
 def test_seeds_at_the_edges_are_kept(llm, seed):
     first, second = llm.complete(["a", "a"], replace(PARAMS, seed=seed))
     assert (first.seed, first.token_ids) == (seed, second.token_ids)

@@ -15,6 +15,7 @@ import pytest
 from longstride import LLM, SamplingParams
 from longstride.cache import disk, disk_folder, disk_pool
 from longstride.cache.disk_folder import Folder
+from longstride.cache.disk_pool import DiskBackedPool
 from longstride.errors import OptionError
 from longstride.loading.load import make_engine
 from longstride.loading.options import EngineOptions
@@ -273,8 +274,10 @@ def test_a_prefix_larger_than_the_folder_keeps_its_start(start, tmp_path, model)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_nothing_on_the_way_to_or_from_disk_changes_an_answer(start, reference, tmp_path, seed):
-    rng, texts, restored = random.Random(seed), [TEXT[:200], OTHER[:90]], 0
+def test_nothing_on_the_way_to_or_from_disk_changes_an_answer(start, reference, tmp_path, seed, monkeypatch):
+    rng, texts, restored = random.Random(seed), [TEXT[:200], OTHER[:90]], []
+    adopt = DiskBackedPool.adopt
+    monkeypatch.setattr(DiskBackedPool, "adopt", lambda *arguments: restored.append(adopt(*arguments)))
     for _ in range(4):
         rig, expected = start(RandomTrees(rng), pages=rng.choice([12, 30])), {}
         for path in entries(tmp_path):
@@ -293,7 +296,6 @@ def test_nothing_on_the_way_to_or_from_disk_changes_an_answer(start, reference, 
                 rig.engine.add(paused)
         rig.finish()
         assert [sequence.answer for sequence in expected] == list(expected.values())
-        restored += next(iter(expected)).cached_tokens
     assert restored
 
 

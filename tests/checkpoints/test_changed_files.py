@@ -19,7 +19,7 @@ from longstride.errors import GenerationError, ModelError
 from longstride.identity import model_digest
 from longstride.loading.load import pack_model
 from longstride.loading.options import EngineOptions
-from longstride.loading.recording import record_model
+from longstride.loading.preparing import record_model
 from tests.checkpoints.gguf_files import random_gguf
 from tests.checkpoints.matrices import RUNTIME
 from tests.checkpoints.test_gguf_families import convert

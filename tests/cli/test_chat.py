@@ -160,7 +160,8 @@ def test_piped_lines_get_the_answers_that_python_gives(piped, tiny_folder, encod
     with LLM(tiny_folder) as llm:
         for text in ("Hi Ċ", "/usr"):
             messages.append({"role": "user", "content": text})
-            answers.append(llm.chat(messages, SamplingParams(seed=3, max_tokens=20))[0].text)
+            params = SamplingParams(seed=3, max_tokens=20, temperature=0.8, top_k=40, min_p=0.05)
+            answers.append(llm.chat(messages, params)[0].text)
             messages.append({"role": "assistant", "content": answers[-1]})
     assert (code, out) == (0, "".join(f"{answer}\n" for answer in [*answers, answers[0]]))
     assert "\x1b" not in err

@@ -139,7 +139,8 @@ def test_the_builder_names_a_bad_argument(arguments, cause):
 
 def test_the_builder_takes_every_engine_option_and_strings_from_a_command_line():
     given = {"weights": "q4", "threads": "3", "context": "64", "cache_memory": "1GB", "drafters": "lookup"}
-    given |= {"draft": "small", "max_draft": "4"}
+    given |= {"draft": "small", "max_draft": "4", "revision": "v1", "kv": "f16"}
+    given |= {"disk_cache": "prefixes", "disk_cache_size": "2GB"}
     assert set(given) == set(vars(EngineOptions()))
     model, options, settings = read_arguments(
         given | {"model": "large", "cors_origin": "*", "max_queue": "9"}

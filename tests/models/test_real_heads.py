@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from longstride import LLM, SamplingParams, machine
 from longstride.checkpoints import open_checkpoint
-from longstride.checkpoints.hub_cache import cached_folder
+from longstride.checkpoints.hub_cache import cached_weights
 from longstride.errors import ModelError
 from longstride.speculation.drafters.mtp import MtpDrafter
 from tests.support.engine import Rig, load
@@ -27,7 +27,7 @@ MIN_TOKENS_A_STEP = 2.3
 
 
 def folder_of(name):
-    if folder := cached_folder(name, exactly=False):
+    if folder := cached_weights(name, revision=None):
         return folder
     if os.environ.get("LONGSTRIDE_DOWNLOAD") != "1":
         pytest.skip(f"{name} is not in the Hugging Face cache. Set LONGSTRIDE_DOWNLOAD=1 to fetch it.")

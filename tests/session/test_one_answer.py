@@ -21,7 +21,10 @@ LOGS_PROMPTS = """
 import sys
 from longstride.engine.step import Engine
 add = Engine.add
-Engine.add = lambda self, one: (print("<prompt>", one.tokens, file=sys.stderr, flush=True), add(self, one))[1]
+def logged(self, sequence, *rest):
+    print("<prompt>", sequence.tokens, file=sys.stderr, flush=True)
+    add(self, sequence, *rest)
+Engine.add = logged
 """
 
 

@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike, NDArray
 from longstride.errors import ModelError
 
 # What each thread reads at a time for checksums. It stays in the processor's cache until it is summed.
-_CHECKSUM_BYTES = 1 << 20
+_CHECKSUM_BYTES = 1 << 18
 _CHECKSUM_THREADS = 4
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, model_validator
 
 from longstride.errors import FieldError
-from longstride.protocols.fields import Fields, Items, Json, string_as
+from longstride.protocols.fields import Fields, Items, string_as
 from longstride.session.query import Attachment, Part
 
 _TEXTS = ("text", "input_text", "output_text")
@@ -30,7 +30,7 @@ class Block(Fields):
             case str():
                 return {"text": block}
             case {"type": kind, "text": text} if kind not in _TEXTS and not isinstance(text, str | None):
-                return {"text": as_text(dict(block))}
+                return {"text": as_text(block)}
         return block
 
     def part(self, field: str) -> Part:
@@ -78,7 +78,7 @@ def check_content(content: object, role: str, field: str) -> None:
         raise FieldError("", f"{field}.content", " is required.")
 
 
-def as_text(unknown: Json) -> str:
+def as_text(unknown: object) -> str:
     """Shows the model all that it could read of a block or an item."""
     return json.dumps(_readable(unknown), ensure_ascii=False) + "\n"
 
