@@ -1,18 +1,23 @@
 """Speculation never costs much, on a simulated machine whose clock moves by made-up costs."""
 
 import random
+from functools import partial
+from statistics import mean
 from types import SimpleNamespace
 
 import pytest
 
+from longstride.cache import PagePool
 from longstride.speculation.costs import StepCosts
 from longstride.speculation.drafters.callable import CallableDrafter
+from longstride.speculation.drafters.model import ModelDrafter
 from longstride.speculation.planner import Planner
 from longstride.speculation.speculator import Speculator
 from tests.support.engine import Rig, load
 from tests.support.models import scripted_model
 
 TOKENS = 1000
+NOT_YET = pytest.mark.xfail(reason="the policy does not meet this in every case", strict=False)
 
 
 def memory_bound(rows):
@@ -23,61 +28,132 @@ def compute_bound(rows):
     return 0.3 + 0.7 * rows
 
 
-class Machine:
-    """Stands in for the model's program and for `time`."""
+def small_model(rows):
+    """A twelfth of the size, so that it reads a prompt about ten times as fast."""
+    return max(0.12, 0.015 * rows)
 
-    def __init__(self, program, pass_seconds):
-        self._program, self._pass_seconds = program, pass_seconds
-        self.now, self.seconds = 0.0, [0.0] * 3
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class Timed:
+    """Stands in for a program, and moves the clock by what each pass would cost."""
+
+    def __init__(self, program, pass_seconds, clock):
+        self._program, self.pass_seconds, self._clock = program, pass_seconds, clock
+        self.seconds, self.rows = [0.0] * 3, 0
 
     def __getattr__(self, name):
         return getattr(self._program, name)
 
     def run(self, spans):
-        self.now += self._pass_seconds(sum(len(span[0]) for span in spans))
+        rows = sum(len(span[0]) for span in spans)
+        self.rows += rows
+        self.seconds[0] = self.pass_seconds(rows)
+        self._clock.now += self.seconds[0]
         return self._program.run(spans)
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    table = {token: (token + 1) % 100 for token in range(100)}
-    folder = scripted_model(tmp_path_factory.mktemp("counting"), table, max_position_embeddings=2048)
-    return load(folder)
+    """It counts to 100, over and over. Its draft model errs on three tokens in ten, and cannot tell which.
+
+    From 100 it counts to 200, where its draft model is sure of itself and always wrong.
+    """
+    table = {token: token // 100 * 100 + (token + 1) % 100 for token in range(200)}
+    guesses = {token: 255 for token in range(200)}
+    for token in range(100):
+        first, second = (255, 254) if token % 10 in (2, 3, 7) else (table[token], 255)
+        guesses[token] = {first: 0.7, second: 0.2, 253: 0.1}
+    guesses |= {token: {253: 0.7, 254: 0.2, 255: 0.1} for token in (253, 254, 255)}
+    target, draft = (
+        scripted_model(tmp_path_factory.mktemp("counting"), script, max_position_embeddings=2048)
+        for script in (table, guesses)
+    )
+    return load(target, draft=draft)
+
+
+class Simulation:
+    """An engine with the real policy.
+
+    Each of `drafters` is (seconds a call, its chance of a right guess given the answer's length so far).
+    `draft` gives the cost of a draft model's pass, if there is to be one.
+    """
+
+    def __init__(self, model, monkeypatch, machine, *drafters, draft=None, believed=None):
+        self.clock, self._rng, self._rounds = Clock(), random.Random(0), 0
+        for module in ("speculation.speculator", "speculation.drafters.scoring", "engine.step"):
+            monkeypatch.setattr(f"longstride.{module}.time", SimpleNamespace(perf_counter=self.clock))
+        made = [self._drafter(str(index), *settings) for index, settings in enumerate(drafters)]
+        if draft:
+            self.draft = Timed(model.draft.program, draft, self.clock)
+            made.append(ModelDrafter(self.draft, PagePool.of(self.draft), model.draft.context))
+        costs = StepCosts({rows: (believed or machine)(rows) for rows in (1, 4, 8, 16)})
+        self.rig = Rig(model)
+        self.speculator = self.rig.engine.speculator = Speculator(made, Planner(costs), 32) if made else None
+        self.rig.engine.program = Timed(model.program, machine, self.clock)
+
+    def _drafter(self, name, seconds, accuracy):
+        def guess(tokens):
+            self.clock.now += seconds
+            chance, last = accuracy(len(tokens) - self._prompt), tokens[-1]
+            return [
+                last // 100 * 100 + (last + depth) % 100 if self._rng.random() < chance else 200
+                for depth in range(1, 9)
+            ]
+
+        return CallableDrafter(guess, 256, name)
+
+    def run(self, length, *, clients=1, prompt=1, start=0):
+        """Answers new prompts that arrive together. Returns the mean seconds to a first token, and after."""
+        self._prompt, self._rounds, began = prompt, self._rounds + 1, self.clock.now
+        sequences = [
+            self.rig.add([start + client] * prompt, max_tokens=length, temperature=0, salt=str(self._rounds))
+            for client in range(clients)
+        ]
+        firsts, lasts = {}, {}
+        while self.rig.engine.busy:
+            self.rig.step()
+            for sequence in sequences:
+                if sequence.events:
+                    firsts.setdefault(sequence, self.clock.now)
+                if sequence.ended:
+                    lasts.setdefault(sequence, self.clock.now)
+        assert all(len(sequence.completion.token_ids) == length for sequence in sequences)
+        return mean(firsts.values()) - began, mean(lasts.values()) - mean(firsts.values())
 
 
 @pytest.fixture
-def speedup(model, monkeypatch):
-    def simulate(machine_cost, *drafters, clients=1, believed=None, settled=False):
-        """Each drafter is (seconds a call, its chance of a right guess given the text's length).
+def simulation(model, monkeypatch):
+    return partial(Simulation, model, monkeypatch)
 
-        With `settled`, an earlier round of requests has already taught the engine.
-        """
-        machine, rng = Machine(model.program, machine_cost), random.Random(0)
-        for module in ("speculation.speculator", "engine.step"):
-            clock = SimpleNamespace(perf_counter=lambda: machine.now)
-            monkeypatch.setattr(f"longstride.{module}.time", clock)
 
-        def drafter(name, seconds, accuracy):
-            def guess(tokens):
-                machine.now += seconds
-                return [
-                    (tokens[-1] + depth) % 100 if rng.random() < accuracy(len(tokens)) else 200
-                    for depth in range(1, 9)
-                ]
-
-            return CallableDrafter(guess, 256, name)
-
-        rig = Rig(model)
-        costs = StepCosts({rows: (believed or machine_cost)(rows) for rows in (1, 4, 8, 16)})
-        made = [drafter(str(index), *settings) for index, settings in enumerate(drafters)]
-        rig.engine.program, rig.engine.speculator = machine, Speculator(made, Planner(costs), 32)
-        length = TOKENS // min(clients, 4)
+@pytest.fixture
+def speedup(simulation):
+    def simulate(machine, *drafters, clients=1, settled=False, **settings):
+        """With `settled`, an earlier round of requests has already taught the engine."""
+        simulated, length = simulation(machine, *drafters, **settings), TOKENS // min(clients, 4)
         for _ in range(1 + settled):
-            start = machine.now
-            sequences = [rig.add([client], max_tokens=length, temperature=0) for client in range(clients)]
-            rig.finish()
-        assert all(len(sequence.completion.token_ids) == length for sequence in sequences)
-        return length * machine_cost(clients) / (machine.now - start)
+            start = simulated.clock.now
+            simulated.run(length, clients=clients)
+        return length * machine(clients) / (simulated.clock.now - start)
+
+    return simulate
+
+
+@pytest.fixture
+def draft_gain(simulation):
+    def simulate(machine, *drafters, draft=small_model, rounds=3, **workload):
+        """How much faster a fresh engine decodes with the draft model than without."""
+        seconds = []
+        for each in (None, draft):
+            simulated = simulation(machine, *drafters, draft=each)
+            seconds.append(sum(simulated.run(**workload)[1] for _ in range(rounds)))
+        return seconds[0] / seconds[1]
 
     return simulate
 
@@ -130,3 +206,60 @@ def test_rows_wrongly_believed_free_are_found_out(speedup):
 def test_speculation_gains_while_rows_are_free_and_stands_aside_under_load(speedup, clients, accuracy):
     least = 1.3 if accuracy > 0.5 and clients <= 4 else 0.97
     assert speedup(memory_bound, (0.001, lambda _: accuracy), clients=clients) > least
+
+
+def copying(length):
+    """As lookup on an edit: lost in the first words and at a few changes, and otherwise right."""
+    return length > 6 and length % 60 > 1
+
+
+WORKLOADS = {
+    "chat": ([], {"prompt": 30, "length": 100}),
+    "edit": ([(0.001, copying)], {"prompt": 200, "length": 150}),
+    "brief answers to long prompts": ([], {"prompt": 400, "length": 12}),
+    "text that it always gets wrong": ([], {"prompt": 30, "length": 100, "start": 100}),
+}
+
+
+@NOT_YET
+@pytest.mark.parametrize("machine", [memory_bound, compute_bound])
+@pytest.mark.parametrize("clients", [1, 4, 8])
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_a_draft_model_slows_no_workload(draft_gain, workload, clients, machine):
+    drafters, settings = WORKLOADS[workload]
+    assert draft_gain(machine, *drafters, clients=clients, rounds=6 if clients == 1 else 2, **settings) > 0.97
+
+
+@pytest.mark.parametrize(("prompt", "least"), [(30, 1.55), (600, 1.3)])
+def test_a_draft_model_speeds_up_prose(draft_gain, prompt, least):
+    assert draft_gain(memory_bound, prompt=prompt, length=200) > least
+
+
+def test_a_draft_model_as_slow_as_the_model_costs_little(draft_gain):
+    assert draft_gain(memory_bound, draft=memory_bound, prompt=30, length=200) > 0.97
+
+
+def test_a_draft_model_comes_back_when_the_text_suits_it(simulation):
+    simulated = simulation(memory_bound, draft=small_model)
+    for start in (100, 100, 100, 0, 0):
+        _, seconds = simulated.run(200, prompt=30, start=start)
+    assert 200 / seconds > 1.5
+
+
+@NOT_YET
+def test_a_draft_model_that_was_timed_on_a_busy_machine_is_found_out(simulation):
+    simulated = simulation(memory_bound, draft=lambda rows: 8 * small_model(rows))
+    simulated.draft.pass_seconds = small_model
+    for _ in range(4):
+        _, seconds = simulated.run(200, prompt=30)
+    assert 200 / seconds > 1.5
+
+
+@NOT_YET
+@pytest.mark.parametrize("clients", [1, 4, 8])
+def test_no_drafter_delays_a_first_token(simulation, clients):
+    plain, drafted = (
+        simulation(memory_bound, *drafters, draft=draft).run(30, clients=clients, prompt=150)[0]
+        for drafters, draft in (([], None), ([(0.001, right)], small_model))
+    )
+    assert drafted == pytest.approx(plain)
