@@ -58,10 +58,10 @@ def test_a_prefix_is_reused_only_while_its_last_window_is_there(model):
     assert [sequence.answer for sequence in sequences] == [answers[1], answers[0], answers[0]]
 
 
-def test_a_draft_model_with_windows_is_always_right_about_itself(model, monkeypatch):
+def test_a_draft_model_with_windows_is_always_right_about_itself(model):
     params = SamplingParams(max_tokens=100, temperature=0, ignore_eos=True)
     answer = plain(model, TEXT[:500], params)
-    drafter, _ = model_drafter(model, monkeypatch)
+    drafter, _ = model_drafter(model)
     drafter.pool.windows.size = model.draft.program.most_window_pages
     rig = Rig(model, drafter)
     sequence, roots = rig.add(TEXT[:500], params), {}

@@ -68,7 +68,8 @@ def test_it_follows_a_server_through_its_start_its_work_and_a_restart(folder):
             steps = Reply.read(request).json["speculation"]["steps"]
             assert server.send(COMPLETIONS, {"max_tokens": -1}, headers=KEY).status == 400
             await until(app, rf"(?s)Tokens per step {120 / steps:.2f}.*ended +2 \(1 failed\)")
-            adds = re.findall(r"(?:lookup|prediction|recycle|grammar) +[■·]+ +\+([\d.]+)", shown(app))
+            adds = re.findall(r"(?:lookup|prediction|recycle|grammar) +[■·a-z ]+ \+([\d.]+)", shown(app))
+            assert re.search(r"(?s)lookup +■.*prediction no input", shown(app))
             assert len(adds) == 4
             assert 1 + sum(map(float, adds)) == pytest.approx(120 / steps, abs=0.1)
             await until(app, r"(?s)Tokens/s [\d.]+, peak [1-9].*█.*First token \d.*Each token \d.*q quits")

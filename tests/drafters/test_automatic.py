@@ -320,7 +320,7 @@ def test_a_draft_model_with_few_pages_sits_out_long_requests(cached, tiny_folder
     assert model.draft.program.store.pages == 4 < model.program.store.pages
     prompts = [[1, 2, 3], list(range(200))]
     answers = [plain(model, prompt, params) for prompt in prompts]
-    rig = Rig(model, model_drafter(model, monkeypatch)[0])
+    rig = Rig(model, model_drafter(model)[0])
     assert [rig.run(prompt, params).answer for prompt in prompts] == answers
     assert rig.speculator.drafted["model"] > 0 and not caplog.records
 

@@ -1,7 +1,5 @@
 """`max_draft` is a ceiling on all drafters together, and never a quota."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from longstride.loading.load import make_engine, make_speculator
@@ -20,12 +18,12 @@ def model(tmp_path_factory):
 @pytest.fixture
 def guesses_by_step(model, monkeypatch):
     """With the real planner, on a machine where a step's every row is free."""
-    monkeypatch.setattr("longstride.speculation.speculator.time", SimpleNamespace(perf_counter=lambda: 0.0))
     monkeypatch.setattr(StepCosts, "record", lambda *_: None)
 
     def run(prompt, **options):
         rig = Rig(model)
         rig.speculator = make_speculator(model, EngineOptions(**options), StepCosts({1: 1.0, 128: 1.0}))
+        rig.speculator.planner.meter.clock = lambda: 0.0
         rig.engine.speculator = rig.speculator
         sequences, counts = [rig.add(prompt, max_tokens=90, temperature=0) for _ in range(2)], []
         while rig.engine.busy:

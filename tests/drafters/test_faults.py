@@ -30,16 +30,19 @@ def spoil(drafter, method, error, is_guilty):
     original = getattr(drafter, method)
 
     def spoiled(given, *rest):
-        original(given, *rest)
-        if is_guilty([draft.subject for draft in given] if isinstance(given, list) else [given]):
+        result = original(given, *rest)
+        if is_guilty(
+            [getattr(one, "subject", one) for one in (given if isinstance(given, list) else [given])]
+        ):
             raise error
+        return result
 
     setattr(drafter, method, spoiled)
 
 
 @pytest.mark.parametrize("error", [KeyError, SystemExit])
 @pytest.mark.parametrize(
-    ("method", "accepted"), [("prepare", 0), ("propose", 4), ("observe", 4), ("release", 16)]
+    ("method", "accepted"), [("serves", 0), ("propose", 4), ("observe", 4), ("release", 16)]
 )
 def test_any_method_may_raise(model, answers, caplog, method, accepted, error):
     drafter = RightFor(4, length=4)
@@ -78,8 +81,8 @@ def test_a_fault_that_no_one_request_causes_is_logged_and_drops_none(model, answ
 
 
 @pytest.mark.parametrize("where", ["in a pass", "after a pass"])
-def test_the_draft_model_goes_on_for_the_rest_of_its_batch(model, answers, monkeypatch, caplog, where):
-    (drafter, program), watcher = model_drafter(model, monkeypatch), Watcher()
+def test_the_draft_model_goes_on_for_the_rest_of_its_batch(model, answers, caplog, where):
+    (drafter, program), watcher = model_drafter(model), Watcher()
     rig = Rig(model, drafter, watcher)
     sequences = add_all(rig, answers)
     if where == "in a pass":

@@ -7,7 +7,6 @@ import pytest
 
 from longstride.speculation.draft import Draft
 from longstride.speculation.drafters.lookup import LookupDrafter
-from longstride.speculation.drafters.protocol import StepBudget
 from longstride.speculation.tree import ROOT
 
 
@@ -23,7 +22,7 @@ def propose(subject, drafter=None, max_nodes=8, max_depth=8, floor=0.0):
     draft = Draft(
         Subject(list(subject.encode())) if isinstance(subject, str) else subject, max_nodes, max_depth
     )
-    (drafter or LookupDrafter()).propose([draft], StepBudget(floor, 1, max_nodes, lambda _: 1.0))
+    (drafter or LookupDrafter()).propose([draft], floor)
     return draft.tree
 
 

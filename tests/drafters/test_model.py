@@ -7,12 +7,10 @@ from dataclasses import replace
 import pytest
 
 from longstride import SamplingParams
-from longstride.speculation.drafters.callable import CallableDrafter
 from longstride.speculation.drafters.prediction import PredictionDrafter
-from longstride.speculation.drafters.protocol import StepBudget
-from longstride.speculation.tree import ROOT, Odds
+from longstride.speculation.tree import ROOT
 from tests.support.drafters import RandomTrees
-from tests.support.drafting import PASS_SECONDS, Watcher, model_drafter
+from tests.support.drafting import Watcher, model_drafter
 from tests.support.engine import Rig, load, plain
 from tests.support.models import random_model, scripted_model
 
@@ -69,26 +67,20 @@ def record_roots(sequence):
     return roots
 
 
-def fix_budget(rig, monkeypatch, step_seconds):
-    """Guesses are free to check, so only the draft model's own time counts against them."""
-
-    def budget(load):
-        return StepBudget(0.02, load.decoding, load.spare_rows, lambda _: step_seconds)
-
-    monkeypatch.setattr(rig.speculator.planner, "budget", budget)
-
-
 @BOTH
-def test_its_first_guess_is_always_right(model, monkeypatch, params):
+def test_its_first_guess_is_always_right(model, params):
     watcher = Watcher()
-    rig = Rig(model, model_drafter(model, monkeypatch)[0], watcher)
+    rig = Rig(model, model_drafter(model)[0], watcher)
     for _ in range(2):  # the second round finds its prompts in the cache
         for sample, length in enumerate((1, 15, 16, 31, 32, 33, 45)):
             rig.add(PROMPT[:length], params, sample=sample)
             rig.step(2)
         rig.finish()
     depths = []
-    for seen in watcher.seen:
+    assert {state for _, state in +rig.speculator.steps} == {"working", "prefill"}
+    guessed = [seen for seen in watcher.seen if seen.tree.tokens]
+    assert len(guessed) > len(watcher.seen) / 2
+    for seen in guessed:
         pairs = first_guesses_on_the_true_path(seen)
         assert [guess for guess, _ in pairs] == [token for _, token in pairs]
         depths.append(len(pairs))
@@ -97,12 +89,10 @@ def test_its_first_guess_is_always_right(model, monkeypatch, params):
 
 @BOTH
 @pytest.mark.parametrize(("pages", "draft_pages"), [(None, None), (6, None), (None, 7), (6, 6)])
-def test_its_logits_are_the_models_own_whatever_its_cache_went_through(
-    model, monkeypatch, params, pages, draft_pages
-):
+def test_its_logits_are_the_models_own_whatever_its_cache_went_through(model, params, pages, draft_pages):
     prompts = [PROMPT[:length] for length in (3, 20, 32, 45, 45)]
     answers = [plain(model, prompt, params) for prompt in prompts]
-    drafter, _ = model_drafter(model, monkeypatch, pages=draft_pages)
+    drafter, _ = model_drafter(model, pages=draft_pages)
     rig = Rig(model, RandomTrees(random.Random(0)), drafter, pages=pages)
     sequences = [rig.add(p, params, truth=a.token_ids) for p, a in zip(prompts, answers, strict=True)]
     roots = [record_roots(sequence) for sequence in sequences]
@@ -115,10 +105,10 @@ def test_its_logits_are_the_models_own_whatever_its_cache_went_through(
     assert bool(rig.seen["request preempted"]) == bool(pages)
 
 
-def test_one_pass_serves_all_sequences(counting, monkeypatch):
+def test_one_pass_serves_all_sequences(counting):
     counts = []
     for starts in ([0], [0, 20, 40, 60]):
-        drafter, program = model_drafter(counting, monkeypatch)
+        drafter, program = model_drafter(counting)
         rig = Rig(counting, drafter)
         for start in starts:
             rig.add([start], max_tokens=10, temperature=0)
@@ -128,72 +118,34 @@ def test_one_pass_serves_all_sequences(counting, monkeypatch):
     assert counts[0] == counts[1]
 
 
-def test_tokens_that_came_true_are_not_read_again(counting, monkeypatch):
-    drafter, program = model_drafter(counting, monkeypatch)
+def test_tokens_that_came_true_are_not_read_again(counting):
+    drafter, program = model_drafter(counting)
     sequence = Rig(counting, drafter).run([0], max_tokens=90, temperature=0)
     read = [token for spans in program.passes for token in spans[0]]
     assert sequence.steps > 2
     assert read == list(range(len(read)))
 
 
-def test_runners_up_are_offered_as_siblings(counting, monkeypatch):
+def test_runners_up_are_offered_as_siblings(counting):
     watcher = Watcher()
-    Rig(counting, model_drafter(counting, monkeypatch)[0], watcher).run([201], max_tokens=3, temperature=0)
+    Rig(counting, model_drafter(counting)[0], watcher).run([201], max_tokens=3, temperature=0)
     (seen,) = watcher.seen
     assert seen.paths() == [(201,), (202,), (203,)]
     assert seen.tree.likelihoods[0] > seen.tree.likelihoods[1] > seen.tree.likelihoods[2]
 
 
 @pytest.mark.parametrize(("start", "passes"), [(0, 8), (100, 2)], ids=["sure", "unsure"])
-def test_it_goes_on_only_while_it_is_sure(counting, monkeypatch, start, passes):
-    drafter, program = model_drafter(counting, monkeypatch)
+def test_it_goes_on_only_while_it_is_sure(counting, start, passes):
+    drafter, program = model_drafter(counting)
     rig = Rig(counting, drafter)
-    fix_budget(rig, monkeypatch, 1000 * PASS_SECONDS)
     rig.add([start], max_tokens=10, temperature=0)
     rig.step(2)
     assert len(program.passes) == passes
 
 
-@pytest.mark.parametrize("prompt", [[0], list(range(50))], ids=["short", "long"])
-def test_it_does_not_run_when_it_is_as_slow_as_the_model(counting, monkeypatch, prompt):
-    drafter, program = model_drafter(counting, monkeypatch)
-    rig = Rig(counting, drafter)
-    fix_budget(rig, monkeypatch, PASS_SECONDS)
-    assert rig.run(prompt, max_tokens=30, temperature=0).steps == 30
-    assert program.passes == []
-
-
-@pytest.mark.parametrize("length", [1, 40], ids=["short", "long"])
-@pytest.mark.parametrize(("sequences", "runs"), [(1, True), (8, False)])
-def test_each_sequences_rows_count_against_it(counting, monkeypatch, length, sequences, runs):
-    drafter, program = model_drafter(counting, monkeypatch)
-    drafter._row_seconds = PASS_SECONDS / 2
-    rig = Rig(counting, drafter)
-    fix_budget(rig, monkeypatch, 4 * PASS_SECONDS)
-    for start in range(sequences):
-        rig.add(list(range(start, start + length)), max_tokens=50, temperature=0)
-    rig.finish()
-    assert bool(program.passes) == runs
-
-
-def test_it_rests_while_another_drafter_is_confident_and_then_catches_up(counting, monkeypatch):
-    drafter, program = model_drafter(counting, monkeypatch)
-    sure = CallableDrafter(lambda ids: range(ids[-1] + 1, ids[-1] + 9) if ids[-1] < 40 else [], 256, "sure")
-    sure._odds = Odds([0.95] * 4)
-    rig = Rig(counting, sure, drafter)
-    fix_budget(rig, monkeypatch, 10 * PASS_SECONDS)
-    sequence = rig.add([0], max_tokens=90, temperature=0)
-    while sequence.tokens[-1] < 40:
-        rig.step()
-    assert rig.speculator.drafted["model"] == 0
-    assert program.passes == []  # it does not even read
-    rig.finish()
-    assert rig.speculator.accepted["model"] == rig.speculator.drafted["model"] > 30
-
-
-def test_a_prediction_and_the_model_share_one_tree(counting, monkeypatch):
+def test_a_prediction_and_the_model_share_one_tree(counting):
     watcher = Watcher()
-    rig = Rig(counting, PredictionDrafter(), model_drafter(counting, monkeypatch)[0], watcher)
+    rig = Rig(counting, PredictionDrafter(), model_drafter(counting)[0], watcher)
     rig.run("@", max_tokens=6, temperature=0, prediction="ABxy")
     (seen,) = watcher.seen
     chances = dict(zip(seen.paths(), seen.tree.chances(), strict=True))
@@ -201,9 +153,9 @@ def test_a_prediction_and_the_model_share_one_tree(counting, monkeypatch):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_under_a_grammar_it_guesses_only_legal_tokens(model, monkeypatch, temperature):
+def test_under_a_grammar_it_guesses_only_legal_tokens(model, temperature):
     watcher, pattern = Watcher(), "[ -~]{5}key=[ -~]{20}"
-    rig = Rig(model, model_drafter(model, monkeypatch)[0], watcher)
+    rig = Rig(model, model_drafter(model)[0], watcher)
     params = SamplingParams(regex=pattern, temperature=temperature, seed=1, max_tokens=29)
     answer = bytes(rig.run(PROMPT, params).completion.token_ids)
     texts = [answer[: seen.emitted] + bytes(path) for seen in watcher.seen for path in seen.paths()]
@@ -212,8 +164,8 @@ def test_under_a_grammar_it_guesses_only_legal_tokens(model, monkeypatch, temper
         assert re.fullmatch(pattern.encode(), text + answer[len(text) :])
 
 
-def test_nothing_runs_before_the_first_token(model, monkeypatch):
-    drafter, program = model_drafter(model, monkeypatch)
+def test_nothing_runs_before_the_first_token(model):
+    drafter, program = model_drafter(model)
     rig = Rig(model, drafter, prefill_rows=11)  # the last chunk is one row, as in decoding
     sequence = rig.add(PROMPT, GREEDY)
     while not sequence.events:
@@ -223,8 +175,8 @@ def test_nothing_runs_before_the_first_token(model, monkeypatch):
     assert program.rows > len(PROMPT)
 
 
-def test_reading_waits_for_other_requests_first_tokens(model, monkeypatch):
-    drafter, program = model_drafter(model, monkeypatch)
+def test_reading_waits_for_other_requests_first_tokens(model):
+    drafter, program = model_drafter(model)
     rig = Rig(model, drafter, prefill_rows_beside_decoding=8)
     rig.add(PROMPT, GREEDY)
     rig.step()
@@ -237,8 +189,8 @@ def test_reading_waits_for_other_requests_first_tokens(model, monkeypatch):
 
 
 @pytest.mark.parametrize(("salt", "read"), [("a", 1), ("b", 46)])
-def test_a_prompt_is_read_once_for_each_salt(model, monkeypatch, salt, read):
-    drafter, program = model_drafter(model, monkeypatch)
+def test_a_prompt_is_read_once_for_each_salt(model, salt, read):
+    drafter, program = model_drafter(model)
     rig, params = Rig(model, drafter), replace(GREEDY, max_tokens=3)
     rig.run(PROMPT, params, salt="a")
     program.passes.clear()
@@ -247,12 +199,10 @@ def test_a_prompt_is_read_once_for_each_salt(model, monkeypatch, salt, read):
 
 
 @pytest.mark.parametrize(("context", "pages"), [(64, None), (512, 3)], ids=["context", "pages"])
-def test_a_request_outgrows_it_and_leaves_its_pages_to_others(
-    tiny_folder, tmp_path, monkeypatch, context, pages
-):
+def test_a_request_outgrows_it_and_leaves_its_pages_to_others(tiny_folder, tmp_path, context, pages):
     model = load(tiny_folder, draft=random_model(tmp_path, max_position_embeddings=context))
     answer, watcher = plain(model, PROMPT, GREEDY), Watcher()
-    drafter, _ = model_drafter(model, monkeypatch, pages=pages)
+    drafter, _ = model_drafter(model, pages=pages)
     rig = Rig(model, drafter, watcher)
     sequence = rig.add(PROMPT, GREEDY)
     while len(sequence.tokens) < 100:
@@ -264,9 +214,9 @@ def test_a_request_outgrows_it_and_leaves_its_pages_to_others(
     assert watcher.guessed_at(later)[0] == 1
 
 
-def test_a_paused_request_leaves_its_pages_to_others(model, monkeypatch):
+def test_a_paused_request_leaves_its_pages_to_others(model):
     answer, watcher = plain(model, PROMPT, GREEDY), Watcher()
-    rig = Rig(model, model_drafter(model, monkeypatch, pages=3)[0], watcher)
+    rig = Rig(model, model_drafter(model, pages=3)[0], watcher)
     paused = rig.add(PROMPT, GREEDY)
     rig.step(2)
     rig.scheduler.remove(paused)

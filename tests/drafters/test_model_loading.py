@@ -26,14 +26,14 @@ def test_a_different_vocabulary_is_refused(tiny_folder, tmp_path):
 
 
 @pytest.mark.parametrize("size", [260, 2 * VOCABULARY], ids=["less padded", "more padded"])
-def test_padding_may_differ(tiny_folder, tmp_path, monkeypatch, caplog, size):
+def test_padding_may_differ(tiny_folder, tmp_path, caplog, size):
     model, watcher = load(tiny_folder, draft=random_model(tmp_path, vocab_size=size)), Watcher()
     prompts = [[1, 2, 3], [1, VOCABULARY - 1, 3]]
     params = SamplingParams(max_tokens=60, seed=0, ignore_eos=True)
     answers = [plain(model, prompt, params) for prompt in prompts]
     assert max(answers[0].token_ids) >= 260
     decoys = RandomTrees(random.Random(0), decoys=[VOCABULARY - 1])
-    rig = Rig(model, decoys, model_drafter(model, monkeypatch)[0], watcher)
+    rig = Rig(model, decoys, model_drafter(model)[0], watcher)
     sequences = [rig.add(prompt, params) for prompt in prompts]
     rig.finish()
     assert [sequence.answer for sequence in sequences] == answers
@@ -42,11 +42,11 @@ def test_padding_may_differ(tiny_folder, tmp_path, monkeypatch, caplog, size):
     assert not caplog.records
 
 
-def test_a_draft_model_that_overflows_spoils_nothing(tiny_folder, tmp_path, monkeypatch, caplog):
+def test_a_draft_model_that_overflows_spoils_nothing(tiny_folder, tmp_path, caplog):
     model = load(tiny_folder, draft=random_model(tmp_path, poison=range(VOCABULARY)))
     params = SamplingParams(max_tokens=20, seed=0, ignore_eos=True)
     answer = plain(model, [1, 2, 3], params)
-    rig = Rig(model, model_drafter(model, monkeypatch)[0])
+    rig = Rig(model, model_drafter(model)[0])
     spoiled = rig.run([1, 2, 3], params)
     assert (spoiled.answer, spoiled.drafted) == (answer, 0)
     assert not caplog.records

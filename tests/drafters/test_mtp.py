@@ -248,9 +248,9 @@ def test_it_drafts_to_the_end_of_a_pool_that_the_sequence_fills(model, headless)
 class LookupOnce(LookupDrafter):
     done = False
 
-    def propose(self, drafts, budget):
+    def propose(self, drafts, floor):
         if not self.done:
-            super().propose(drafts, budget)
+            super().propose(drafts, floor)
         self.done = True
 
 

@@ -76,14 +76,3 @@ def test_logits_that_are_not_finite_leave_no_trace(model, drafter, caplog):
     assert all(math.isfinite(share) for _, shares in drafter._table.values() for share in shares.values())
     assert rig.run([0], max_tokens=20, temperature=0).accepted > 10
     assert not caplog.records
-
-
-def test_it_stands_down_where_steps_are_too_quick_to_repay_it(model, drafter, monkeypatch):
-    rig = Rig(model, drafter)
-    rig.run([20], max_tokens=40, temperature=0)
-    monkeypatch.setattr(recycle, "_MIN_STEP_ROWS", math.inf)
-    known = len(drafter._table)
-    assert rig.run([40], max_tokens=40, temperature=0).drafted == 0
-    assert len(drafter._table) == known
-    monkeypatch.undo()
-    assert rig.run([20], max_tokens=40, temperature=0).accepted > 0

@@ -53,7 +53,7 @@ def random_workload(rng, model, temperature):
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize("draft", ["itself", "another"])
-def test_no_answer_changes(tiny_folder, tmp_path, monkeypatch, caplog, draft, temperature):
+def test_no_answer_changes(tiny_folder, tmp_path, caplog, draft, temperature):
     rng, seen, drafted = random.Random(f"{draft} {temperature}"), Counter(), Counter()
     other = random_model(tmp_path, num_hidden_layers=1, max_position_embeddings=100)
     model = load(tiny_folder, draft=tiny_folder if draft == "itself" else other)
@@ -65,7 +65,7 @@ def test_no_answer_changes(tiny_folder, tmp_path, monkeypatch, caplog, draft, te
             PredictionDrafter(),
             RecycleDrafter(model.program.runtime),
             GrammarDrafter(),
-            model_drafter(model, monkeypatch, pages=draft_pages)[0],
+            model_drafter(model, pages=draft_pages)[0],
             pages=pages_for(LONGEST) + spare_pages,
             prefill_rows=rng.choice([7, 128]),
         )

@@ -49,11 +49,11 @@ def assert_right_at_every_root(scores, answer):
     ("pages", "draft_pages", "draft_states"), [(None, None, 32), (6, None, 3), (None, 7, 32), (None, None, 1)]
 )
 def test_its_logits_are_the_models_own_whatever_its_cache_went_through(
-    model, monkeypatch, caplog, pages, draft_pages, draft_states
+    model, caplog, pages, draft_pages, draft_states
 ):
     prompts = [PROMPT[:length] for length in (1, 15, 20, 45, 45)] * 2
     answers = [plain(model, prompt, PARAMS) for prompt in prompts[:5]] * 2
-    drafter, program = model_drafter(model, monkeypatch, pages=draft_pages)
+    drafter, program = model_drafter(model, pages=draft_pages)
     drafter.pool.states = StatePool(draft_states, program.copy_state, [EOS])
     rig = Rig(model, RandomTrees(random.Random(0)), drafter, pages=pages, sequences=5, express_places=0)
     sequences = [rig.add(p, PARAMS, truth=a.token_ids) for p, a in zip(prompts, answers, strict=True)]
@@ -67,9 +67,9 @@ def test_its_logits_are_the_models_own_whatever_its_cache_went_through(
     assert not caplog.records
 
 
-def test_each_node_is_scored_as_the_text_that_leads_to_it(folder, model, monkeypatch):
+def test_each_node_is_scored_as_the_text_that_leads_to_it(folder, model):
     watcher, reference = Watcher(), load(folder)
-    rig = Rig(model, model_drafter(model, monkeypatch)[0], watcher)
+    rig = Rig(model, model_drafter(model)[0], watcher)
     sequence = rig.add(PROMPT, PARAMS)
     scores = record_scores(sequence, [])
     rig.step(2)
@@ -82,10 +82,9 @@ def test_each_node_is_scored_as_the_text_that_leads_to_it(folder, model, monkeyp
     assert max(place for place, _, _ in scores) > 2
 
 
-def test_it_catches_up_after_a_long_run_of_another_drafters_guesses(model, monkeypatch):
+def test_it_catches_up_after_a_long_run_of_another_drafters_guesses(model):
     answer = plain(model, PROMPT, PARAMS)
-    drafter, _ = model_drafter(model, monkeypatch)
-    drafter._expected_gain.saving = lambda *_: 1e9  # or it would leave the work to so good a rival
+    drafter, _ = model_drafter(model)
     rig = Rig(model, rival := RightFor(20, length=21), drafter)
     sequence = rig.add(PROMPT, PARAMS, truth=answer.token_ids)
     scores = record_scores(sequence, [])
@@ -97,9 +96,9 @@ def test_it_catches_up_after_a_long_run_of_another_drafters_guesses(model, monke
 
 
 @pytest.mark.parametrize("failing_pass", [1, 2, 3, 6])
-def test_a_pass_that_raises_leaves_no_wrong_state(model, monkeypatch, failing_pass):
+def test_a_pass_that_raises_leaves_no_wrong_state(model, failing_pass):
     answer = plain(model, PROMPT, PARAMS)
-    drafter, program = model_drafter(model, monkeypatch)
+    drafter, program = model_drafter(model)
     rig, run = Rig(model, drafter), program.run
 
     def failing_once(spans):
@@ -118,10 +117,10 @@ def test_a_pass_that_raises_leaves_no_wrong_state(model, monkeypatch, failing_pa
     assert all(scores)
 
 
-def test_a_recurrent_and_a_plain_model_draft_for_each_other(folder, tiny_folder, monkeypatch, caplog):
+def test_a_recurrent_and_a_plain_model_draft_for_each_other(folder, tiny_folder, caplog):
     for target, draft in ((folder, tiny_folder), (tiny_folder, folder)):
         model = load(target, draft=draft)
         answer = plain(model, PROMPT, PARAMS)
-        sequence = Rig(model, model_drafter(model, monkeypatch)[0]).run(PROMPT, PARAMS)
+        sequence = Rig(model, model_drafter(model)[0]).run(PROMPT, PARAMS)
         assert sequence.answer == answer and sequence.drafted
     assert not caplog.records

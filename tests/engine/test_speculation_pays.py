@@ -3,7 +3,6 @@
 import random
 from functools import partial
 from statistics import mean
-from types import SimpleNamespace
 
 import pytest
 
@@ -11,13 +10,13 @@ from longstride.cache import PagePool
 from longstride.speculation.costs import StepCosts
 from longstride.speculation.drafters.callable import CallableDrafter
 from longstride.speculation.drafters.model import ModelDrafter
+from longstride.speculation.meter import Meter
 from longstride.speculation.planner import Planner
 from longstride.speculation.speculator import Speculator
 from tests.support.engine import Rig, load
 from tests.support.models import scripted_model
 
 TOKENS = 1000
-NOT_YET = pytest.mark.xfail(reason="the policy does not meet this in every case", strict=False)
 
 
 def memory_bound(rows):
@@ -65,7 +64,7 @@ def model(tmp_path_factory):
     From 100 it counts to 200, where its draft model is sure of itself and always wrong.
     """
     table = {token: token // 100 * 100 + (token + 1) % 100 for token in range(200)}
-    guesses = {token: 255 for token in range(200)}
+    guesses = dict.fromkeys(range(200), 255)
     for token in range(100):
         first, second = (255, 254) if token % 10 in (2, 3, 7) else (table[token], 255)
         guesses[token] = {first: 0.7, second: 0.2, 253: 0.1}
@@ -84,17 +83,17 @@ class Simulation:
     `draft` gives the cost of a draft model's pass, if there is to be one.
     """
 
-    def __init__(self, model, monkeypatch, machine, *drafters, draft=None, believed=None):
+    def __init__(self, model, machine, *drafters, draft=None, believed=None):
         self.clock, self._rng, self._rounds = Clock(), random.Random(0), 0
-        for module in ("speculation.speculator", "speculation.drafters.scoring", "engine.step"):
-            monkeypatch.setattr(f"longstride.{module}.time", SimpleNamespace(perf_counter=self.clock))
         made = [self._drafter(str(index), *settings) for index, settings in enumerate(drafters)]
         if draft:
             self.draft = Timed(model.draft.program, draft, self.clock)
             made.append(ModelDrafter(self.draft, PagePool.of(self.draft), model.draft.context))
         costs = StepCosts({rows: (believed or machine)(rows) for rows in (1, 4, 8, 16)})
         self.rig = Rig(model)
-        self.speculator = self.rig.engine.speculator = Speculator(made, Planner(costs), 32) if made else None
+        self.speculator = self.rig.engine.speculator = (
+            Speculator(made, Planner(Meter(costs, self.clock)), 32) if made else None
+        )
         self.rig.engine.program = Timed(model.program, machine, self.clock)
 
     def _drafter(self, name, seconds, accuracy):
@@ -128,8 +127,8 @@ class Simulation:
 
 
 @pytest.fixture
-def simulation(model, monkeypatch):
-    return partial(Simulation, model, monkeypatch)
+def simulation(model):
+    return partial(Simulation, model)
 
 
 @pytest.fixture
@@ -221,7 +220,6 @@ WORKLOADS = {
 }
 
 
-@NOT_YET
 @pytest.mark.parametrize("machine", [memory_bound, compute_bound])
 @pytest.mark.parametrize("clients", [1, 4, 8])
 @pytest.mark.parametrize("workload", WORKLOADS)
@@ -246,7 +244,6 @@ def test_a_draft_model_comes_back_when_the_text_suits_it(simulation):
     assert 200 / seconds > 1.5
 
 
-@NOT_YET
 def test_a_draft_model_that_was_timed_on_a_busy_machine_is_found_out(simulation):
     simulated = simulation(memory_bound, draft=lambda rows: 8 * small_model(rows))
     simulated.draft.pass_seconds = small_model
@@ -255,11 +252,49 @@ def test_a_draft_model_that_was_timed_on_a_busy_machine_is_found_out(simulation)
     assert 200 / seconds > 1.5
 
 
-@NOT_YET
 @pytest.mark.parametrize("clients", [1, 4, 8])
-def test_no_drafter_delays_a_first_token(simulation, clients):
+def test_a_draft_model_delays_no_first_token(simulation, clients):
     plain, drafted = (
-        simulation(memory_bound, *drafters, draft=draft).run(30, clients=clients, prompt=150)[0]
-        for drafters, draft in (([], None), ([(0.001, right)], small_model))
+        simulation(memory_bound, draft=draft).run(30, clients=clients, prompt=150)[0]
+        for draft in (None, small_model)
     )
     assert drafted == pytest.approx(plain)
+
+
+def test_a_stream_keeps_its_cheap_guesses_beside_a_long_prompt(simulation):
+    simulated = simulation(memory_bound, (0.001, right), draft=small_model)
+    simulated.run(50)
+    stream, rig = simulated.rig.add([0], max_tokens=900, temperature=0), simulated.rig
+    rig.step(2)
+    later, before, steps = rig.add([1] * 1000, max_tokens=1), len(stream.tokens), 0
+    while not later.events:
+        rig.step()
+        steps += 1
+    assert len(stream.tokens) - before > 3 * steps
+    assert simulated.speculator.steps["model", "prefill"] >= steps - 1
+
+
+def test_a_draft_model_rests_while_a_cheaper_drafter_is_right_and_then_catches_up(simulation):
+    simulated = simulation(memory_bound, (0.001, lambda length: length < 300), draft=small_model)
+    simulated.run(300, prompt=100)
+    rows = simulated.draft.rows
+    simulated.run(290, prompt=100)
+    assert simulated.draft.rows == rows
+    simulated.run(1200, prompt=100)
+    assert simulated.speculator.accepted["model"] > 150
+
+
+@pytest.mark.parametrize(
+    ("state", "machine", "draft", "workload"),
+    [
+        ("working", memory_bound, small_model, {}),
+        ("too_slow", memory_bound, memory_bound, {}),
+        ("no_rows", compute_bound, small_model, {"clients": 8}),
+        ("inaccurate", memory_bound, small_model, {"start": 100}),
+        ("unread", memory_bound, small_model, {"prompt": 1500, "length": 12}),
+    ],
+)
+def test_an_idle_drafter_has_its_reason(simulation, state, machine, draft, workload):
+    simulated = simulation(machine, draft=draft)
+    simulated.run(**{"length": 200} | workload)
+    assert simulated.speculator.steps.most_common(1)[0][0] == ("model", state)

@@ -8,6 +8,7 @@ from longstride.speculation.costs import StepCosts
 from longstride.speculation.draft import Draft
 from longstride.speculation.drafters.grammar import GrammarDrafter
 from longstride.speculation.drafters.lookup import LookupDrafter
+from longstride.speculation.meter import Meter
 from longstride.speculation.planner import Planner
 from longstride.speculation.tree import ROOT, Odds
 from tests.support.drafters import RandomTrees, RightFor
@@ -27,7 +28,7 @@ class FreeRows(StepCosts):
 def planned_rig(model, *drafters):
     """A rig with the real planner, to which any guess with a chance is worth a row."""
     rig = Rig(model, *drafters)
-    rig.speculator.planner = Planner(FreeRows())
+    rig.speculator.planner = Planner(Meter(FreeRows()))
     return rig
 
 
@@ -57,13 +58,13 @@ def test_an_illegal_guess_never_gets_a_row(model):
     settings = {"regex": "[a-c]{40}", "temperature": 1}
     answer, fed = plain(model, "hi", **settings), []
     rig = planned_rig(model, RandomTrees(random.Random(0), decoys=b"abcxyz{"), RightFor(2), GrammarDrafter())
-    learn = rig.speculator.learn
+    learn = rig.speculator._score_guesses
 
     def watch(work):
         fed.extend(work.tree.tokens[node] for node in work.nodes)
         learn(work)
 
-    rig.speculator.learn = watch
+    rig.speculator._score_guesses = watch
     assert rig.run("hi", **settings, truth=answer.token_ids).answer == answer
     assert set(fed) == set(b"abc")
 
@@ -73,7 +74,7 @@ def test_pruning_judges_each_guess_after_its_parents(model):
     odds, ends = Odds([0.5]), {}
     for text in ("a", "ab", "ad", "ad1", "ab1", "abx", "ab1x", "ab1xx", "z"):
         ends[text] = draft.tree.add(ends.get(text[:-1], ROOT), ord(text[-1]), "test", odds, 0)
-    draft.prune(0.0, float("inf"))
+    draft.prune(0.0, lambda: False)
     chances = {text: chance for text, node in ends.items() if (chance := draft.tree.chances()[node])}
     assert chances == {"a": 0.5, "ab": 0.5, "ab1": 0.25, "ab1x": 0.25}
 
@@ -81,7 +82,7 @@ def test_pruning_judges_each_guess_after_its_parents(model):
 def test_a_guess_that_there_was_no_time_to_judge_gets_no_chance(model):
     draft = Draft(Rig(model).add("hi", regex="[a-c]{40}"), max_nodes=32, max_depth=32)
     draft.tree.add(ROOT, ord("a"), "test", Odds([0.5]), 0)
-    draft.prune(0.0, deadline=0.0)
+    draft.prune(0.0, out_of_time=lambda: True)
     assert draft.tree.chances() == [0.0]
 
 

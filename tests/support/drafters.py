@@ -10,7 +10,7 @@ class _Cheat(Drafter):
         self.odds = Odds([0.5])
         self.subjects = set()
 
-    def propose(self, drafts, budget):
+    def propose(self, drafts, floor):
         for draft in drafts:
             self.subjects.add(draft.subject)
             self.guess(draft)

@@ -1,7 +1,6 @@
 """The real drafters, with nothing left to timing, and ways to watch what they guess."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 from longstride.cache import PagePool
 from longstride.speculation.drafters.model import ModelDrafter
@@ -9,22 +8,19 @@ from longstride.speculation.drafters.protocol import Drafter
 from longstride.speculation.tree import ROOT
 from tests.support.engine import scribble
 
-PASS_SECONDS = 0.01
-
 
 class DraftProgram:
-    """A draft model's program that keeps its passes, and the clock by which each takes the same time."""
+    """A draft model's program that keeps its passes."""
 
     def __init__(self, program):
         self._program = program
-        self.passes, self.seconds, self.now = [], [PASS_SECONDS], 0.0
+        self.passes = []
 
     def __getattr__(self, name):
         return getattr(self._program, name)
 
     def run(self, spans):
         self.passes.append([list(span[0]) for span in spans])
-        self.now += PASS_SECONDS
         return self._program.run(spans)
 
     @property
@@ -32,16 +28,12 @@ class DraftProgram:
         return sum(len(tokens) for spans in self.passes for tokens in spans)
 
 
-def model_drafter(model, monkeypatch, *, pages=None):
+def model_drafter(model, *, pages=None):
     """A drafter with an empty cache, and its program. Only the latest of a model may run."""
     scribble(model.draft.program)
     program = DraftProgram(model.draft.program)
-    monkeypatch.setattr(
-        "longstride.speculation.drafters.scoring.time", SimpleNamespace(perf_counter=lambda: program.now)
-    )
     drafter = ModelDrafter(program, PagePool.of(program), model.draft.context)
     drafter.pool.size = pages or drafter.pool.size
-    program.passes.clear()
     return drafter, program
 
 
@@ -67,7 +59,7 @@ class Watcher(Drafter):
     def __init__(self):
         self.seen = []
 
-    def propose(self, drafts, budget):
+    def propose(self, drafts, floor):
         self.seen += [
             Seen(draft.subject, len(draft.subject.tokens) - draft.subject.prompt_length, draft.tree)
             for draft in drafts

@@ -18,7 +18,8 @@ from longstride.session.answer import AnswerParser
 from longstride.session.events import Failure
 from longstride.session.prompt import make_request
 from longstride.speculation.costs import StepCosts
-from longstride.speculation.planner import Plan, Planner
+from longstride.speculation.meter import Meter
+from longstride.speculation.planner import Planner
 from longstride.speculation.speculator import Speculator
 from longstride.speculation.tree import ROOT
 
@@ -53,12 +54,16 @@ class CheckEverything(Planner):
     def floor(self, load):
         return 0.0
 
-    def plan(self, drafts, load, max_nodes):
-        spare, nodes = load.spare_rows, []
-        for draft in drafts:
+    def begin(self, drafts, load, max_nodes):
+        self._limits = load.spare_rows, max_nodes
+        return super().begin(drafts, load, max_nodes)
+
+    def choose(self, budget):
+        (spare, max_nodes), nodes = self._limits, []
+        for draft in budget.drafts:
             nodes.append(list(range(min(len(draft.tree.tokens), max_nodes, spare))))
             spare -= len(nodes[-1])
-        return Plan(nodes)
+        return nodes
 
 
 @dataclass(frozen=True)
@@ -121,8 +126,10 @@ class Rig:
         self.model, self.seen = model, Counter()
         scribble(model.program)
         self.limits = replace(Limits(), **limits)
-        planner = CheckEverything(StepCosts({1: 1.0}))
+        planner = CheckEverything(Meter(StepCosts({1: 1.0})))
         self.speculator = _WatchedSpeculator(drafters, planner, self.limits.draft_nodes, self.seen)
+        for drafter in drafters:  # forget the passes by which the meter timed it
+            getattr(drafter.network, "passes", []).clear()
         self.pool = _WatchedPool(model, pages, states, window_pages, self.seen)
         self.engine = Engine(model.program, self.pool, self.speculator if drafters else None, self.limits)
         self.scheduler = self.engine.scheduler
@@ -149,9 +156,10 @@ class Rig:
         assert not self.engine.busy
         assert_idle(self.pool)
         assert not self.speculator._open_guesses
-        for timed in self.speculator._drafters:
-            assert not timed.dropped_for
-            for held in vars(timed.drafter).values():  # what it has learned may stay, but no sequence
+        assert not self.speculator.planner._paces
+        for member in self.speculator._drafters:
+            assert not member.dropped_for and not member.account.earnings
+            for held in vars(member.drafter).values():  # what it has learned may stay, but no sequence
                 if isinstance(held, PagePool):
                     assert_idle(held)
                 elif isinstance(held, dict | set):
@@ -191,7 +199,7 @@ class _WatchedSpeculator(Speculator):
         super().__init__(drafters, planner, max_nodes)
         self._seen = seen
 
-    def learn(self, work):
+    def _score_guesses(self, work):
         if work.path:
             parent = ROOT
             for node in (work.nodes[place] for place in work.path):
@@ -204,7 +212,7 @@ class _WatchedSpeculator(Speculator):
                 for depth, place in enumerate(work.path)
             )
         self._seen["guess rejected"] += len(work.nodes) > len(work.path)
-        super().learn(work)
+        super()._score_guesses(work)
 
 
 class _WatchedPool(PagePool):

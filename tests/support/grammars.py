@@ -86,7 +86,7 @@ class GuessOnce(Drafter):
     def __init__(self, after, tokens):
         self.after, self.tokens, self.odds = after, tokens, Odds([0.9])
 
-    def propose(self, drafts, budget):
+    def propose(self, drafts, floor):
         for draft in drafts:
             if len(draft.subject.tokens) - draft.subject.prompt_length == self.after:
                 node = ROOT

@@ -40,7 +40,7 @@ class WatchedMtp(MtpDrafter):
 def score_everything(monkeypatch):
     """The head passes over no node for being unlikely, or for having likely guesses under it already."""
     monkeypatch.setattr("longstride.speculation.drafters.scoring._WORTH_SCORING", 0)
-    monkeypatch.setattr("longstride.speculation.drafters.scoring._TYPICAL_YIELD", 100)
+    monkeypatch.setattr("longstride.speculation.drafters.scoring.expected_under", lambda *_: [1.0])
 
 
 def draft_chains(monkeypatch):

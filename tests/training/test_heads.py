@@ -12,7 +12,6 @@ from longstride.graph import Span
 from longstride.loading.options import EngineOptions
 from longstride.loading.recording import open_target
 from longstride.speculation.costs import StepCosts
-from longstride.speculation.planner import Plan
 from longstride.training.learning.batches import Vocabulary
 from longstride.training.learning.network import Network
 from longstride.training.learning.objective import DEPTH
@@ -77,7 +76,7 @@ def test_the_engines_acceptance_is_the_trainers(trained, monkeypatch):
     model, watcher = load(folder, draft=head, drafters="mtp", weights="bf16"), Watcher()
     rig = Rig(model, WatchedMtp(model), watcher, draft_nodes=DEPTH)
     # No guess is checked, so that a draft starts from every token.
-    monkeypatch.setattr(rig.speculator.planner, "plan", lambda drafts, *_: Plan([[] for _ in drafts]))
+    monkeypatch.setattr(rig.speculator.planner, "choose", lambda budget: [[] for _ in budget.drafts])
     answers = {}
     for sample in held_out:
         answer = sample.candidates[sample.candidates[:, 0] >= 0, 0].tolist()

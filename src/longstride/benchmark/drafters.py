@@ -38,7 +38,7 @@ def measure_drafters(
     names = [name for name in options.drafter_choices() if isinstance(name, str) and used.get(name, True)]
     if engine.speculator is None:
         return []
-    costs = engine.speculator.planner.costs
+    costs = engine.speculator.planner.meter.costs
     speculators = [
         make_speculator(model, replace(options, drafters=names[: i + 1]), costs) for i in range(len(names))
     ]

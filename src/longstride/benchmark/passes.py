@@ -20,7 +20,6 @@ from longstride.sampling import SamplingParams
 from longstride.session.prompt import make_request
 from longstride.speculation.draft import Draft
 from longstride.speculation.drafters.mtp import MtpDrafter
-from longstride.speculation.drafters.protocol import StepBudget
 
 _PASS_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _PROMPT_TOKENS = 512
@@ -140,9 +139,7 @@ def _time_head(engine: Engine, head: MtpDrafter, sequence: Sequence) -> float:
     """Times a head's step, with its Python, against a plain pass that runs first to set the CPU's caches."""
     engine.program.run([engine.pool.span(sequence.table, sequence.tokens[-1:], len(sequence.tokens), (), 1)])
     start = time.perf_counter()
-    head.propose(
-        [Draft(sequence, max_nodes=1, max_depth=1, pool=engine.pool)], StepBudget(0, 1, 1, lambda _: 1e6)
-    )
+    next(head.offers([Draft(sequence, max_nodes=1, max_depth=1, pool=engine.pool)], 0)).run()
     return (time.perf_counter() - start) / sum(engine.program.seconds)
 
 

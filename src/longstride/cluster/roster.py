@@ -72,10 +72,11 @@ class Roster:
         await asyncio.gather(*map(self._ping, usable))
         ever = [stats for _, stats in self._reports.values()]
         now = [self._reports[name][1] for name in usable if name in self._reports]
-        drafted, accepted = Counter[str](), Counter[str]()
+        drafted, accepted, steps = Counter[str](), Counter[str](), Counter[tuple[str, str]]()
         for stats in ever:
             drafted.update(stats.drafted)
             accepted.update(stats.accepted)
+            steps.update(stats.drafter_steps)
         return Stats(
             running=sum(stats.running for stats in now),
             waiting=sum(stats.waiting for stats in now),
@@ -89,6 +90,7 @@ class Roster:
             decode_steps=sum(stats.decode_steps for stats in ever),
             drafted=dict(drafted),
             accepted=dict(accepted),
+            drafter_steps=dict(steps),
             replicas=len(usable),
         )
 

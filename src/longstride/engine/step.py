@@ -1,6 +1,5 @@
 """The one loop: plan, forward, walk, commit. Plain decoding is the empty tree."""
 
-import time
 from collections.abc import Callable, Hashable
 
 from longstride.cache import PAGE_SLOTS, PagePool
@@ -11,7 +10,6 @@ from longstride.engine.work import Work
 from longstride.errors import GenerationError
 from longstride.graph import Program, Span
 from longstride.sampling.grammar import MaskFiller
-from longstride.speculation.costs import FETCH_ROWS
 from longstride.speculation.speculator import Speculator
 
 _IDLE_SECONDS = 0.005  # the longest that a new request goes unnoticed
@@ -63,13 +61,14 @@ class Engine:
             if restore := self.scheduler.running[0].table.restore:
                 restore.wait(_IDLE_SECONDS)
             return
-        started = time.perf_counter()
         spans = [work.span(self.pool) for work in batch]
         if not self.program.run(spans):
             return
         if self.speculator:
-            self._record_cost(self.speculator, batch, time.perf_counter() - started)
+            self.speculator.time_pass(batch, attention_seconds=self.program.seconds[1])
         self._walk(batch)
+        if self.speculator:
+            self.speculator.learn(batch, self.program.logits)
         for work, span in zip(batch, spans, strict=True):
             self._commit(work, span)
 
@@ -107,19 +106,10 @@ class Engine:
         shared = sequence.cursor - (work.walks and sequence.cursor % PAGE_SLOTS == 0)
         if shared // PAGE_SLOTS > table.full or not work.decoding:
             self.pool.share(table, sequence.tokens, shared)
-        if self.speculator:
-            self.speculator.learn(work)
-            self.speculator.show(work, self.program.logits)
         if work.walks:
             sequence.report()
         if sequence.ended:
             self.remove(sequence)
-
-    def _record_cost(self, speculator: Speculator, batch: list[Work], seconds: float) -> None:
-        if all(work.decoding for work in batch):  # prefill skips the output head, so its rows are cheaper
-            rows = len(batch) + sum(len(work.nodes) for work in batch)
-            keys = sum(work.end * (FETCH_ROWS + 1 + len(work.nodes)) for work in batch)
-            speculator.planner.costs.record(rows, keys, seconds, self.program.seconds[1])
 
 
 def _guarded(work: Work, action: Callable[..., bool], *arguments: object) -> bool:

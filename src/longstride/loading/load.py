@@ -35,6 +35,7 @@ from longstride.speculation.drafters.mtp import MtpDrafter
 from longstride.speculation.drafters.prediction import PredictionDrafter
 from longstride.speculation.drafters.protocol import Drafter
 from longstride.speculation.drafters.recycle import RecycleDrafter
+from longstride.speculation.meter import Meter
 from longstride.speculation.planner import Planner
 from longstride.speculation.speculator import Speculator
 from longstride.text.reasoning import ReasoningStyle
@@ -136,9 +137,8 @@ def make_engine(model: Model, options: EngineOptions) -> Engine:
 def make_speculator(
     model: Model, options: EngineOptions, costs: StepCosts, disk: DiskCache | None = None
 ) -> Speculator:
-    return Speculator(
-        _make_drafters(model, options, disk), Planner(costs), int(options.max_draft or Limits().draft_nodes)
-    )
+    max_nodes = int(options.max_draft or Limits().draft_nodes)
+    return Speculator(_make_drafters(model, options, disk), Planner(Meter(costs)), max_nodes)
 
 
 def _make_pool(model: Model, program: Program, disk: DiskCache | None) -> PagePool:

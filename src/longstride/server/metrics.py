@@ -86,6 +86,12 @@ class Metrics:
             for drafter, count in counts.items():
                 family.add_metric([drafter], count)
             yield family
+        steps = CounterMetricFamily(
+            "longstride_drafter_steps", "Steps in which it worked, or why not.", labels=["drafter", "state"]
+        )
+        for labels, count in stats.drafter_steps.items():
+            steps.add_metric(labels, count)
+        yield steps
         if stats.replicas is not None:
             yield GaugeMetricFamily("longstride_replicas", "Replicas that take requests.", stats.replicas)
             yield CounterMetricFamily(

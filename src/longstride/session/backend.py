@@ -40,6 +40,7 @@ class Stats:
     decode_steps: int  # one for each sequence in each step
     drafted: dict[str, int]
     accepted: dict[str, int]
+    drafter_steps: dict[tuple[str, str], int]  # by drafter and state: "working", or why it was idle
     replicas: int | None = None  # that take requests, if there are any but this process's engine
     failovers: int = 0
 

@@ -143,6 +143,7 @@ class Session:
             decode_steps=self._dispatcher.steps,
             drafted=dict(speculator.drafted) if speculator else {},
             accepted=dict(speculator.accepted) if speculator else {},
+            drafter_steps=dict(speculator.steps) if speculator else {},
         )
 
     def close(self) -> None:

@@ -1,7 +1,6 @@
 """What a step costs on this machine, by its rows and their context: measured at load, then tracked."""
 
 import math
-import time
 from bisect import bisect_right
 from itertools import accumulate
 
@@ -11,6 +10,7 @@ from longstride.graph import Program, Span
 
 # Row counts with a cost of their own; those between are interpolated.
 _KNOTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256)
+MAX_ROWS = _KNOTS[-1]
 _CALIBRATION_ROWS = (16, 8, 4, 1)
 _CALIBRATION_SECONDS = 0.15
 
@@ -36,9 +36,9 @@ class StepCosts:
     def __init__(self, seconds_by_rows: dict[int, float]) -> None:
         rows = sorted(seconds_by_rows)
         seconds = list(accumulate((seconds_by_rows[count] for count in rows), max))
-        beyond = seconds[-1] * _KNOTS[-1] / rows[-1] * 0.9  # by then, arithmetic is nearly all of it
-        self._shape: list[float] = np.interp(_KNOTS, [*rows, _KNOTS[-1]], [*seconds, beyond]).tolist()
-        self._places = [_place(count) for count in range(_KNOTS[-1] + 1)]
+        beyond = seconds[-1] * MAX_ROWS / rows[-1] * 0.9  # by then, arithmetic is nearly all of it
+        self._shape: list[float] = np.interp(_KNOTS, [*rows, MAX_ROWS], [*seconds, beyond]).tolist()
+        self._places = [_place(count) for count in range(MAX_ROWS + 1)]
         self._level = 1.0
         self._shape_rate = _FIRST_SHAPE_RATE
         self._previous: tuple[int, float] | None = None
@@ -46,16 +46,7 @@ class StepCosts:
 
     @classmethod
     def measure(cls, program: Program) -> "StepCosts":
-        """Times a few passes. They write over page 0 and state 0, so the cache must still be empty."""
-        best = dict.fromkeys((min(rows, program.max_rows) for rows in _CALIBRATION_ROWS), math.inf)
-        deadline = time.perf_counter() + _CALIBRATION_SECONDS
-        for _ in range(3):
-            for rows in best:
-                program.run([Span([0] * rows, rows, (), (0,), rows, window_pages=(0,))])
-                best[rows] = min(best[rows], sum(program.seconds))
-            if time.perf_counter() > deadline:
-                break
-        return cls(best)
+        return cls(time_passes(program, wanted=MAX_ROWS))
 
     def of_rows(self, rows: int) -> float:
         knot, along = self._places[rows]
@@ -82,6 +73,20 @@ class StepCosts:
             nearness = max(0.0, 1 - abs(index - knot - along) / 2.5)
             self._shape[index] *= math.exp(error * self._shape_rate * nearness)
         self._shape = list(accumulate(self._shape, max))
+
+
+def time_passes(program: Program, wanted: int) -> dict[int, float]:
+    """Times a few passes, by their rows. They write over page 0 and state 0, so the cache must be empty."""
+    best = dict.fromkeys((min(rows, program.max_rows) for rows in _CALIBRATION_ROWS), math.inf)
+    spent = 0.0
+    for _ in range(3):
+        for rows in best:
+            program.run([Span([0] * rows, rows, (), (0,), min(rows, wanted), window_pages=(0,))])
+            best[rows] = min(best[rows], sum(program.seconds))
+            spent += sum(program.seconds)
+        if spent > _CALIBRATION_SECONDS:
+            break
+    return best
 
 
 def _place(rows: int) -> tuple[int, float]:

@@ -1,7 +1,6 @@
 """One sequence's guesses for one step, and what its grammar makes of them."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -82,7 +81,7 @@ class Draft:
                 self._forced[node] = constraint.forced_tokens() if constraint else []
         return self._forced[node]
 
-    def prune(self, floor: float, deadline: float) -> None:
+    def prune(self, floor: float, out_of_time: Callable[[], bool]) -> None:
         """Takes all chance from the guesses that the constraint rules out, or has no time to judge.
 
         Guesses that it decides either way say nothing about their drafter, so they are not learned from.
@@ -91,7 +90,7 @@ class Draft:
         chances = {ROOT: 1.0}
         for node, parent in enumerate(tree.parents):
             if chances[parent] * tree.likelihoods[node] < floor or (
-                node not in self._constraints and node not in self._forced and time.perf_counter() > deadline
+                node not in self._constraints and node not in self._forced and out_of_time()
             ):
                 tree.likelihoods[node] = 0.0
             elif not self._is_legal(node):

@@ -1,24 +1,22 @@
-"""Runs each drafter within its time budget, and teaches it from what was emitted."""
+"""Runs a step's speculation: takes the drafters' offers that pay, and learns from what was emitted."""
 
 import logging
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from longstride import _native
 from longstride.cache import PagePool
+from longstride.speculation.costs import FETCH_ROWS
 from longstride.speculation.draft import Draft, DraftSubject
-from longstride.speculation.drafters.protocol import Drafter, StepBudget
-from longstride.speculation.planner import Load, Planner
+from longstride.speculation.drafters.protocol import Drafter, Offer
+from longstride.speculation.meter import ALLOWANCE, Account, Bill
+from longstride.speculation.planner import Load, Plan, Planner, State, StepBudget
 from longstride.speculation.tree import ROOT, DraftTree
 
 _log = logging.getLogger("longstride")
 
-_ALLOWANCE = 0.02  # of a plain step: what a useless drafter's `propose` and `observe` cost in the long run
-_FIRST_BUDGET_STEPS = 3
-_MAX_BUDGET_STEPS = 10
 # A huge grammar is slow to copy. Pruning stops after this share of a plain step, or this long if more.
 _PRUNING_SHARE = 0.05
 _PRUNING_SECONDS = 0.002
@@ -43,13 +41,11 @@ class Work(Protocol):
 
 
 @dataclass
-class _TimedDrafter:
-    """A drafter and its time budget: what its guesses save, plus an allowance. It is skipped while that is
-    spent. `prepare` is not charged, so the budget does not bound it."""
+class _Member:
+    """A drafter, and what the speculator keeps on it."""
 
     drafter: Drafter
-    seconds_left: float
-    working: bool = False  # in this step
+    account: Account
     dropped_for: set[DraftSubject] = field(default_factory=set)
 
     def drop(self, subject: DraftSubject, error: BaseException) -> None:
@@ -57,52 +53,150 @@ class _TimedDrafter:
         _log.warning("Drafter '%s' failed, and is off for this request: %r", self.drafter.name, error)
 
 
+@dataclass(slots=True)
+class _Turn:
+    """One drafter's guessing in one step, and the plans before and after it."""
+
+    member: _Member
+    bill: Bill
+    before: Plan
+    after: Plan
+    served: Sequence[Draft] = ()
+
+
 class Speculator:
+    """Drafters go in their order, cheapest first, since each builds on the guesses that are there."""
+
     def __init__(self, drafters: Sequence[Drafter], planner: Planner, max_nodes: int) -> None:
         self.planner = planner
         self.drafted: Counter[str] = Counter({drafter.name: 0 for drafter in drafters})
         self.accepted: Counter[str] = self.drafted.copy()
-        self._drafters = [
-            _TimedDrafter(drafter, _FIRST_BUDGET_STEPS * planner.costs.of_rows(1)) for drafter in drafters
-        ]
+        self.steps = Counter({(drafter.name, state.value): 0 for drafter in drafters for state in State})
+        self._drafters = [_Member(drafter, Account(drafter.network)) for drafter in drafters]
         self._max_nodes = max_nodes
         # Guesses that the output has not yet contradicted: each a tree, and the node reached in it.
         self._open_guesses: dict[DraftSubject, list[tuple[DraftTree, int]]] = {}
+        # Of the step in progress.
+        self._budget: StepBudget | None = None
+        self._turns: list[_Turn] = []
+        self._drafted_at = 0.0
 
     def draft(self, batch: Sequence[Work], max_rows: int, pool: PagePool) -> None:
         """Hangs the guesses that are worth checking off each decoding sequence."""
+        self._budget, self._turns = None, []
         decoding = [work for work in batch if work.decoding]
-        willing = [work for work in decoding if work.speculates]
-        if not willing:
-            return
-        rows = sum(work.count for work in batch)
-        load = Load(len(decoding), sum(len(work.sequence.tokens) for work in decoding), rows, max_rows - rows)
+        if willing := [work for work in decoding if work.speculates]:
+            rows, context = sum(work.count for work in batch), sum(work.end for work in decoding)
+            self._draft(willing, Load(len(decoding), context, rows, max_rows - rows), pool)
+        self._drafted_at = self.planner.meter.clock()
+
+    def time_pass(self, batch: Sequence[Work], attention_seconds: float) -> None:
+        """Learns what rows cost from the pass that has just followed `draft`."""
+        meter = self.planner.meter
+        if all(work.decoding for work in batch):  # prefill skips the output head, so its rows are cheaper
+            rows = len(batch) + sum(len(work.nodes) for work in batch)
+            keys = sum(work.end * (FETCH_ROWS + 1 + len(work.nodes)) for work in batch)
+            meter.costs.record(rows, keys, meter.clock() - self._drafted_at, attention_seconds)
+
+    def learn(self, batch: Sequence[Work], logits: _native.Output) -> None:
+        """Sets the step's guesses and promises against what was emitted."""
+        for work in batch:
+            self._score_guesses(work)
+        if self._budget is not None:
+            drafted = [work for work in batch if work.tree is not None]
+            self._show(drafted, logits)
+            self._settle(self._budget, [work.sequence.tokens[work.end :] for work in drafted])
+        self._budget, self._turns = None, []
+
+    def release(self, sequence: DraftSubject) -> None:
+        self._open_guesses.pop(sequence, None)
+        self.planner.release(sequence)
+        for member in self._drafters:
+            self.planner.meter.release(member.account, sequence)
+            try:
+                member.drafter.release(sequence)
+            except _FAULTS as error:
+                member.drop(sequence, error)
+            member.dropped_for.discard(sequence)
+
+    def _draft(self, willing: list[Work], load: Load, pool: PagePool) -> None:
+        planner, clock = self.planner, self.planner.meter.clock
         drafts = [
             Draft(work.sequence, self._max_nodes, work.sequence.tokens_left - 1, pool=pool)
             for work in willing
         ]
-        plain, budget = self.planner.plain_seconds(load), self.planner.budget(load)
-        for timed in self._drafters:
-            timed.seconds_left = min(timed.seconds_left + _ALLOWANCE * plain, _MAX_BUDGET_STEPS * plain)
-            timed.working = timed.seconds_left > 0
-            if timed.working:
-                _call(timed, timed.drafter.prepare, drafts, budget)
-                start = time.perf_counter()
-                _call(timed, timed.drafter.propose, drafts, budget)
-                timed.seconds_left -= time.perf_counter() - start
+        budget = self._budget = planner.begin(drafts, load, self._max_nodes)
+        floor = planner.floor(load)
+        planner.meter.step += 1
+        for member in self._drafters:
+            member.account.allowance += ALLOWANCE * budget.plain_seconds
+            turn = _Turn(member, Bill(member.account), budget.plan, budget.plan)
+            allowed = [draft for draft in drafts if draft.subject not in member.dropped_for]
+            state = self._guarded(turn, allowed, budget, floor) if allowed else State.FAILED
+            self.steps[member.drafter.name, state.value] += 1
+            if turn.served:
+                turn.after = budget.plan
+                self._turns.append(turn)
 
-        deadline = time.perf_counter() + max(_PRUNING_SHARE * plain, _PRUNING_SECONDS)
-        for draft in drafts:
-            if draft.constrained:
-                draft.prune(budget.floor, deadline)
+        if constrained := [draft for draft in drafts if draft.constrained]:
+            deadline = clock() + max(_PRUNING_SHARE * budget.plain_seconds, _PRUNING_SECONDS)
+            for draft in constrained:
+                draft.prune(floor, lambda: clock() > deadline)
+            budget.replan()
+        for work, draft, nodes in zip(willing, drafts, planner.choose(budget), strict=True):
+            work.tree, work.nodes = draft.tree, list(nodes)
 
-        plan = self.planner.plan(drafts, load, self._max_nodes)
-        for timed in self._drafters:
-            timed.seconds_left += plan.savings.get(timed.drafter.name, 0.0)
-        for work, draft, nodes in zip(willing, drafts, plan.nodes, strict=True):
-            work.tree, work.nodes = draft.tree, nodes
+    def _guarded(self, turn: _Turn, drafts: list[Draft], budget: StepBudget, floor: float) -> State:
+        member = turn.member
+        try:
+            return self._take_offers(turn, drafts, budget, floor)
+        except _FAULTS as error:
+            budget.replan()
+            if len(drafts) == 1:
+                member.drop(drafts[0].subject, error)
+                return State.FAILED
+            for draft in drafts:  # find whose fault it was
+                self._guarded(turn, [draft], budget, floor)
+            if not any(draft.subject in member.dropped_for for draft in drafts):
+                name = member.drafter.name
+                _log.warning("Drafter '%s' failed on a batch, but on no one request: %r", name, error)
+            return State.FAILED
 
-    def learn(self, work: Work) -> None:
+    def _take_offers(self, turn: _Turn, drafts: list[Draft], budget: StepBudget, floor: float) -> State:
+        """Takes a drafter's offers while they pay. Its allowance may make up what the first ones lack."""
+        account, meter = turn.member.account, self.planner.meter
+        allowance, result = account.allowance, State.NO_INPUT
+        for offer in turn.member.drafter.offers(drafts, floor):
+            state, promised = budget.judge(offer, account, account.allowance if offer.reading else allowance)
+            result = result if result is State.WORKING else state
+            if state is not State.WORKING:
+                if offer.reading:
+                    continue
+                break
+            start = meter.clock()
+            offer.run()
+            seconds = meter.clock() - start
+            if offer.reading:
+                self._note_reading(offer, Bill(account, seconds, promised=promised), budget)
+                continue
+            allowance = account.allowance = 0.0
+            turn.served = turn.served or offer.drafts
+            turn.bill.seconds += seconds
+            turn.bill.size += account.size(offer.rows)
+            turn.bill.promised += promised
+            budget.spent += seconds
+            budget.replan()
+        return result
+
+    def _note_reading(self, offer: Offer, bill: Bill, budget: StepBudget) -> None:
+        account = bill.account
+        bill.size = account.size(offer.part or offer.rows)
+        self.planner.meter.charge(bill, budget.plain_seconds)
+        account.allowance = max(account.allowance - bill.seconds, 0.0)
+        if not (earnings := account.earnings[offer.drafts[0].subject]).promised:
+            earnings.promised, earnings.before_reading = bill.promised, earnings.seconds
+
+    def _score_guesses(self, work: Work) -> None:
         """Scores this step's guesses, and those left open by earlier steps, against what was emitted."""
         sequence, tree = work.sequence, work.tree
         guesses = self._open_guesses.pop(sequence, [])
@@ -117,52 +211,43 @@ class Speculator:
         if still_open:
             self._open_guesses[sequence] = still_open
 
-    def release(self, sequence: DraftSubject) -> None:
-        self._open_guesses.pop(sequence, None)
-        for timed in self._drafters:
-            try:
-                timed.drafter.release(sequence)
-            except _FAULTS as error:
-                timed.drop(sequence, error)
-            timed.dropped_for.discard(sequence)
+    def _show(self, drafted: list[Work], logits: _native.Output) -> None:
+        """Shows the drafters that worked the logits of the rows that were checked."""
+        clock = self.planner.meter.clock
+        for work in drafted:
+            tree = work.tree
+            assert tree is not None
+            text, tokens = work.sequence.tokens, tree.tokens
+            scored = [(text[work.end - 2], text[work.end - 1])]
+            for node in work.nodes:
+                parent = tree.parents[node]
+                scored.append((text[work.end - 1] if parent == ROOT else tokens[parent], tokens[node]))
+            for turn in self._turns:
+                if work.sequence not in turn.member.dropped_for:
+                    start = clock()
+                    try:
+                        turn.member.drafter.observe(work.sequence, scored, logits, work.root_row)
+                    except _FAULTS as error:
+                        turn.member.drop(work.sequence, error)
+                    turn.bill.seconds += clock() - start
 
-    def show(self, work: Work, logits: _native.Output) -> None:
-        """Shows the drafters the logits of the rows that were checked."""
-        if (tree := work.tree) is None:
-            return
-        text, tokens = work.sequence.tokens, tree.tokens
-        scored = [(text[work.end - 2], text[work.end - 1])]
-        for node in work.nodes:
-            parent = tree.parents[node]
-            scored.append((text[work.end - 1] if parent == ROOT else tokens[parent], tokens[node]))
-        for timed in self._drafters:
-            if timed.working and work.sequence not in timed.dropped_for:
-                start = time.perf_counter()
-                try:
-                    timed.drafter.observe(work.sequence, scored, logits, work.root_row)
-                except _FAULTS as error:
-                    timed.drop(work.sequence, error)
-                timed.seconds_left -= time.perf_counter() - start
+    def _settle(self, budget: StepBudget, emitted: list[list[int]]) -> None:
+        """Credits each drafter with what its plan gained over that of the cheaper drafters alone."""
+        meter = self.planner.meter
+        paths = [draft.tree.path(tokens) for draft, tokens in zip(budget.drafts, emitted, strict=True)]
 
-
-def _call(
-    timed: _TimedDrafter,
-    method: Callable[[list[Draft], StepBudget], None],
-    drafts: list[Draft],
-    budget: StepBudget,
-) -> None:
-    if timed.dropped_for:
-        drafts = [draft for draft in drafts if draft.subject not in timed.dropped_for]
-    try:
-        if drafts:
-            method(drafts, budget)
-    except _FAULTS as error:
-        if len(drafts) == 1:
-            timed.drop(drafts[0].subject, error)
-            return
-        for draft in drafts:  # find whose fault it was
-            _call(timed, method, [draft], budget)
-        if not any(draft.subject in timed.dropped_for for draft in drafts):
-            _log.warning(
-                "Drafter '%s' failed on a batch, but on no one request: %r", timed.drafter.name, error
+        def gain(plan: Plan) -> float:
+            right = (len(path.intersection(nodes)) for path, nodes in zip(paths, plan.nodes, strict=True))
+            return (
+                sum(count * worth for count, worth in zip(right, budget.worths, strict=True)) - plan.seconds
             )
+
+        for turn in self._turns:
+            bill, realised = turn.bill, gain(turn.after) - gain(turn.before)
+            meter.charge(bill, budget.plain_seconds)
+            bill.account.trust.add(realised, bill.promised, meter.step)
+            for draft in turn.served:
+                bill.account.earnings[draft.subject].seconds += (realised - bill.seconds) / len(turn.served)
+        plain_steps = 1 + (budget.spent + budget.plan.seconds) / budget.plain_seconds
+        for draft, tokens in zip(budget.drafts, emitted, strict=True):
+            self.planner.record(draft.subject, len(tokens), plain_steps)

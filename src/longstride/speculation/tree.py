@@ -52,7 +52,7 @@ class DraftTree:
     def revise(self, node: int, drafter: str, odds: Odds, feature: int) -> None:
         """Replaces a node's likelihood, for a drafter whose feature takes the present one into account.
 
-        The node becomes that drafter's if it is now much likelier, so that the drafter is paid for its work.
+        The node becomes that drafter's if it is now much likelier.
         """
         if odds.values[feature] > 1.5 * self.likelihoods[node]:
             self.drafters[node] = drafter
@@ -65,6 +65,15 @@ class DraftTree:
         for parent, likelihood in zip(self.parents, self.likelihoods, strict=True):
             chances.append(likelihood if parent == ROOT else chances[parent] * likelihood)
         return chances
+
+    def path(self, emitted: list[int]) -> set[int]:
+        """The nodes that came true, whether or not the model checked them."""
+        nodes = [ROOT]
+        for token in emitted:
+            if (child := self.children.get(nodes[-1], {}).get(token)) is None:
+                break
+            nodes.append(child)
+        return set(nodes[1:])
 
     def learn(self, node: int, emitted: list[int]) -> int | None:
         """Scores the guesses under `node` against what came next, whether or not the model checked them.

@@ -22,6 +22,7 @@ class Point:
 class DrafterShare:
     tokens_per_step: float
     right: float | None  # of its guesses
+    idle: str | None  # the commonest reason, if it was idle in most steps
 
 
 class History:
@@ -69,9 +70,17 @@ class History:
             name: DrafterShare(
                 accepted[name] / steps if steps > 0 else 0.0,
                 min(accepted[name] / drafted[name], 1.0) if drafted[name] else None,
+                _why_idle(first, last, name),
             )
             for name in last.by("drafted_tokens_total", "drafter")
         }
+
+
+def _why_idle(first: Reading, last: Reading, drafter: str) -> str | None:
+    before, now = (Counter(one.by("drafter_steps_total", "state", drafter=drafter)) for one in (first, last))
+    steps = now - before
+    working = steps.pop("working", 0)
+    return steps.most_common(1)[0][0] if steps.total() > working else None
 
 
 def _restarted(last: Reading, now: Reading) -> bool:

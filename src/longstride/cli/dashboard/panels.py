@@ -119,6 +119,10 @@ class Drafters(Panel):
             label.truncate(10, pad=True)
             right = _NOTHING if share.right is None else _percent(share.right)
             bar = _bar(room, (share.tokens_per_step / most, colour))
+            if share.idle and room > 0:
+                reason = share.idle.replace("_", " ")
+                bar = plain(f"idle: {reason}" if len(reason) + 6 <= room else reason, "dim")
+                bar.truncate(room, pad=True)
             lines.append(Text.assemble(label, " ", bar, f"{share.tokens_per_step:>+7.2f}{right:>6}"))
         return Text("\n").join(lines)
 

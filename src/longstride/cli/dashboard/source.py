@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from longstride.errors import OptionError
 
-_MAX_BYTES = 1 << 18  # ours are about 8 KB
+_MAX_BYTES = 1 << 18  # ours are about 12 KB
 _LARGEST = 1e18
 _PREFIX = "longstride_"
 _NOT_OURS = "This is not a Longstride server"
@@ -43,10 +43,11 @@ class Reading:
         """Returns a metric's sum over all labels, or 0."""
         return sum(value for _, value in self.samples.get(name, ()))
 
-    def by(self, name: str, label: str) -> dict[str, float]:
+    def by(self, name: str, label: str, **where: str) -> dict[str, float]:
+        """Returns a metric's sum for each value of a label, among the samples with the labels `where`."""
         sums: dict[str, float] = {}
         for labels, value in self.samples.get(name, ()):
-            if label in labels:
+            if label in labels and where.items() <= labels.items():
                 sums[labels[label]] = sums.get(labels[label], 0) + value
         return sums
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from longstride.speculation.draft import Draft, DraftSubject
-from longstride.speculation.drafters.protocol import Drafter, StepBudget
+from longstride.speculation.drafters.protocol import Drafter
 from longstride.speculation.tree import ROOT, Odds
 
 DraftFunction: TypeAlias = Callable[[NDArray[np.intc]], ArrayLike]
@@ -25,7 +25,7 @@ class CallableDrafter(Drafter):
         self._odds = Odds(_PRIORS)
         self._histories: dict[DraftSubject, array[int]] = {}
 
-    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
+    def propose(self, drafts: Sequence[Draft], floor: float) -> None:
         for draft in drafts:
             node = ROOT
             for depth, token in enumerate(self._call(draft.subject, min(draft.max_nodes, draft.max_depth))):

@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 from itertools import count
 
 from longstride.speculation.draft import Draft
-from longstride.speculation.drafters.protocol import Drafter, StepBudget
+from longstride.speculation.drafters.protocol import Drafter
 from longstride.speculation.tree import ROOT, Odds
 
 # What usually closes a JSON value. The grammar says which are legal, and what they lead on to.
@@ -23,10 +23,12 @@ class GrammarDrafter(Drafter):
         self._odds = Odds([1.0, 0.8, *[0.1] * sum(map(len, _CLOSERS))])
         self._closers: list[list[tuple[int, int]]] | None = None  # token and feature, by kind
 
-    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
+    def serves(self, draft: Draft) -> bool:
+        return draft.constrained
+
+    def propose(self, drafts: Sequence[Draft], floor: float) -> None:
         for draft in drafts:
-            if draft.constrained:
-                self._grow(draft, budget.floor)
+            self._grow(draft, floor)
 
     def _grow(self, draft: Draft, floor: float) -> None:
         """Adds guesses under the tree's likeliest nodes, its own included."""

@@ -6,7 +6,7 @@ from itertools import pairwise, product
 from longstride import _native
 from longstride.speculation.draft import Draft, DraftSubject
 from longstride.speculation.drafters.history import History
-from longstride.speculation.drafters.protocol import Drafter, StepBudget
+from longstride.speculation.drafters.protocol import Drafter
 from longstride.speculation.tree import Odds
 
 _LEAD_IN = 16
@@ -20,7 +20,7 @@ class LookupDrafter(Drafter):
         self._history = History()
         self._odds = Odds(_priors())
 
-    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
+    def propose(self, drafts: Sequence[Draft], floor: float) -> None:
         for draft in drafts:
             subject = draft.subject
             if (index := self._indexes.get(subject)) is None:
@@ -31,7 +31,7 @@ class LookupDrafter(Drafter):
                 self._odds.values,
                 draft.max_nodes,
                 draft.max_depth,
-                budget.floor,
+                floor,
                 self._history.indexes(subject.cache_salt),
             )
             nodes: list[int] = []

@@ -1,18 +1,17 @@
 """Guesses from a smaller model with the same vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from longstride.cache import PagePool
 from longstride.graph import Program, Span
 from longstride.speculation.draft import Draft, DraftSubject
-from longstride.speculation.drafters.expected_gain import ExpectedGain
 from longstride.speculation.drafters.model_cache import DraftState
-from longstride.speculation.drafters.protocol import StepBudget
-from longstride.speculation.drafters.scoring import ScoringDrafter
+from longstride.speculation.drafters.protocol import Offer
+from longstride.speculation.drafters.scoring import ScoringDrafter, expected_under
+from longstride.speculation.tree import ROOT
 
 _SHORT_GAP = 16  # tokens that ride along with a pass; more are read beforehand
-_MAX_READ = 1024  # in one step, so that other streams do not stall
-_RATE = 0.1  # of the running mean
 
 
 class ModelDrafter(ScoringDrafter):
@@ -23,38 +22,37 @@ class ModelDrafter(ScoringDrafter):
         self.pool = pool
         self._context = context
         self._states: dict[DraftSubject, DraftState] = {}
-        self._expected_gain = ExpectedGain()
+        self._ready: dict[DraftSubject, DraftState] = {}  # those that have room in this step
 
-    def prepare(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
-        """Reads prompts. That delays nobody's first token, and is done only if the answer should repay it."""
+    def offers(self, drafts: Sequence[Draft], floor: float) -> Iterator[Offer]:
         drafting = {draft.subject for draft in drafts}
         for idle in self._states.values():
             if idle.subject not in drafting:  # preempted or paused, and others may need its pages
                 idle.close()
-        self._expected_gain.watch(drafts, budget, self._seconds(len(drafts)))
-        rows = 0 if budget.prefilling else _MAX_READ
+        self._ready = {draft.subject: state for draft in drafts if (state := self._state(draft.subject))}
+        room = self._program.max_rows  # in one step, so that no stream stalls and no new request waits
         for draft in drafts:
-            state = self._state(draft.subject)
-            if state is None or state.gap <= _SHORT_GAP:
-                continue
-            if self._expected_gain.saving(draft.subject, self._row_seconds) <= state.gap * self._row_seconds:
-                continue
-            while count := min(state.gap - 1, self._program.max_rows, rows):
-                rows -= count
-                if not self._run([state.reading(count)]):
-                    return
-                if count > _SHORT_GAP:
-                    self._row_seconds += (sum(self._program.seconds) / count - self._row_seconds) * _RATE
-            state.share()
+            if (state := self._ready.get(draft.subject)) and state.gap > _SHORT_GAP and room:
+                gap, part = state.gap, min(state.gap - 1, room)
+                read = partial(self._read, state, part)
+                yield Offer(
+                    read, [draft], gap - 1, [expected_under(draft.tree, ROOT)], reading=True, part=part
+                )
+                room -= gap - state.gap
+        yield from super().offers(drafts, floor)
 
     def release(self, subject: DraftSubject) -> None:
         if (state := self._states.pop(subject, None)) is not None:
             state.close()
-            self._expected_gain.finish(subject)
+        self._ready.pop(subject, None)
 
     def _scratch(self, draft: Draft) -> DraftState | None:
-        state = self._state(draft.subject)
+        state = self._ready.get(draft.subject)
         return state if state is not None and state.gap <= _SHORT_GAP else None
+
+    def _read(self, state: DraftState, count: int) -> None:
+        if self._run([state.reading(count)]):
+            state.share()
 
     def _state(self, subject: DraftSubject) -> DraftState | None:
         """Brings a sequence's draft state up to date. Returns None while it has no room, or is on disk."""
@@ -75,6 +73,8 @@ class ModelDrafter(ScoringDrafter):
         try:
             done = self._program.run(spans)
         finally:
-            for state in () if done else self._states.values():
-                state.close(keep=False)
+            if not done:
+                self._ready = {}
+                for state in self._states.values():
+                    state.close(keep=False)
         return done

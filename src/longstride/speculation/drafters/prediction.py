@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from longstride.speculation.draft import Draft, DraftSubject
-from longstride.speculation.drafters.protocol import Drafter, StepBudget
+from longstride.speculation.drafters.protocol import Drafter
 from longstride.speculation.tree import ROOT, Odds
 
 # A guess's feature is how many tokens before it have agreed with the prediction.
@@ -80,16 +80,14 @@ class PredictionDrafter(Drafter):
         self._odds = Odds(_PRIORS)
         self._alignments: dict[DraftSubject, Alignment] = {}
 
-    def prepare(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
-        for draft in drafts:
-            if draft.subject.prediction and draft.subject not in self._alignments:
-                self._alignments[draft.subject] = Alignment(draft.subject.prediction)
+    def serves(self, draft: Draft) -> bool:
+        return bool(draft.subject.prediction)
 
-    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
+    def propose(self, drafts: Sequence[Draft], floor: float) -> None:
         for draft in drafts:
             subject = draft.subject
             if (alignment := self._alignments.get(subject)) is None:
-                continue
+                alignment = self._alignments[subject] = Alignment(subject.prediction)
             alignment.follow(subject.tokens[subject.prompt_length :])
             node, end = ROOT, alignment.place + min(draft.max_nodes, draft.max_depth)
             for run, token in enumerate(subject.prediction[alignment.place : end], alignment.run):

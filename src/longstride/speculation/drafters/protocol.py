@@ -1,61 +1,63 @@
 """What the engine asks of a drafter. Drafters only guess: nothing that they do can change an answer."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
 
 from longstride import _native
+from longstride.graph import Program
 from longstride.speculation.draft import Draft, DraftSubject
 
 
-@dataclass(frozen=True, slots=True)
-class StepBudget:
-    """What guesses are worth in this step, so that a drafter can weigh its own time against them."""
+@dataclass(slots=True)
+class Offer:
+    """Work that a drafter could do in this step. It is stated in rows and chances, and never in time."""
 
-    floor: float  # guesses less likely than this are seldom checked
-    sequences: int  # that are decoding: each emits a token, guesses or no guesses
-    spare_rows: int
-    seconds: Callable[[int], float]  # for the step, if it checks this many guesses
-    prefilling: bool = False  # some request is waiting for its first token
-
-    def best_rate(self, chances: Iterable[float], spent: float) -> float:
-        """The tokens a second that guesses with these chances would bring, having taken `spent` to make."""
-        tokens = float(self.sequences)
-        best = tokens / (self.seconds(0) + spent)
-        for count, chance in enumerate(sorted(chances, reverse=True)[: self.spare_rows], 1):
-            if chance < self.floor:
-                break
-            tokens += chance
-            best = max(best, tokens / (self.seconds(count) + spent))
-        return best
+    run: Callable[[], None]
+    drafts: Sequence[Draft]  # that it serves
+    rows: int  # of the drafter's network. A drafter that has none counts a row for each draft
+    # For each draft, the chances of the guesses that it expects to add. None if it cannot tell beforehand.
+    expected: Sequence[Sequence[float]] | None = None
+    # It would read one sequence's text, so as to guess in later steps. Then `rows` is all that is left to
+    # read, of which `run` takes `part`, and `expected` is what it would have added now, had it read that.
+    reading: bool = False
+    part: int = 0
 
 
-class Drafter(Protocol):
+class Drafter:
     """A source of guesses. It is called on the engine's thread only.
 
     One that raises is dropped for that request, which is found by repeating the call for each draft alone.
-    One that has spent its time budget is skipped for a while, so it must be able to catch up from a
-    subject's tokens. Nothing that it learns under one cache salt may serve another.
+    Any offer may be declined, so a drafter must be able to catch up from a subject's tokens. Nothing that it
+    learns under one cache salt may serve another.
     """
 
     name: str
+    network: Program | None = None  # if it runs one, the meter times that at load
 
-    def prepare(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
-        """Does work that pays off over a whole answer, such as reading its prompt, before `propose`.
+    def offers(self, drafts: Sequence[Draft], floor: float) -> Iterator[Offer]:
+        """Yields readings first, then guessing, which ends at the first offer that is declined.
 
-        This is not charged to the time budget, so the drafter must itself judge whether it is worth it.
+        An offer that is taken has run before the next is asked for. By default there is one, to `propose`.
         """
-        return
+        if served := [draft for draft in drafts if self.serves(draft)]:
+            yield Offer(partial(self.propose, served, floor), served, len(served))
 
-    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
-        """Adds guesses, of tokens in the vocabulary, to each tree. Earlier drafters' are there already."""
+    def serves(self, draft: Draft) -> bool:
+        """Whether it has anything to guess from."""
+        return True
+
+    def propose(self, drafts: Sequence[Draft], floor: float) -> None:
+        """Adds guesses, of tokens in the vocabulary, to each tree. Earlier drafters' are there already.
+
+        Guesses with less chance than `floor` are seldom checked.
+        """
+        raise NotImplementedError
 
     def observe(
         self, subject: DraftSubject, scored: list[tuple[int, int]], logits: _native.Output, row: int
     ) -> None:
         """Learns from the model's logits. From `row` on they follow each (token before, token) scored."""
-        return
 
     def release(self, subject: DraftSubject) -> None:
         """Forgets a sequence that has ended. It may be one that this drafter never saw."""
-        return

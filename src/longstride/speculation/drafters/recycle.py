@@ -5,7 +5,6 @@ token that has none, so the table is useful within a few steps, and the spare ro
 """
 
 import math
-import time
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -15,13 +14,11 @@ from operator import itemgetter
 
 from longstride import _native
 from longstride.speculation.draft import Draft, DraftSubject
-from longstride.speculation.drafters.protocol import Drafter, StepBudget
+from longstride.speculation.drafters.protocol import Drafter
 from longstride.speculation.tree import ROOT, Odds
 
 _MAX_ENTRIES = 1 << 15  # about 35 MB
 _MAX_NODES = 12  # grown from, or learned from, in a step
-# It gains a few percent at best, so it runs only where a step dwarfs the cost of learning from its rows.
-_MIN_STEP_ROWS = 200  # for each sequence, in units of the time to learn from one row
 _READ = 8  # candidates from a row
 _OFFERED = 5  # from an entry
 # By the tokens in an entry's key: how many candidates it keeps, and about how many rows it averages.
@@ -40,34 +37,25 @@ class RecycleDrafter(Drafter):
 
     def __init__(self, runtime: _native.Runtime) -> None:
         self._runtime = runtime
-        self._row_seconds: float | None = None  # the quickest seen, so that no hiccup can switch it off
-        self._rows_seen = 0
-        self._worthwhile = True
         # Rows seen, and each candidate's mean probability, likeliest first. Least recently taught first.
         self._table: OrderedDict[_Key, tuple[int, dict[int, float]]] = OrderedDict()
         self._odds = Odds(trust * share for trust in _TRUST for share in _SHARES)
 
-    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
-        self._worthwhile = budget.seconds(0) >= _MIN_STEP_ROWS * (self._row_seconds or 0) * budget.sequences
-        for draft in drafts if self._worthwhile else ():
-            self._grow(draft, budget.floor)
+    def propose(self, drafts: Sequence[Draft], floor: float) -> None:
+        for draft in drafts:
+            self._grow(draft, floor)
 
     def observe(
         self, subject: DraftSubject, scored: list[tuple[int, int]], logits: _native.Output, row: int
     ) -> None:
-        if not self._worthwhile and self._rows_seen >= _MAX_NODES:
-            return
         salt = subject.cache_salt
         for index, (before, token) in enumerate(scored[:_MAX_NODES]):
-            start = time.perf_counter()
             _, top = _native.logprobs(self._runtime, logits, row + index, 0, _READ)
             shares = [(candidate, math.exp(logprob)) for candidate, logprob in top]
             if (salt, token) not in self._table:
                 self._blend((salt,), shares)
             self._blend((salt, token), shares)
             self._blend((salt, before, token), shares)
-            self._row_seconds = min(self._row_seconds or math.inf, time.perf_counter() - start)
-            self._rows_seen += 1
 
     def _blend(self, key: _Key, shares: list[tuple[int, float]]) -> None:
         seen, old = self._table.pop(key, (0, {}))

@@ -1,21 +1,21 @@
 """Growing trees with a network's passes: what a draft model and a multi-token-prediction head share.
 
 Each pass scores the likeliest unscored nodes of every tree, other drafters' included: it revises their odds
-and adds its own favourites. Passes go on while one more would raise the step's rate.
+and adds its own favourites. Each pass is an offer.
 """
 
 import math
-import time
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise, product
 
 from longstride.graph import Program, Span
 from longstride.speculation.draft import Draft
-from longstride.speculation.drafters.protocol import Drafter, StepBudget
-from longstride.speculation.tree import ROOT, Odds
+from longstride.speculation.drafters.protocol import Drafter, Offer
+from longstride.speculation.tree import ROOT, DraftTree, Odds
 
 SCRATCH = 32  # nodes that one sequence may have scored in a step
 
@@ -23,8 +23,7 @@ _CONTENDERS = 10
 _MAX_SIBLINGS = 5
 _PASS_NODES = 6  # a small model checks about this many rows for the price of one
 _WORTH_SCORING = 0.12  # the least chance of a node that is scored
-_TYPICAL_YIELD = 0.8  # the chance, in all, of the guesses under a newly scored node
-_RATE = 0.1  # of the running mean
+_TYPICAL_CHANCES = (0.6, 0.15)  # of the best guesses under a newly scored node
 
 # A guess's feature: the draft model's confidence in it, and what another drafter made of it.
 _CONFIDENCE_STEPS = (0.01, 0.03, 0.06, 0.1, 0.15, 0.22, 0.3, 0.4, 0.5, 0.62, 0.75, 0.87, 0.95, 0.99)
@@ -61,24 +60,15 @@ class _Growth:
 
 class ScoringDrafter(Drafter, ABC):
     def __init__(self, program: Program, *, level_by_level: bool) -> None:
-        self._program = program
+        self.network = self._program = program
         self._level_by_level = level_by_level  # its input at a node is its output at the node's parent
         self._odds = Odds(_priors())
         self._certain = Odds([1.0])
-        self._pass_seconds = min(self._time_pass(1) for _ in range(3))
-        rows = min(32, program.max_rows)
-        self._row_seconds = self._time_pass(rows) / rows  # in a pass of many
 
-    def propose(self, drafts: Sequence[Draft], budget: StepBudget) -> None:
-        start = time.perf_counter()
+    def offers(self, drafts: Sequence[Draft], floor: float) -> Iterator[Offer]:
         growths = [_Growth(draft, scratch) for draft in drafts if (scratch := self._scratch(draft))]
-        while True:
-            chosen = self._choose(growths, drafts, budget, time.perf_counter() - start)
-            began = time.perf_counter()
-            if not chosen or not self._score(chosen):
-                return
-            seconds = min(time.perf_counter() - began, 2 * self._pass_seconds)
-            self._pass_seconds += (seconds - self._pass_seconds) * _RATE
+        while offer := self._next_pass(growths, max(_WORTH_SCORING, floor)):
+            yield offer
 
     @abstractmethod
     def _scratch(self, draft: Draft) -> Scratch | None:
@@ -87,30 +77,19 @@ class ScoringDrafter(Drafter, ABC):
     def _run(self, spans: list[Span]) -> bool:
         return self._program.run(spans)
 
-    def _seconds(self, rows: int) -> float:
-        """The expected time of a pass. A few rows are free, but not those of many sequences."""
-        return max(self._pass_seconds, rows * self._row_seconds)
-
-    def _choose(
-        self, growths: list[_Growth], drafts: Sequence[Draft], budget: StepBudget, spent: float
-    ) -> list[tuple[_Growth, list[int]]]:
-        """Chooses the nodes for the next pass: none if it would not pay."""
-        chances = {id(draft): draft.tree.chances() for draft in drafts}
-        chosen, hoped, rows = [], [], 0
+    def _next_pass(self, growths: list[_Growth], min_chance: float) -> Offer | None:
+        chosen, expected, rows = [], [], 0
         for growth in growths:
-            tree, reach = growth.draft.tree, [*chances[id(growth.draft)], 1.0]  # the root's is at -1
-            nodes = self._frontier(growth, reach, max(_WORTH_SCORING, budget.floor))
+            tree = growth.draft.tree
+            reach = [*tree.chances(), 1.0]  # the root's is at -1
+            nodes = self._frontier(growth, reach, min_chance)
             more = growth.scratch.rows(len(nodes))
-            if not nodes or rows + more > self._program.max_rows:
-                continue
-            rows += more
-            chosen.append((growth, nodes))
-            for node in nodes:
-                known = sum(tree.likelihoods[child] for child in tree.children.get(node, {}).values())
-                hoped.append(reach[node] * max(0.0, _TYPICAL_YIELD - known))
-        held = [chance for values in chances.values() for chance in values]
-        rate = budget.best_rate(held + hoped, spent + self._seconds(rows))
-        return chosen if rate > budget.best_rate(held, spent) else []
+            if nodes and rows + more <= self._program.max_rows:
+                rows += more
+                chosen.append((growth, nodes))
+                expected.append([reach[n] * chance for n in nodes for chance in expected_under(tree, n)])
+        drafts = [growth.draft for growth, _ in chosen]
+        return Offer(partial(self._score, chosen), drafts, rows, expected) if chosen else None
 
     def _frontier(self, growth: _Growth, reach: list[float], min_chance: float) -> list[int]:
         """The likeliest nodes that have not been scored, parents first."""
@@ -130,7 +109,7 @@ class ScoringDrafter(Drafter, ABC):
                     nodes.append(node)
         return nodes
 
-    def _score(self, chosen: list[tuple[_Growth, list[int]]]) -> bool:
+    def _score(self, chosen: list[tuple[_Growth, list[int]]]) -> None:
         spans = []
         for growth, nodes in chosen:
             tree, places, scratch = growth.draft.tree, growth.places, growth.scratch
@@ -141,11 +120,10 @@ class ScoringDrafter(Drafter, ABC):
                     scratch.tokens.append(tree.tokens[node])
             spans.append(scratch.span(ROOT in nodes, len(nodes) - (ROOT in nodes)))
         if not self._run(spans):
-            return False
+            return
         scored = [(growth, node) for growth, nodes in chosen for node in nodes]
         for row, (growth, node) in enumerate(scored):
             self._add_guesses(growth.draft, node, growth.depths[node], row)
-        return True
 
     def _add_guesses(self, draft: Draft, node: int, depth: int, row: int) -> None:
         subject, tree = draft.subject, draft.tree
@@ -168,9 +146,11 @@ class ScoringDrafter(Drafter, ABC):
             if confidence >= _CONFIDENCE_STEPS[1] and token not in tree.children.get(node, {}):
                 tree.add(node, token, self.name, self._odds, _feature(confidence, 0.0))
 
-    def _time_pass(self, rows: int) -> float:
-        self._program.run([Span([0] * rows, rows, (), (0,), 1, window_pages=(0,))])
-        return sum(self._program.seconds)
+
+def expected_under(tree: DraftTree, node: int) -> list[float]:
+    """The likelihoods of the guesses that scoring a node should add. They share what others have left."""
+    left = 1 - sum(tree.likelihoods[child] for child in tree.children.get(node, {}).values())
+    return [left * chance for chance in _TYPICAL_CHANCES if left > 0]
 
 
 def _softmax(scores: list[tuple[int, float]]) -> dict[int, float]:
