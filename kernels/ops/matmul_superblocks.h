@@ -165,10 +165,13 @@ void multiply_super(const uint8_t* panel, Format format, int columns, const Supe
   std::memset(totals, 0, rows * kPanel * sizeof(float));
   with_format(format, [&]<Format kFormat>() {
     if constexpr (!traits(kFormat).by_superblock.empty()) {
+      // With AVX-512, unpacking in each tile is 3 to 10% faster than a buffer, even for a whole block of
+      // rows.
+      constexpr bool kGains = !Dots::kTotalsInRegisters;
       (rows < Dots::many_rows(kFormat)
            ? multiply_superblocks<kFormat, false>
-           : multiply_superblocks<kFormat, true>)(panel, columns / kGroup, x, rows, totals,
-                                                  next_panel ? next_panel : panel);
+           : multiply_superblocks<kFormat, kGains>)(panel, columns / kGroup, x, rows, totals,
+                                                    next_panel ? next_panel : panel);
     }
   });
   copy_totals(totals, rows, out, out_stride);
