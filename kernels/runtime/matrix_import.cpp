@@ -193,6 +193,7 @@ bool Matrix::pack_quantized(int first_row, const QuantizedRows& source) {
       uint32_t steps[kSteps][kPanel];
       for (int step = 0; step < kSteps; ++step) {
         read_four(source.fields, source.shift, bits, words, group * kGroup + step * kStep, steps[step]);
+        std::fill(steps[step] + rows, steps[step] + kPanel, 0);  // padding: fp4 has no scale of 0 to hide it
       }
       store_codes(steps, layout_.format, to);
       to += value_bytes(layout_.format);
