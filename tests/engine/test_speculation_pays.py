@@ -244,6 +244,15 @@ def test_a_draft_model_comes_back_when_the_text_suits_it(simulation):
     assert 200 / seconds > 1.5
 
 
+def test_long_prompts_are_tried_again_while_short_ones_keep_the_draft_model_busy(simulation):
+    simulated = simulation(memory_bound, draft=small_model)
+    simulated.speculator._drafters[0].account.reading_trust.value = 0.0  # as after a wasted reading
+    for _ in range(5):
+        simulated.run(20)
+        _, seconds = simulated.run(200, prompt=300)
+    assert 200 / seconds > 1.3
+
+
 def test_a_draft_model_that_was_timed_on_a_busy_machine_is_found_out(simulation):
     simulated = simulation(memory_bound, draft=lambda rows: 8 * small_model(rows))
     simulated.draft.pass_seconds = small_model

@@ -53,6 +53,7 @@ class Account:
         self.trust = Ratio(1.0, _FIRST_TRUST)  # realised over promised gain
         self.reading_trust = Ratio(1.0, 1, _READING_MEMORY_STEPS)
         self.allowance = 0.0  # seconds, saved up since it last guessed
+        self.reading_allowance = 0.0  # apart, or guessing for short prompts would keep long ones unread
         self.earnings: defaultdict[DraftSubject, Earnings] = defaultdict(Earnings)
         # A network's time follows its calibration. Any other's is in proportion to its rows, and is unknown.
         self._passes = StepCosts(time_passes(network, wanted=1)) if network else None

@@ -11,7 +11,7 @@ from enum import StrEnum
 from itertools import accumulate
 from operator import sub
 
-from longstride.speculation.costs import FETCH_ROWS
+from longstride.speculation.costs import FETCH_ROWS, MAX_ROWS
 from longstride.speculation.draft import Draft, DraftSubject
 from longstride.speculation.drafters.protocol import Offer
 from longstride.speculation.meter import ALLOWANCE, Account, Meter
@@ -78,7 +78,8 @@ class Planner:
 
     def floor(self, load: Load) -> float:
         """A chance below which no guess is likely to repay its row."""
-        row_seconds = (self.meter.costs.of_rows(load.rows + 2) - self.meter.costs.of_rows(load.rows)) / 2
+        costs, rows = self.meter.costs, min(load.rows, MAX_ROWS - 2)
+        row_seconds = (costs.of_rows(rows + 2) - costs.of_rows(rows)) / 2
         return max(_MIN_CHANCE, 0.5 * row_seconds * load.decoding / self.plain_seconds(load))
 
     def begin(self, drafts: Sequence[Draft], load: Load, max_nodes: int) -> "StepBudget":
@@ -184,19 +185,19 @@ class StepBudget:
         ]
         return max(self.gains(sorted(held + more, reverse=True))) - max(self.gains(held))
 
-    def judge(self, offer: Offer, account: Account, allowance: float) -> tuple[State, float]:
+    def judge(self, offer: Offer, account: Account) -> tuple[State, float]:
         """Whether to take an offer, or why not; and the gain that it promises."""
         if self._load.prefilling and account.has_network:  # its passes would delay the prompt's first token
             return State.PREFILL, 0.0
         promised, trust = self.promise(offer), max(account.trust.value, 0.0)
         if offer.reading:
-            return self._judge_reading(offer, account, allowance, promised, trust)
+            return self._judge_reading(offer, account, promised, trust)
         seconds = account.seconds(offer.rows)
-        pays = promised * trust + allowance > seconds
+        pays = promised * trust + account.allowance > seconds
         return State.WORKING if pays else _why_not(promised, seconds), promised
 
     def _judge_reading(
-        self, offer: Offer, account: Account, allowance: float, promised: float, trust: float
+        self, offer: Offer, account: Account, promised: float, trust: float
     ) -> tuple[State, float]:
         """Notes the gain that the drafter misses in this step, and extends its record over the answer."""
         subject, seconds = offer.drafts[0].subject, account.seconds(offer.rows)
@@ -208,7 +209,7 @@ class StepBudget:
         so_far = len(subject.tokens) - subject.prompt_length
         each = max(earnings.seconds / so_far - seconds / offer.rows, 0.0)  # every new token is read too
         saving = each * min(subject.tokens_left, _HORIZON * so_far)
-        if saving * account.reading_trust.value + allowance > seconds:
+        if saving * account.reading_trust.value + account.reading_allowance > seconds:
             return State.WORKING, saving
         return State.UNREAD if missed > 0 else _why_not(promised, guessing), saving
 

@@ -29,6 +29,7 @@ class Work(Protocol):
 
     count: int
     end: int
+    walks: bool
     decoding: bool
     speculates: bool
     tree: DraftTree | None
@@ -101,7 +102,8 @@ class Speculator:
     def learn(self, batch: Sequence[Work], logits: _native.Output) -> None:
         """Sets the step's guesses and promises against what was emitted."""
         for work in batch:
-            self._score_guesses(work)
+            if work.walks:  # or else it emitted nothing, and what follows its rows is old text
+                self._score_guesses(work)
         if self._budget is not None:
             drafted = [work for work in batch if work.tree is not None]
             self._show(drafted, logits)
@@ -165,12 +167,13 @@ class Speculator:
     def _take_offers(self, turn: _Turn, drafts: list[Draft], budget: StepBudget, floor: float) -> State:
         """Takes a drafter's offers while they pay. Its allowance may make up what the first ones lack."""
         account, meter = turn.member.account, self.planner.meter
-        allowance, result = account.allowance, State.NO_INPUT
+        result, left_unread = State.NO_INPUT, False
         for offer in turn.member.drafter.offers(drafts, floor):
-            state, promised = budget.judge(offer, account, account.allowance if offer.reading else allowance)
+            state, promised = budget.judge(offer, account)
             result = result if result is State.WORKING else state
             if state is not State.WORKING:
                 if offer.reading:
+                    left_unread = True
                     continue
                 break
             start = meter.clock()
@@ -179,20 +182,22 @@ class Speculator:
             if offer.reading:
                 self._note_reading(offer, Bill(account, seconds, promised=promised), budget)
                 continue
-            allowance = account.allowance = 0.0
+            account.allowance = 0.0
             turn.served = turn.served or offer.drafts
             turn.bill.seconds += seconds
             turn.bill.size += account.size(offer.rows)
             turn.bill.promised += promised
             budget.spent += seconds
             budget.replan()
+        if left_unread:
+            account.reading_allowance += ALLOWANCE * budget.plain_seconds
         return result
 
     def _note_reading(self, offer: Offer, bill: Bill, budget: StepBudget) -> None:
         account = bill.account
         bill.size = account.size(offer.part or offer.rows)
         self.planner.meter.charge(bill, budget.plain_seconds)
-        account.allowance = max(account.allowance - bill.seconds, 0.0)
+        account.reading_allowance = max(account.reading_allowance - bill.seconds, 0.0)
         if not (earnings := account.earnings[offer.drafts[0].subject]).promised:
             earnings.promised, earnings.before_reading = bill.promised, earnings.seconds
 
