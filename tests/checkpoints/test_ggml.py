@@ -136,13 +136,19 @@ def test_a_requested_format_rounds_only_a_scheme_that_does_not_fit(name, request
     assert bits_per_weight(random_tensor(name, rows=32)[0], Format[requested]) == bits
 
 
-def test_an_expert_whose_gate_and_up_differ_in_type_goes_through_q8():
+@pytest.mark.parametrize(
+    ("requested", "rounded_to", "widened"),
+    [(None, Format.q8, {"Q4_K", "Q5_K"}), (Format.q4, Format.q4, set())],
+)
+def test_an_expert_whose_gate_and_up_differ_in_type_is_rounded_again(requested, rounded_to, widened):
     parts = {
         f"e.0.{part}_proj.weight": partial(lambda kind: random_tensor(kind, rows=256, blocks=1)[0], kind)
         for part, kind in (("gate", "Q4_K"), ("up", "Q5_K"), ("down", "Q4_K"))
     }
-    ((gate_up, down),) = Weights(Checkpoint("m", None, None, None, parts), None).experts("e", 1, 256, 256)
-    assert (gate_up.shape, gate_up.format, down.format) == ((512, 256), Format.q8, Format.q4)
+    weights = Weights(Checkpoint("m", None, None, None, parts), requested)
+    ((gate_up, down),) = weights.experts("e", 1, 256, 256)
+    assert (gate_up.shape, gate_up.format, down.format) == ((512, 256), rounded_to, Format.q4)
+    assert (gate_up.widened_types, down.widened_types) == (widened, set())
     gate_up.pack(RUNTIME, lambda _: None)
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from longstride._native import GROUP, Format, Scaling
 from longstride.checkpoints.model_file import StoredArray
 from longstride.checkpoints.scheme import Fields, InlineScaling, QuantScheme
-from longstride.checkpoints.tensor import Bytes, DType, FloatTensor, RowMajorTensor, Rows, Tensor
+from longstride.checkpoints.tensor import BlockType, Bytes, DType, FloatTensor, RowMajorTensor, Rows, Tensor
 from longstride.errors import ModelError
 
 _FLOATS: dict[Type, DType] = {Type.F32: "f32", Type.F16: "f16", Type.BF16: "bf16"}
@@ -117,6 +117,11 @@ class _BlockTensor(RowMajorTensor):
     @property
     def scheme(self) -> QuantScheme | None:
         return _scheme(self.kind, self.shape[-1]) if self.kind in _BLOCKS else None
+
+    @property
+    def block_type(self) -> BlockType:
+        weights, size = gguf.GGML_QUANT_SIZES[self.kind]
+        return BlockType(self.kind.name, 8 * size / weights)
 
     def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
         return self.read_bytes(rows), np.empty(0, np.uint8)  # the scaling is inline

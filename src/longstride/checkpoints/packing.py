@@ -1,4 +1,4 @@
-"""Packs a checkpoint's matrices into the kernels' formats, straight from the mapped files."""
+"""Packs a checkpoint's matrices into the kernels' formats, a block at a time from their files."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -43,6 +43,12 @@ class StackedWeights:
         if self.scheme and self.scheme.order is not None:
             columns = len(self.scheme.order)
         return _native.Matrix.packed_bytes(self._layout, rows, columns)
+
+    @property
+    def widened_types(self) -> set[str]:
+        """The GGUF types that are rounded here to more bits than they have in their file."""
+        kinds = (tensor.block_type for tensor in self.tensors if self.scheme is None and self.format.integer)
+        return {kind.name for kind in kinds if kind and kind.bits < self.format.bits}
 
     def pack(self, runtime: _native.Runtime, advance: Callable[[float], None]) -> _native.Matrix:
         """Builds the native matrix, and tells `advance` of each share of `packed_bytes` as it is done."""

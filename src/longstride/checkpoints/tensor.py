@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,13 @@ Rows: TypeAlias = slice | NDArray[np.intp]
 
 # Working a block at a time bounds resident memory, and lets Ctrl-C and the progress bar through.
 _BLOCK_WEIGHTS = 8 << 20
+
+
+class BlockType(NamedTuple):
+    """One of GGUF's quantised types."""
+
+    name: str
+    bits: float  # that a weight takes in the file, scales included
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +77,10 @@ class Tensor(ABC):
     @property
     def scheme(self) -> QuantScheme | None:
         """How the kernels hold a quantised tensor without rounding it again, if they can."""
+        return None
+
+    @property
+    def block_type(self) -> BlockType | None:
         return None
 
     def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
@@ -130,6 +141,10 @@ class _SomeRows(Tensor):
     def scheme(self) -> QuantScheme | None:
         return self.source.scheme
 
+    @property
+    def block_type(self) -> BlockType | None:
+        return self.source.block_type
+
     def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
         return self.source.read_quantized(self._in_source(rows))
 
@@ -157,6 +172,10 @@ class _ReorderedColumns(Tensor):
     def scheme(self) -> QuantScheme | None:
         scheme = self.source.scheme
         return scheme and scheme.with_columns(self.order)
+
+    @property
+    def block_type(self) -> BlockType | None:
+        return self.source.block_type
 
     def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
         return self.source.read_quantized(rows)

@@ -99,7 +99,7 @@ class Weights:
         for gate, up, down_part in map(parts, range(count)):
             stacks = self.stack([gate, up])
             if len(stacks) > 1:  # their quantisation schemes differ, and the kernel wants one matrix
-                stacks = [StackedWeights((gate, up), _native.Format.q8)]
+                stacks = [StackedWeights((gate, up), self._format or _native.Format.q8)]
             experts.append((*stacks, *self.stack([down_part])))
         return experts
 

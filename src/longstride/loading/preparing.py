@@ -6,7 +6,8 @@ from longstride import machine
 from longstride.checkpoints import Checkpoint
 from longstride.engine.scheduler import Limits
 from longstride.errors import OptionError
-from longstride.loading.automatic import Chooser
+from longstride.graph import packed_bytes
+from longstride.loading.automatic import Chooser, say
 from longstride.loading.options import EngineOptions
 from longstride.loading.recording import (
     Recording,
@@ -37,6 +38,7 @@ def record_model(
         recording = record_drafter(target, recording, open_draft(draft, target, progress), options)
     if wanted:
         _require_named_drafters(options, recording)
+    _say_what_widens(recording, progress)
     return recording
 
 
@@ -47,6 +49,18 @@ def fetch_model(name: str, options: EngineOptions) -> Checkpoint:
         target = read_target(checkpoint, options)
         Chooser(target, record_plain(target, options), options, progress=True).download()
     return checkpoint
+
+
+def _say_what_widens(recording: Recording, progress: bool) -> None:
+    """People choose a file by its size, so they are told before the packing if it will take more."""
+    graphs = recording.graphs
+    stacks = (weights for graph in graphs for op in graph.ops for weights in op.weights())
+    if types := sorted({name for weights in stacks for name in weights.widened_types}):
+        say(
+            progress,
+            f"The weights will take {machine.format_size(packed_bytes(graphs))} of memory, since some "
+            f"tensors of type {', '.join(types)} cannot run as they are stored, and are widened.",
+        )
 
 
 def _require_named_drafters(options: EngineOptions, recording: Recording) -> None:

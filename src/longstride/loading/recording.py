@@ -57,13 +57,17 @@ class Recording:
     def is_automatic(self) -> bool:
         return self.fitted is not None
 
+    @property
+    def graphs(self) -> list[Graph]:
+        return [part.graph for part in (self.target, self.draft, self.head) if part]
+
     def footprint(self, options: EngineOptions, max_rows: int) -> Footprint:
         """Gives each cache layer its format, and returns the sizes that follow."""
         cached = [part.graph for part in (self.target, self.draft) if part]
         for graph in cached:
             choose_formats(graph, options.kv_format())
         return Footprint(
-            weight_bytes=packed_bytes([part.graph for part in (self.target, self.draft, self.head) if part]),
+            weight_bytes=packed_bytes(self.graphs),
             page_bytes=sum(graph.page_bytes for graph in cached),
             window_page_bytes=sum(graph.window_page_bytes for graph in cached),
             most_window_pages=max(graph.layout.most_window_pages(max_rows) for graph in cached),

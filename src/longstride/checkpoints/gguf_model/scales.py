@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from longstride.checkpoints.gguf_model.container import Container
 from longstride.checkpoints.model_file import StoredArray
-from longstride.checkpoints.tensor import Bytes, DType, Rows, Tensor, widen
+from longstride.checkpoints.tensor import BlockType, Bytes, DType, Rows, Tensor, widen
 from longstride.errors import ModelError
 
 _FOR_ACTIVATIONS = (".input_scale", ".k_scale", ".v_scale")  # to round them, which we do in our own way
@@ -42,6 +42,10 @@ class _Scaled(Tensor):
 
     def stored_arrays(self) -> Iterable[StoredArray]:
         return self.source.stored_arrays()
+
+    @property
+    def block_type(self) -> BlockType | None:
+        return self.source.block_type
 
     def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
         values = widen(*self.source.read_floats(rows))
