@@ -310,6 +310,17 @@ def test_offline_mode(hub, monkeypatch):
     assert hub.user_agents == []
 
 
+@pytest.mark.parametrize(
+    ("quant", "revision", "absent"),
+    [("", "v1", "revision v1"), (":Q4_0", None, "Q4_0"), (":Q4_0", "v1", "Q4_0 at revision v1")],
+)
+def test_offline_names_what_a_whole_cached_model_is_not(hub, monkeypatch, quant, revision, absent):
+    open_checkpoint(MODEL)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match=f"has no whole download of {absent}, and offline"):
+        open_checkpoint(MODEL + quant, revision=revision)
+
+
 def test_small_disk_is_refused_before_the_weights(hub, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=150))
     with pytest.raises(ModelError, match=r"needs \d+ B of disk.*150 B free.*HF_HOME"):

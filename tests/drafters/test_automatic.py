@@ -141,6 +141,21 @@ def test_a_model_on_the_machine_downloads_nothing_and_says_how(hub, loud, tiny_f
     assert load(tiny_folder).drafter == SMALL
 
 
+@pytest.mark.parametrize("options", [{"context": 100_000}, {"cache_memory": 1}], ids=str)
+def test_a_download_brings_its_drafter_even_if_its_options_do_not_fit(hub, options):
+    with pytest.raises(OptionError):
+        load(MODEL, **options)
+    assert load(MODEL).drafter == SMALL
+
+
+def test_one_that_is_cached_without_its_tokenizer_says_how_to_get_it(cached, loud, tiny_folder):
+    (open_checkpoint(SMALL).folder / "tokenizer.json").unlink()
+    assert loud(tiny_folder)[1] == [f"For more speed, run once with --draft {SMALL}, to download it."]
+    assert cached.user_agents == []
+    load(tiny_folder, draft=SMALL)
+    assert load(tiny_folder).drafter == SMALL
+
+
 def test_a_gguf_fine_tune_pairs_with_no_request_and_keeps_its_answer(cached, tmp_path, capsys):
     file, params = random_gguf(tmp_path), SamplingParams(max_tokens=20, seed=0, ignore_eos=True)
     capsys.readouterr()

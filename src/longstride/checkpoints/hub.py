@@ -61,7 +61,10 @@ def fetch(
     if path is None or gaps or doubts:
         try:
             # A snapshot that has its weights is completed at its own commit, never replaced by a newer one.
-            snapshot = _Snapshot(repo_id, folder.name if folder else revision, progress, checks)
+            absent = (
+                None if folder else " at ".join(filter(None, (quant, revision and f"revision {revision}")))
+            )
+            snapshot = _Snapshot(repo_id, folder.name if folder else revision, absent, progress, checks)
         except ModelError as error:
             if gaps or hub_cache.TOKENIZER in doubts:
                 raise
@@ -84,18 +87,23 @@ def fetch(
 
 
 def cached(repo_id: str) -> Path | None:
-    """Returns the main branch's folder if its weights are in the cache. It makes no request."""
+    """Returns the main branch's folder if its weights and tokenizer are cached. It makes no request."""
     with _explained(repo_id):
-        return hub_cache.cached_weights(repo_id, None)
+        if (folder := hub_cache.cached_weights(repo_id, None)) is None:
+            return None
+        lacking = hub_cache.gaps(repo_id, folder) + hub_cache.doubts(repo_id, folder)
+        return None if hub_cache.TOKENIZER in lacking else folder
 
 
 class _Snapshot:
     """Downloads from one commit of a repository: the one that `revision`, or else main, names now."""
 
-    def __init__(self, repo_id: str, revision: str | None, progress: bool, checks: Checks) -> None:
+    def __init__(
+        self, repo_id: str, revision: str | None, absent: str | None, progress: bool, checks: Checks
+    ) -> None:
         self._repo_id, self._revision, self._progress, self._checks = repo_id, revision, progress, checks
         self.fetched_weights = False
-        with _explained(repo_id, revision):
+        with _explained(repo_id, revision, absent):
             info = _retried(
                 lambda: HfApi().model_info(
                     repo_id, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
@@ -184,9 +192,8 @@ class _Snapshot:
         for file in remaining:
             self._fetch(file, show_bar=self._progress)
         self.fetched_weights = bool(remaining)
-        with _explained(
-            self._repo_id
-        ):  # the cache's branch or tag moves here only now that the model is whole
+        # The cache's branch or tag moves here only now that the model is whole.
+        with _explained(self._repo_id):
             _retried(lambda: HfApi().resolve_revision(self._repo_id, revision=self._revision))
 
     def _fetch(self, file: str, *, show_bar: bool = False) -> None:
@@ -213,8 +220,11 @@ def _retried(request: Callable[[], _T]) -> _T:
 
 
 @contextmanager
-def _explained(repo_id: str, revision: str | None = None) -> Iterator[None]:
-    """Turns a failure of the Hub, the network or the disk into a ModelError that says what to do."""
+def _explained(repo_id: str, revision: str | None = None, absent: str | None = None) -> Iterator[None]:
+    """Turns a failure of the Hub, the network or the disk into a ModelError that says what to do.
+
+    `absent` is the revision or quantisation that was asked for, if the cache has not even its weights.
+    """
     try:
         yield
     except ModelError:
@@ -224,10 +234,10 @@ def _explained(repo_id: str, revision: str | None = None) -> Iterator[None]:
             f"{repo_id} has no revision {revision or 'main'!r}. Give one of its branches, tags or commits."
         ) from error
     except Exception as error:  # the client's transports share no base class, and vary by version
-        raise ModelError(_explain(error, repo_id)) from error
+        raise ModelError(_explain(error, repo_id, absent)) from error
 
 
-def _explain(error: BaseException, repo_id: str) -> str:
+def _explain(error: BaseException, repo_id: str, absent: str | None) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError | errors.RevisionResolutionError) and error.__cause__:
         error = error.__cause__
     if isinstance(error, errors.GatedRepoError):
@@ -253,11 +263,9 @@ def _explain(error: BaseException, repo_id: str) -> str:
             f"Cannot write {repo_id} to {constants.HF_HUB_CACHE} ({error}). Set HF_HOME to a writable folder."
         )
 
-    state = (
-        "is only partly downloaded"
-        if hub_cache.repository_folder(repo_id).exists()
-        else "is neither a folder nor cached"
-    )
+    state = "is neither a folder nor cached"
+    if hub_cache.repository_folder(repo_id).exists():
+        state = f"has no whole download of {absent}" if absent else "is only partly downloaded"
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{repo_id} {state}, and offline mode is on. Unset HF_HUB_OFFLINE to download it."
     reason = str(error).partition("\n")[0] or type(error).__name__

@@ -35,6 +35,7 @@ class Chooser:
         try:
             own = budget.fit(self.options, **asdict(alone), max_positions=positions, available=available)
         except OptionError:  # the model itself does not fit, which packing will report
+            self.download()  # the next try, with other options, will find the model cached
             return self.plain
         for source in candidates:
             try:
@@ -60,6 +61,8 @@ class Chooser:
 
     def download(self) -> None:
         """Fetches the drafter of a model that has just been downloaded, for a later load to find."""
+        if not self.target.checkpoint.downloaded:
+            return
         for source in self._candidates():
             try:
                 self._locate(source)
