@@ -44,6 +44,8 @@ def test_a_result_that_is_any_value_is_shown_as_json(value):
         ("Bare.", "Bare."),
         ({"type": "text", "text": None}, ""),
         ({"type": "note", "text": {"value": "Inner."}}, None),
+        ({"type": "row", "text": "Inner.", "score": 77}, None),
+        ({"type": "note", "text": "Alone.", "cache_control": {}}, "Alone."),
         ({"type": "json", "data": {"id": 7, "status": "late"}}, None),
         ({"type": "document", "source": {"type": "content", "content": "Inner."}}, None),
         ({"type": "blob", "data": "A" * 2000, "signature": "s"}, '{"type": "blob", "data": "..."}\n'),
@@ -134,3 +136,38 @@ def test_parameters_that_are_no_object_fail_no_request(given, taken):
     tool = {"name": "f", "parameters": given, "input_schema": given}
     for body in ChatBody, ResponsesBody, CountTokensBody:
         assert chat(body, tools=[tool | {"function": tool}]).tools[0].parameters == taken
+
+
+@pytest.mark.parametrize(
+    "after", [[], [{"role": "system", "content": "Be brief."}], [{"role": "assistant", "content": "It is"}]]
+)
+@pytest.mark.parametrize(
+    "picture",
+    [
+        {"content": [{"type": "image_url", "image_url": {"url": "data:,"}}]},
+        {"content": [{"type": "image_url", "text": "", "image_url": {"url": "data:,"}}]},
+        {"content": [{"image_url": "data:,"}]},
+        {"content": "What is this?", "images": ["aGk="]},
+    ],
+)
+def test_a_picture_in_any_shape_is_refused_when_new_and_noted_later(picture, after):
+    messages = [{"role": "user", **picture}, *after]
+    with pytest.raises(RequestError, match="this model reads only text"):
+        shown(ChatBody, messages=messages)
+    assert "left out" in shown(ChatBody, messages=[*messages, *HI])[0]
+
+
+@pytest.mark.parametrize("content", [None, "", []])
+def test_a_refusal_is_kept(content):
+    assert shown(ChatBody, messages=[{"role": "assistant", "content": content, "refusal": "No."}]) == ["No."]
+
+
+@pytest.mark.parametrize("key", ["arguments", "args"])
+def test_a_call_without_its_function_object_is_kept(key):
+    messages = [{"role": "assistant", "tool_calls": [{"id": "a", "name": "f", key: {"x": 1}}]}]
+    [turn] = template_messages(chat(ChatBody, messages=messages).messages)
+    assert turn["tool_calls"][0]["function"] == {"name": "f", "arguments": {"x": 1}}
+
+
+def test_a_search_that_found_no_tools_blocks_nothing():
+    assert shown(ResponsesBody, input=[*HI, {"type": "tool_search_output"}]) == ["Hi."]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from longstride.errors import RequestError
 from longstride.protocols.chat_reply import ChatReply
@@ -13,7 +13,7 @@ from longstride.protocols.fields import Fields, Items, by_type
 from longstride.protocols.generation import TopLogprobs
 from longstride.protocols.tools import Custom, Function, HostedTool, Mode, Tools, without_hosted
 from longstride.session.events import Started
-from longstride.session.query import Call, Chat, Message, Query, ToolChoice
+from longstride.session.query import Attachment, Call, Chat, Message, Query, ToolChoice
 
 
 class FunctionTool(Fields):
@@ -58,17 +58,19 @@ Choice = Annotated[
 
 class Called(Fields):
     name: str = ""
-    arguments: object = ""
+    arguments: object = Field(default="", validation_alias=AliasChoices("arguments", "args"))
     input: object = None  # of a custom tool
 
 
-class ChatCall(Fields):
+class ChatCall(Called):
+    """Some clients put a call's name and arguments beside its id, and not in an object of their own."""
+
     id: CallId = ""
     function: Called | None = None
-    custom: Called = Called()
+    custom: Called | None = None
 
     def call(self) -> Call:
-        called = self.function or self.custom
+        called = self.function or self.custom or self
         return Call(
             self.id, called.name, called.arguments if called.input is None else {"input": called.input}
         )
@@ -77,6 +79,7 @@ class ChatCall(Fields):
 class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content | None = None
+    images: Items[object] = Field(default_factory=list)  # Ollama's
     refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = None
@@ -97,9 +100,11 @@ class ChatMessage(Fields):
     def message(self, field: str) -> Message:
         check_content(self.content, self.role, field)
         calls = [*self.tool_calls, *([ChatCall(function=self.function_call)] if self.function_call else [])]
+        parts = parts_of(self.content or (), f"{field}.content")
+        parts += [Attachment("image", f"{field}.images[{index}]") for index in range(len(self.images))]
         return Message(
             "tool" if self.role == "function" else self.role,
-            parts_of(self.content or (), f"{field}.content") or [self.refusal],
+            [*parts, self.refusal] if self.refusal else parts,
             self.reasoning_content or self.thinking or self.reasoning or "",
             [call.call() for call in calls],
             self.tool_call_id,

@@ -16,6 +16,10 @@ _OPAQUE = ("encrypted_content", "encrypted_index", "signature", "cache_control")
 _MAX_WORD = 1024  # characters: anything longer without a space is encoded data
 
 
+def _is_media(kind: str) -> bool:
+    return any(word in _MEDIA for word in kind.split("_"))
+
+
 class Block(Fields):
     model_config = ConfigDict(extra="allow")
 
@@ -31,18 +35,24 @@ class Block(Fields):
                 return {"text": block}
             case {"type": kind, "text": text} if kind not in _TEXTS and not isinstance(text, str | None):
                 return {"text": as_text(block)}
+            case dict() if block.get("type") is None and not block.get("text"):  # vLLM needs no type
+                return block | {"type": next(filter(_is_media, map(str, block)), "text")}
         return block
 
     def part(self, field: str) -> Part:
         """The block as text, or as an attachment. `field` is its place in the body."""
         match self.model_dump(exclude_none=True):
-            case {"text": text} | {"refusal": str(text)} | {"source": {"type": "text", "data": str(text)}}:
+            case {"type": kind, "text": text, **rest} if kind in _TEXTS or rest.keys() <= set(_OPAQUE):
+                return str(text)
+            case {"type": "refusal" | "text", "refusal": str(text)} | {
+                "source": {"type": "text", "data": str(text)}
+            }:
                 return str(text)
             case {"type": kind, **rest} if kind in _TEXTS and not rest:
                 return ""
             case {"source": {"type": "content"}} as document:  # it is made of blocks, and is no file
                 return as_text(document)
-            case {"type": kind} if any(word in _MEDIA for word in kind.split("_")):
+            case {"type": kind} if _is_media(kind) and not self.text:
                 return Attachment(kind, f"{field}.type")
             case other:
                 return as_text(other)

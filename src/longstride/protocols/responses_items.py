@@ -111,7 +111,7 @@ class ToolsItem(Fields):
     """Tools that join a conversation part of the way through."""
 
     type: Literal["additional_tools", "tool_search_output"]
-    tools: Tools[AnyTool]
+    tools: Tools[AnyTool] = Field(default_factory=list)
 
 
 class Reference(Fields):

@@ -64,8 +64,12 @@ def fit(messages: list[Json], traits: Traits) -> list[Json]:
 
 def _refuse_new_attachments(messages: Sequence[Message]) -> None:
     """A person who has just sent a picture must learn that it is not seen. An agent's tool need not."""
-    if messages and messages[-1].role == "user" and not (messages[1:] and messages[-2].role == "tool"):
-        for part in messages[-1].parts:
+    # A reminder from the system, or the start of the answer, may follow the person's message.
+    turns = [each for each in messages if each.role not in ("system", "developer")]
+    if turns and turns[-1].role == "assistant" and not turns[-1].calls:
+        turns.pop()
+    if turns and turns[-1].role == "user" and not (turns[1:] and turns[-2].role == "tool"):
+        for part in turns[-1].parts:
             if isinstance(part, Attachment):
                 raise FieldError("", part.field, f" is {part.kind!r}, but this model reads only text.")
 
