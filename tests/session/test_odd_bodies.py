@@ -171,3 +171,12 @@ def test_a_call_without_its_function_object_is_kept(key):
 
 def test_a_search_that_found_no_tools_blocks_nothing():
     assert shown(ResponsesBody, input=[*HI, {"type": "tool_search_output"}]) == ["Hi."]
+
+
+@pytest.mark.parametrize("spell", [dict, json.dumps])
+@pytest.mark.parametrize("key", ["parameters", "input_schema", "inputSchema"])
+def test_a_tools_schema_is_found_under_any_name(key, spell):
+    schema = {"type": "object", "properties": {"a": {"type": "boolean"}}}
+    tool = {"name": "f", key: spell(schema)}
+    for body in ChatBody, ResponsesBody, CountTokensBody:
+        assert chat(body, tools=[tool | {"function": tool}]).tools[0].parameters == schema

@@ -3,12 +3,14 @@
 import logging
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from longstride.protocols import limits
+from longstride.protocols.body import parse_json
 from longstride.protocols.fields import Fields, Items
 from longstride.text.tools import InputFormat, Tool
 
@@ -33,8 +35,20 @@ def _check_hosted(kind: str) -> str:
     return kind
 
 
-# Tool judges the value. PHP and Lua write an empty object as an empty list.
-Parameters = Annotated[Any, BeforeValidator(lambda given: None if given == [] else given)]
+def _as_schema(given: object) -> object:
+    """Reads a schema that is JSON text. Tool judges the value."""
+    if isinstance(given, str):
+        with suppress(ValueError):
+            return parse_json(given.encode())
+    return None if given == [] else given  # PHP and Lua write an empty object as an empty list
+
+
+# Under OpenAI's, Anthropic's or MCP's name. A tool whose schema was missed would be called with no arguments.
+Parameters = Annotated[
+    Any,
+    BeforeValidator(_as_schema),
+    Field(validation_alias=AliasChoices("parameters", "input_schema", "inputSchema")),
+]
 ToolName = Annotated[str, AfterValidator(_check_name)]
 Tools = Annotated[Items[T], Field(max_length=limits.TOOLS)]
 
