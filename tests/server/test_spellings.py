@@ -38,6 +38,7 @@ SAME = [
         {"structured_outputs": {"regex": "ab"}},
         [{"regex": "ab"}, {"guided_regex": "ab"}, {"guided_choice": ["ab"]}],
     ),
+    ({"format": "json"}, [{"json_schema": {"name": "n"}}, {"guided_json": {"description": "Any."}}]),
     ({"regex": "ab"}, [{name: 'root ::= "ab"'} for name in ("grammar", "guided_grammar", "ebnf")]),
     (
         {"regex": r'\{"n": 7\}'},
@@ -93,6 +94,9 @@ REFUSED = [
     {"return_logprob": True},
     {"input_ids": [1, 2]},
     {"context": [1, 2]},
+    {"sampling_params": [{"max_new_tokens": 2}]},
+    {"parse_tool_calls": False},
+    {"preserved_tokens": ["<|im_start|>"]},
 ]
 
 
@@ -158,6 +162,11 @@ def test_what_we_lack_is_refused_by_name(server, route):
         ({"options": {"mirostat": 1}}, "options.mirostat is not"),
         ({"repeat_penalty": 0}, "repeat_penalty must be"),
         ({"options": {"top_k": "a"}}, "options.top_k should be"),
+        ({"json_schema": {"name": "n", "parameters": SCHEMA}}, "json_schema should have its schema under"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "json_schema": SCHEMA}}},
+            "response_format should have its schema under",
+        ),
         ({"guided_regex": "("}, "Cannot enforce guided_regex"),
         ({"repeat_penalty": 2, "repetition_penalty": 3}, "they differ"),
     ]:

@@ -8,6 +8,7 @@ from longstride.protocols.fields import Fields, Json
 
 ANY_OBJECT = {"type": "object"}
 _WRAPPER_KEYS = {"name", "description", "strict", "schema"}
+_OPENING_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 
 
 class ResponseFormat(Fields):
@@ -21,6 +22,7 @@ class ResponseFormat(Fields):
     def _has_schema(self) -> Self:
         if self.type == "json_schema" and self.json_schema is None and self.definition is None:
             raise ValueError("should have a json_schema or a schema")
+        unwrapped(self.json_schema)  # so that a bad wrapper is refused with the name of its field
         return self
 
     def constraint(self) -> object:
@@ -43,7 +45,14 @@ def unwrapped(given: object) -> object:
         return ANY_OBJECT
     if isinstance(given, dict) and given and ("schema" in given or given.keys() <= _WRAPPER_KEYS):
         return given.get("schema")
+    if isinstance(given, dict) and "name" in given and _OPENING_KEYWORDS.isdisjoint(given):
+        raise ValueError("should have its schema under the key 'schema'")  # or any answer would pass
     return given
 
 
-Schema = Annotated[object, BeforeValidator(unwrapped)]
+def _as_schema(given: object) -> object:
+    """A wrapper with no schema still asks for JSON, as it does in a response format."""
+    return ANY_OBJECT if (schema := unwrapped(given)) is None else schema
+
+
+Schema = Annotated[object, BeforeValidator(_as_schema)]

@@ -99,6 +99,7 @@ UNSUPPORTED: dict[str, tuple[object, ...] | Callable[[object], bool]] = {
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim"), (False,)),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_hidden_states"), (False,)),
     **dict.fromkeys(("input_ids", "input_embeds", "token_ids_logprob", "image_data", "audio_data"), ()),
+    "sampling_params": lambda group: isinstance(group, dict),  # SGLang also takes one for each prompt
     "return_logprob": (False,),
     "top_logprobs_num": (0,),
     **dict.fromkeys(("skip_special_tokens", "include_reasoning", "separate_reasoning"), (True,)),
@@ -112,6 +113,8 @@ UNSUPPORTED: dict[str, tuple[object, ...] | Callable[[object], bool]] = {
     **dict.fromkeys(("grammar_lazy", "post_sampling_probs", "return_tokens", "raw"), (False,)),
     **dict.fromkeys(("lora", "response_fields", "images", "reasoning_budget_message", "template"), ()),
     "context": _holds_no_tokens,
+    "parse_tool_calls": (True,),
+    "preserved_tokens": (),
     "min_keep": (0, 1),
     "samplers": _has_usual_order,
     "reasoning_format": ("auto", "deepseek"),
