@@ -133,3 +133,7 @@ def test_tools_and_stops_are_read_as_the_server_reads_them(tmp_path):
     [request] = [case.request(model) for case in read_cases(json.dumps(body), "file")]
     assert (request.params.stop, [tool.name for tool in request.tools]) == (("!",), ["tide"])
     assert '"name": "tide"' in model.tokenizer.decode(request.prompt)
+
+
+def test_a_lone_surrogate_is_mended_as_the_server_mends_it(read):
+    assert read(rb'{"prompt": "a\ud83d"}') == read(rb'{"prompt": "a\ufffd"}')

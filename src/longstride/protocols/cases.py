@@ -7,6 +7,7 @@ from typing import Any
 from longstride.engine.request import Request
 from longstride.errors import RequestError
 from longstride.loading.model import Model
+from longstride.protocols.body import parse_json
 from longstride.protocols.chat import ChatBody
 from longstride.protocols.spellings import without_data
 from longstride.session.history import template_messages
@@ -56,7 +57,8 @@ def read_case(fields: Any, source: str) -> Case:
     if not (isinstance(fields, dict) and (fields.get("messages") or fields.get("prompt"))):
         raise RequestError('each line must be a JSON object with "prompt", or a list of "messages".')
     messages = fields.get("messages") or [{"role": "user", "content": fields["prompt"]}]
-    query = ChatBody.read(without_data(fields) | {"messages": messages}).query()
+    body = parse_json(json.dumps(without_data(fields) | {"prompt": None, "messages": messages}).encode())
+    query = ChatBody.read(body).query()
     [params] = query.params
     defaults: dict[str, Any] = {k: value for k, value in _DEFAULTS.items() if getattr(params, k) is None}
     return Case(source, messages, replace(query, params=[replace(params, **defaults)]))
