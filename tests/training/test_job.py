@@ -197,6 +197,13 @@ def test_a_chat_that_ends_with_its_answer_is_answered_again(tiny_folder):
     assert prompts.given(0) == model.tokenizer.encode_chat(chat[:-1])
 
 
+def test_a_lines_stop_ends_its_own_answers_alone(tiny_folder):
+    cases = [read_case({"prompt": "A", "stop": ["END"]}, "line 1"), read_case({"prompt": "B"}, "line 2")]
+    prompts = Prompts(load(tiny_folder, drafters="none"), cases)
+    stops = [list(prompts.answering(number, prompts.given(number)).params.stop or ()) for number in range(2)]
+    assert sorted(stops) == [[], ["END"]]
+
+
 def test_a_base_model_writes_its_own_text(tmp_path):
     assert Sitting(random_model(tmp_path / "model", template=None), tmp_path / "head", TICKS).ended
 

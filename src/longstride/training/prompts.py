@@ -33,8 +33,9 @@ class Prompts:
 
     def __init__(self, model: Model, cases: Sequence[Case]) -> None:
         self._model = model
-        given = [tuple(_unanswered(case).request(model).prompt) for case in cases]
-        given = list(dict.fromkeys(given))
+        requests = (_unanswered(case).request(model) for case in cases)
+        self._own_params = {tuple(request.prompt): request.params for request in requests}
+        given = list(self._own_params)
         random.Random(0).shuffle(given)
         # A held-out prompt is answered only once, and so is never trained on.
         self._given = given + [p for at, p in enumerate(given) if not _is_held_out(at)] * (_ROUNDS - 1)
@@ -74,6 +75,8 @@ class Prompts:
         """Returns the request for an answer. Held-out ones are greedy, to show the engine's acceptance."""
         temperature = 0 if self.is_held_out(number) else 0.6
         params = _plain(temperature=temperature, seed=2 * number + 1, max_tokens=_ANSWER_TOKENS)
+        if own := self._own_params.get(tuple(prompt)):  # text past a stop is never drafted, so is not learned
+            params = replace(params, stop=own.stop, stop_token_ids=own.stop_token_ids)
         return make_request(self._model, prompt, replace(params, logprobs=CANDIDATES))
 
     def _opening(self) -> list[int]:
@@ -93,12 +96,13 @@ def shared_start(one: list[int], other: list[int]) -> list[int]:
 
 def _unanswered(case: Case) -> Case:
     """Drops the answer with which a log or a fine-tuning set ends a chat, for the model to write again."""
-    [chat] = case.query.prompts
+    [chat], [own] = case.query.prompts, case.query.params
     assert isinstance(chat, Chat)
     messages = list(chat.messages)
     while len(messages) > 1 and messages[-1].role == "assistant":
         messages.pop()
-    return replace(case, query=Query([replace(chat, messages=messages, continues=False)], [SamplingParams()]))
+    params = SamplingParams(stop=own.stop, stop_token_ids=own.stop_token_ids)
+    return replace(case, query=Query([replace(chat, messages=messages, continues=False)], [params]))
 
 
 def _is_held_out(number: int) -> bool:
