@@ -15,12 +15,9 @@ constexpr struct {
   KvFormat kv;
   uint64_t hash;
 } kGolden[] = {
-    {Format::q8, KvFormat::q8, 0xF90C3A8C75B7227Cu},
-    {Format::q4, KvFormat::q8, 0xE033DFBDABED8C4Du},
-    {Format::bf16, KvFormat::q8, 0x273899479A1140DFu},
-    {Format::q8, KvFormat::f16, 0x77912497051BE21Du},
-    {Format::q4, KvFormat::f16, 0x71F2269D9986612Bu},
-    {Format::bf16, KvFormat::f16, 0x114D3608257E0163u},
+    {Format::q8, KvFormat::q8, 0xF90C3A8C75B7227Cu},   {Format::q4, KvFormat::q8, 0xE033DFBDABED8C4Du},
+    {Format::bf16, KvFormat::q8, 0x273899479A1140DFu}, {Format::q8, KvFormat::f16, 0x77912497051BE21Du},
+    {Format::q4, KvFormat::f16, 0x71F2269D9986612Bu},  {Format::bf16, KvFormat::f16, 0x114D3608257E0163u},
 };
 
 // A prompt, a tree, and then sampled decoding: every logit, pick and logprob.
@@ -81,7 +78,8 @@ TEST_EACH_SET(the_golden_hash_holds) {
 // Attention alone, on heads of a real size, over three chunks.
 TEST_EACH_SET(the_golden_hash_of_a_long_context_holds) {
   constexpr int kSize = 128, kRows = 75, kPasses = 8;
-  for (auto [kv, golden] : {std::pair<KvFormat, uint64_t>{KvFormat::q8, 0x855853949B9E44FCu}, {KvFormat::f16, 0x074BC1EFDE2CD00Fu}}) {
+  for (auto [kv, golden] : {std::pair<KvFormat, uint64_t>{KvFormat::q8, 0x855853949B9E44FCu},
+                            {KvFormat::f16, 0x074BC1EFDE2CD00Fu}}) {
     Random random(41);
     const std::vector<int32_t> pages = random.permutation(ceil_div(kRows * kPasses, kPageSlots));
     Program program(std::make_shared<Runtime>(kernels, 3),
