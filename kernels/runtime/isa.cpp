@@ -38,7 +38,7 @@ uint64_t float_mode() { return _mm_getcsr(); }
 void set_float_mode(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
 
 // Not every supported compiler's __builtin_cpu_supports knows this one.
-bool has_avx_vnni() {
+[[maybe_unused]] bool has_avx_vnni() {
   unsigned a, b, c, d;
   return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
 }
@@ -51,7 +51,9 @@ std::vector<const Kernels*> vector_kernels() {
   }
   // F16C came before AVX2 on both makers' processors.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifndef LONGSTRIDE_SANITIZE
     if (has_avx_vnni()) found.push_back(&avxvnni::kKernels);
+#endif
     found.push_back(&avx2::kKernels);
   }
   return found;
