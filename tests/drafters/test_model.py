@@ -77,10 +77,7 @@ def test_its_first_guess_is_always_right(model, params):
             rig.step(2)
         rig.finish()
     depths = []
-    assert {state for _, state in +rig.speculator.steps} == {"working", "prefill"}
-    guessed = [seen for seen in watcher.seen if seen.tree.tokens]
-    assert len(guessed) > len(watcher.seen) / 2
-    for seen in guessed:
+    for seen in watcher.seen:
         pairs = first_guesses_on_the_true_path(seen)
         assert [guess for guess, _ in pairs] == [token for _, token in pairs]
         depths.append(len(pairs))

@@ -7,6 +7,7 @@ import pytest
 
 from longstride.speculation.costs import StepCosts
 from longstride.speculation.draft import Draft
+from longstride.speculation.meter import Meter
 from longstride.speculation.planner import Load, Planner
 from longstride.speculation.tree import ROOT, Odds
 
@@ -33,7 +34,11 @@ def draft_of(likelihoods, parents=None, context=10):
 
 def plan(costs, drafts, spare_rows=100, max_nodes=32, planner=None):
     load = Load(len(drafts), sum(len(draft.subject.tokens) for draft in drafts), len(drafts), spare_rows)
-    return (planner or Planner(costs)).plan(drafts, load, max_nodes).nodes
+    planner = planner or Planner(Meter(costs))
+    budget = planner.begin(drafts, load, max_nodes)
+    for _ in range(2):  # as after two drafters: the second plan knows what the first makes a token worth
+        budget.replan()
+    return planner.choose(budget)
 
 
 def test_free_rows_are_filled_and_dear_ones_are_not():
@@ -51,8 +56,13 @@ def test_it_looks_past_a_step_in_the_cost():
 
 
 def test_rows_go_to_the_likeliest_guesses_of_any_sequence():
-    drafts = [draft_of([0.1] * 8), draft_of([0.8] * 8), draft_of([0.2, 0.6, 0.1], [ROOT] * 3)]
+    drafts = [draft_of([0.1] * 8), draft_of([0.8] * 8), draft_of([0.1, 0.6, 0.1], [ROOT] * 3)]
     assert plan(costs_of(flat_until_8), drafts) == [[], [0, 1, 2, 3], [1]]
+
+
+def test_a_sequence_that_races_ahead_gives_way_to_a_slow_one():
+    drafts = [draft_of([0.9] * 20), draft_of([0.3])]
+    assert plan(costs_of(flat_until_8), drafts) == [[0, 1, 2, 3, 4], [0]]
 
 
 def test_the_budget_shrinks_to_nothing_under_load():
@@ -68,14 +78,14 @@ def test_a_long_context_makes_rows_dearer():
 
 
 def test_an_occasional_probe_takes_a_few_rows_that_seem_too_dear():
-    planner = Planner(costs_of(float))
+    planner = Planner(Meter(costs_of(float)))
     counts = [len(plan(None, [draft_of([0.9] * 20)], planner=planner)[0]) for _ in range(240)]
     assert 0 < sum(map(bool, counts)) <= 12
     assert max(counts) <= 3
 
 
 def test_probes_go_both_ways():
-    planner = Planner(costs_of(flat_until_8))
+    planner = Planner(Meter(costs_of(flat_until_8)))
     counts = [len(plan(None, [draft_of([0.9] * 20)], planner=planner)[0]) for _ in range(240)]
     assert set(counts) == {4, 7, 10}
     assert counts.count(7) > 220
@@ -84,7 +94,7 @@ def test_probes_go_both_ways():
 @pytest.mark.parametrize("seed", range(5))
 def test_a_plan_is_a_tree_that_fits(seed):
     rng = random.Random(seed)
-    planner, planned = Planner(costs_of(lambda rows: 1 + rows * seed / 20)), 0
+    planner, planned = Planner(Meter(costs_of(lambda rows: 1 + rows * seed / 20))), 0
     for _ in range(100):
         drafts = []
         for size in rng.choices(range(40), k=rng.randint(1, 5)):

@@ -270,7 +270,7 @@ def test_a_draft_model_delays_no_first_token(simulation, clients):
     assert drafted == pytest.approx(plain)
 
 
-def test_a_stream_keeps_its_cheap_guesses_beside_a_long_prompt(simulation):
+def test_a_stream_keeps_its_guesses_beside_a_long_prompt(simulation):
     simulated = simulation(memory_bound, (0.001, right), draft=small_model)
     simulated.run(50)
     stream, rig = simulated.rig.add([0], max_tokens=900, temperature=0), simulated.rig
@@ -280,7 +280,6 @@ def test_a_stream_keeps_its_cheap_guesses_beside_a_long_prompt(simulation):
         rig.step()
         steps += 1
     assert len(stream.tokens) - before > 3 * steps
-    assert simulated.speculator.steps["model", "prefill"] >= steps - 1
 
 
 def test_a_draft_model_rests_while_a_cheaper_drafter_is_right_and_then_catches_up(simulation):
@@ -300,6 +299,7 @@ def test_a_draft_model_rests_while_a_cheaper_drafter_is_right_and_then_catches_u
         ("too_slow", memory_bound, memory_bound, {}),
         ("no_rows", compute_bound, small_model, {"clients": 8}),
         ("inaccurate", memory_bound, small_model, {"start": 100}),
+        ("prefill", memory_bound, small_model, {"clients": 4, "prompt": 1500, "length": 12}),
         ("unread", memory_bound, small_model, {"prompt": 1500, "length": 12}),
     ],
 )

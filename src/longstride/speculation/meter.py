@@ -59,10 +59,6 @@ class Account:
         self._passes = StepCosts(time_passes(network, wanted=1)) if network else None
         self.level = Ratio(1.0, 1) if network else Ratio(0.0, 0)
 
-    @property
-    def has_network(self) -> bool:
-        return self._passes is not None
-
     def size(self, rows: int) -> float:
         """The time of this many rows at a level of one."""
         if self._passes is None:

@@ -31,7 +31,7 @@ class State(StrEnum):
     """What a drafter did in a step: it worked, or this is why it did not."""
 
     WORKING = "working"
-    PREFILL = "prefill"  # a request is waiting for its first token
+    PREFILL = "prefill"  # it has a text to read, and a request is waiting for its first token
     NO_INPUT = "no_input"  # it has nothing to guess from, or no room in its context or its cache
     UNREAD = "unread"  # reading the text would take longer than it is expected to save
     NO_ROWS = "no_rows"  # likelier guesses, or other sequences, have all the rows that are cheap
@@ -187,7 +187,7 @@ class StepBudget:
 
     def judge(self, offer: Offer, account: Account) -> tuple[State, float]:
         """Whether to take an offer, or why not; and the gain that it promises."""
-        if self._load.prefilling and account.has_network:  # its passes would delay the prompt's first token
+        if offer.reading and self._load.prefilling:  # it can wait, and a first token cannot
             return State.PREFILL, 0.0
         promised, trust = self.promise(offer), max(account.trust.value, 0.0)
         if offer.reading:
