@@ -195,7 +195,7 @@ class Speculator:
 
     def _note_reading(self, offer: Offer, bill: Bill, budget: StepBudget) -> None:
         account = bill.account
-        bill.size = account.size(offer.part or offer.rows)
+        bill.size = account.size(offer.reading)
         self.planner.meter.charge(bill, budget.plain_seconds)
         account.reading_allowance = max(account.reading_allowance - bill.seconds, 0.0)
         if not (earnings := account.earnings[offer.drafts[0].subject]).promised:

@@ -35,9 +35,7 @@ class ModelDrafter(ScoringDrafter):
             if (state := self._ready.get(draft.subject)) and state.gap > _SHORT_GAP and room:
                 gap, part = state.gap, min(state.gap - 1, room)
                 read = partial(self._read, state, part)
-                yield Offer(
-                    read, [draft], gap - 1, [expected_under(draft.tree, ROOT)], reading=True, part=part
-                )
+                yield Offer(read, [draft], gap - 1, [expected_under(draft.tree, ROOT)], reading=part)
                 room -= gap - state.gap
         yield from super().offers(drafts, floor)
 

@@ -18,10 +18,9 @@ class Offer:
     rows: int  # of the drafter's network. A drafter that has none counts a row for each draft
     # For each draft, the chances of the guesses that it expects to add. None if it cannot tell beforehand.
     expected: Sequence[Sequence[float]] | None = None
-    # It would read one sequence's text, so as to guess in later steps. Then `rows` is all that is left to
-    # read, of which `run` takes `part`, and `expected` is what it would have added now, had it read that.
-    reading: bool = False
-    part: int = 0
+    # If not 0, `run` reads this many rows of one sequence's text, so as to guess in later steps. Then `rows`
+    # is all that is left to read, and `expected` is what it would have added now, had it read that.
+    reading: int = 0
 
 
 class Drafter:
