@@ -38,7 +38,7 @@ class Dispatcher:
                 async with aclosing(self._roster.call(name, *job.call())) as results:
                     async for result in results:
                         if job.record(result):
-                            in_a_row = 0
+                            in_a_row = in_a_row if job.is_only_progress(result) else 0
                             yield result
                 if job.unfinished:
                     raise ReplicaLostError("it ended a call early")

@@ -25,6 +25,10 @@ class Job:
         self.unfinished = 0
         return True
 
+    def is_only_progress(self, result: Any) -> bool:
+        """Whether a result tells of work that another replica would have to do again."""
+        return False
+
     def events(self, result: Any) -> list[Any]:
         return [result]
 
@@ -48,6 +52,9 @@ class GenerationJob(Job):
             self._resume.record(piece)
             self.unfinished -= piece.completion is not None
         return True
+
+    def is_only_progress(self, result: Started | list[Piece]) -> bool:
+        return isinstance(result, list) and all(piece.prompt_read is not None for piece in result)
 
     def events(self, result: Started | list[Piece]) -> list[Any]:
         return [result] if isinstance(result, Started) else result

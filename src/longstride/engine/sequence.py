@@ -31,6 +31,9 @@ class Listener(Protocol):
     def report(self, sequence: "Sequence") -> None:
         """Called at the end of each step in which the sequence emitted."""
 
+    def report_progress(self, sequence: "Sequence") -> None:
+        """Called at the end of each step in which the sequence only read."""
+
     def fail(self, sequence: "Sequence", error: GenerationError) -> None: ...
 
 
@@ -118,6 +121,10 @@ class Sequence:
         if not self.ended:
             self._listener.report(self)
             self.ended = self._listener.finished
+
+    def report_progress(self) -> None:
+        if not self.ended:
+            self._listener.report_progress(self)
 
     def fail(self, error: GenerationError) -> None:
         if not self.ended:

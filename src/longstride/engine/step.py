@@ -108,6 +108,8 @@ class Engine:
             self.pool.share(table, sequence.tokens, shared)
         if work.walks:
             sequence.report()
+        else:
+            sequence.report_progress()
         if sequence.ended:
             self.remove(sequence)
 

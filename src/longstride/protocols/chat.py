@@ -1,5 +1,6 @@
 """OpenAI's chat completions: its requests."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field, model_validator
@@ -141,13 +142,18 @@ class ChatFields(ConversationBody):
 class ChatBody(ChatFields, ChoicesBody):
     logprobs: bool | None = None
     top_logprobs: TopLogprobs = 0
+    return_progress: bool = False  # llama.cpp's
+    return_speculation: bool = False
 
     def query(self) -> Query:
         if self.top_logprobs and self.logprobs is False:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        has_logprobs = self.logprobs or self.top_logprobs
-        return self.make_query([self.chat()], n=self.n, logprobs=self.top_logprobs if has_logprobs else None)
+        if self.return_speculation and not self.stream:
+            raise RequestError("return_speculation needs stream to be true.", "return_speculation")
+        logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        query = self.make_query([self.chat()], n=self.n, logprobs=logprobs)
+        return replace(query, reports_progress=self.return_progress and self.stream)
 
     def reply(self, model: str, started: Started) -> ChatReply:
         custom = {tool.inner.name for tool in self.tools if isinstance(tool, CustomTool)}
-        return ChatReply(model, started, self.stream_options, custom)
+        return ChatReply(model, started, self.stream_options, custom, self.return_speculation)

@@ -70,7 +70,7 @@ class Service:
         is_first = True
         async for pieces in batches:
             share.count(pieces)
-            if is_first:
+            if is_first and any(piece.prompt_read is None for piece in pieces):
                 self.metrics.first_token.observe(time.perf_counter() - accepted)
                 is_first = False
             for piece in pieces:

@@ -28,12 +28,19 @@ class AnswerParser:
     """Turns one sequence's tokens into pieces. It is that sequence's listener."""
 
     def __init__(
-        self, model: Model, request: Request, send: Send, *, index: int = 0, query_id: str = ""
+        self,
+        model: Model,
+        request: Request,
+        send: Send,
+        *,
+        index: int = 0,
+        query_id: str = "",
+        progress: bool = False,
     ) -> None:
         params, tokenizer, form = request.params, model.tokenizer, model.tool_format
         self.finished = False
         self._model, self._request, self._send = model, request, send
-        self._index, self._query_id = index, query_id
+        self._index, self._query_id, self._reports_progress = index, query_id, progress
         self.constraint = request.new_constraint()
         self._stop_tokens = frozenset(params.stop_token_ids or ())
         self._stop_reason: str | int | None = None
@@ -133,6 +140,13 @@ class AnswerParser:
             now - self._first_token_time,
         )
         self._send(piece)
+
+    def report_progress(self, sequence: Sequence) -> None:
+        """Sends how much of the prompt has been read. Reading again after a pause is not news."""
+        if self._reports_progress and not self._content:
+            logprobs: list[TokenLogprob] | None = None if self._request.params.logprobs is None else []
+            counts = Speculation(0, 0, 0), sequence.cached_tokens or 0, 0.0
+            self._send(Piece(self._index, [], [], logprobs, None, [], *counts, prompt_read=sequence.cursor))
 
     def fail(self, sequence: Sequence, error: GenerationError) -> None:
         if len(self._content) > self._sent_tokens:  # plain decoding would have sent these in earlier steps

@@ -20,7 +20,8 @@ class ResumeState:
     finished: set[int] = field(default_factory=set)
 
     def record(self, piece: Piece) -> None:
-        self.pieces.setdefault(piece.index, []).append(piece)
+        if piece.prompt_read is None:
+            self.pieces.setdefault(piece.index, []).append(piece)
         if piece.completion:
             del self.pieces[piece.index]
             self.finished.add(piece.index)

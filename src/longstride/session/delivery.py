@@ -78,7 +78,7 @@ class Dispatcher:
         if isinstance(event, Piece) and event.token_ids:
             self.tokens += len(event.token_ids)
             self.steps += 1
-        if isinstance(event, Failure) or event.completion or event.index not in reader.begun:
+        if isinstance(event, Failure) or event.completion or _is_first(event, reader):
             reader.begun.add(event.index)
             self._due = 0.0
         else:
@@ -99,6 +99,10 @@ class Dispatcher:
             else:
                 with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
                     loop.call_soon_threadsafe(_deliver, events)
+
+
+def _is_first(piece: Piece, reader: Reader) -> bool:
+    return piece.prompt_read is None and piece.index not in reader.begun
 
 
 def _deliver(events: list[tuple[Reader, Piece | Failure]]) -> None:

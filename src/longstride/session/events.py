@@ -97,6 +97,8 @@ class Piece:
     speculation: Speculation = field(repr=False, compare=False)
     cached_tokens: int = field(repr=False, compare=False)
     decode_seconds: float = field(repr=False, compare=False)
+    # Only a query that asks for progress gets pieces with this count. They come before the first token.
+    prompt_read: int | None = field(default=None, repr=False, compare=False)
 
     @property
     def text(self) -> str:

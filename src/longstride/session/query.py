@@ -89,6 +89,7 @@ class Query:
     echo: bool = False  # each choice opens with its prompt
     max_sampled_tokens: int | None = None  # a limit on n times the prompts' tokens
     call: str | None = None  # queries that name the same share one turn in the engine's queue
+    reports_progress: bool = False  # pieces with no tokens tell how much of the prompt has been read
 
     @property
     def choices(self) -> int:

@@ -162,7 +162,9 @@ class Session:
         samples = [(request, sample) for request in requests for sample in range(request.params.n)]
         for index, (request, sample) in enumerate(samples):
             if not (resume and index in resume.finished):
-                parser = AnswerParser(self.model, request, send, index=index, query_id=query_id)
+                parser = AnswerParser(
+                    self.model, request, send, index=index, query_id=query_id, progress=query.reports_progress
+                )
                 sequences.append(parser.sequence(sample))
                 for earlier in join_pieces(resume.pieces.get(index, [])) if resume else ():
                     parser.resume(sequences[-1], earlier)
