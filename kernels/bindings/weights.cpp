@@ -34,12 +34,15 @@ void bind_weights(nb::module_& m) {
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
     return names;
   });
+  m.def("trim_heap", &trim_heap, WithoutGil());
   nb::class_<Runtime>(m, "Runtime")
       .def(nb::new_([](const std::string& isa, int threads) {
         return std::make_shared<Runtime>(kernels_named(isa), threads);
       }))
       .def_prop_ro("isa", [](const Runtime& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Runtime& self) { return self.pool.threads(); })
+      .def("sibling", &Runtime::sibling)
+      .def("clock", [](const Runtime& self) { return self.busy.clock(); })
       .def("time_reading", &time_reading, WithoutGil());
 
   nb::class_<Matrix>(m, "Matrix")

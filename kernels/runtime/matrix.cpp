@@ -33,7 +33,6 @@ Matrix::Matrix(std::shared_ptr<Runtime> runtime, Layout layout, int rows, int co
   require(columns > 0 && columns <= packed_columns() && (order_.empty() || names_each_once(order_, columns)),
           "the order must name each input once");
   panel_bytes_ = bytes / panels();
-  const std::lock_guard lock(runtime_->busy);
   data_ = runtime_->weights.take(bytes);
 }
 

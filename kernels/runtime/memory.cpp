@@ -8,6 +8,10 @@
 
 #include "layout.h"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace longstride {
 
 #ifdef LONGSTRIDE_SANITIZE
@@ -38,7 +42,14 @@ constexpr size_t kArenaBlock = size_t{256} << 20;
 
 #endif
 
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 Memory Arena::take(size_t bytes) {
+  const std::lock_guard lock(mutex_);
   bytes = round_up<size_t>(bytes, kLine);
   if (used_ + bytes > size_) {
     const size_t size = std::max(bytes, kArenaBlock);

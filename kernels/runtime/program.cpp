@@ -40,7 +40,7 @@ bool Program::run(std::vector<Span> spans) {
     op.run(batch);
     const auto end = Clock::now();
     seconds_[op.phase] += std::chrono::duration<double>(end - start).count();
-    start = end;
+    start = runtime_->busy.give_way(end);  // or a long prefill would hold up other models' streams
   }
   return true;
 }
