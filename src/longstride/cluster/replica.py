@@ -8,12 +8,12 @@ from importlib.metadata import version
 from itertools import count
 from typing import Any
 
-from longstride.checkpoints import open_checkpoint
 from longstride.cluster import fleet
 from longstride.cluster.fleet import Description, ReplicaUnreachedError, Report, order_of
 from longstride.errors import ModelError, OptionError, RequestError
 from longstride.identity import Numerics, model_digest
 from longstride.loading.options import EngineOptions
+from longstride.loading.preparing import fetch_model
 from longstride.protocols.errors import ApiError
 from longstride.session.session import Session
 
@@ -21,7 +21,7 @@ from longstride.session.session import Session
 class Replica:
     def __init__(self, name: str, model: str, options: EngineOptions) -> None:
         self.name = name
-        with closing(open_checkpoint(model, revision=options.revision, progress=False)) as checkpoint:
+        with closing(fetch_model(model, options)) as checkpoint:
             numerics = Numerics(model_digest(checkpoint), options.weights, options.kv_format().name)
         self.session = session = Session(model, options)
         if session.model.context_advice:  # where a long answer ends would depend on the machine
