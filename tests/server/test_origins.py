@@ -118,7 +118,7 @@ def test_behind_rays_proxy_the_connection_decides(arguments, arrived_at, header,
         "server": (arrived_at, 80),
         "headers": headers,
     }
-    asyncio.run(make_app(Service(model, settings))(scope, None, send))
+    asyncio.run(make_app(Service([model], settings))(scope, None, send))
     assert sent[0]["status"] == (403 if refused else 503)  # it has no model
 
 

@@ -29,9 +29,9 @@ from tests.server.harness import (
 
 # Loading is held until standard input has a line.
 HELD = """
-from longstride.session import session
-load = session.load_model
-session.load_model = lambda *arguments, **options: (input(), load(*arguments, **options))[1]
+from longstride.session import plan
+load = plan.load_sized
+plan.load_sized = lambda *arguments, **options: (input(), load(*arguments, **options))[1]
 """
 
 

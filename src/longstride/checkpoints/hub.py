@@ -16,7 +16,7 @@ from huggingface_hub.hf_api import HfApi
 from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from longstride.checkpoints import hub_cache, layout
+from longstride.checkpoints import downloads, hub_cache, layout
 from longstride.checkpoints.checkpoint import read_generation_config
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model import naming
@@ -103,6 +103,7 @@ class _Snapshot:
     ) -> None:
         self._repo_id, self._revision, self._progress, self._checks = repo_id, revision, progress, checks
         self.fetched_weights = False
+        downloads.require_allowed(repo_id)
         with _explained(repo_id, revision, absent):
             info = _retried(
                 lambda: HfApi().model_info(
@@ -155,6 +156,9 @@ class _Snapshot:
             metadata = Config(start, self._repo_id)
             require_runnable(self._repo_id, metadata)
             self._checks.tokenizer(metadata)
+        if self._revision == self._commit:
+            with _explained(self._repo_id):
+                hub_cache.pin(self._repo_id, self._commit)
         self._fetch_weights(files)
         return first
 

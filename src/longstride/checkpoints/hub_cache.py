@@ -1,5 +1,6 @@
-"""Finds a model in the Hugging Face cache, without the network. Only huggingface_hub writes there."""
+"""Finds a model in the Hugging Face cache, without the network. Only huggingface_hub puts files there."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from huggingface_hub.file_download import repo_folder_name
 from longstride.checkpoints import layout
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model import naming
+from longstride.checkpoints.stored import StoredModel
 from longstride.errors import ModelError
 
 TOKENIZER = "tokenizer.json"
@@ -62,15 +64,16 @@ def cached_gguf(
 ) -> Path | None:
     """Returns the first file of a whole GGUF model that `quant` picks among those downloaded.
 
-    Unless `exactly`, the repository may hold a better match. Each quantisation is fetched by itself,
-    so with no revision given, an older snapshot of main may supply one that the newest lacks.
+    Unless `exactly`, which is for when the Hub cannot be asked, the repository may hold a better match.
+    Each quantisation is fetched by itself, so an older snapshot of main may then supply one that the newest
+    lacks.
     """
     try:
         commit = resolve_revision(repo_id, revision=revision, local_files_only=True).resolved
     except errors.RevisionResolutionError:
         commit = None
     snapshots = list(repository_folder(repo_id).glob("snapshots/*"))
-    if revision is not None or (exactly and commit is None):
+    if revision is not None or exactly:
         snapshots = [folder for folder in snapshots if folder.name == commit]
     else:
         pinned = _commits_of_other_refs(repo_id) - {commit}
@@ -81,6 +84,30 @@ def cached_gguf(
             with suppress(ModelError):
                 return folder / naming.choose("", files, quant)[0]
     return None
+
+
+def pin(repo_id: str, commit: str) -> None:
+    """Marks a snapshot as fetched by its hash. With no ref, it would pass for an older snapshot of main."""
+    ref = repository_folder(repo_id) / "refs" / commit
+    ref.parent.mkdir(parents=True, exist_ok=True)
+    ref.write_text(commit)
+
+
+def stored_models() -> Iterator[StoredModel]:
+    """Yields each whole model that opens with no revision given. A damaged repository hides no other."""
+    for folder in Path(constants.HF_HUB_CACHE).glob("models--*"):
+        repo_id = folder.name.removeprefix("models--").replace("--", "/")
+        with suppress(ModelError, OSError, ValueError):
+            if snapshot := cached_weights(repo_id, None):
+                weights = layout.weight_files(snapshot, _files_in(snapshot))
+                yield StoredModel.of(repo_id, (snapshot / file for file in weights))
+        with suppress(OSError, ValueError):
+            files = {file for snapshot in folder.glob("snapshots/*") for file in _files_in(snapshot)}
+            for quant in naming.choices(files):
+                if first := cached_gguf(repo_id, quant, None, exactly=False):
+                    yield StoredModel.of(
+                        f"{repo_id}:{quant}", map(first.with_name, naming.shards(first.name))
+                    )
 
 
 def _commits_of_other_refs(repo_id: str) -> set[str]:

@@ -1,19 +1,47 @@
 """`longstride serve`: the HTTP server."""
 
-from contextlib import closing
+import math
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from longstride.cli import options
 from longstride.defaults import DEFAULT_MAX_QUEUE, DEFAULT_MODEL, DEFAULT_SEND_TIMEOUT
 from longstride.errors import OptionError
 
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
+
 
 @options.with_engine_options
 def serve(
     engine: options.EngineArguments,
-    model: options.Model = DEFAULT_MODEL,
+    models: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[MODEL]...",
+            help=f"Each a Hugging Face id, a folder, a GGUF file, or repo:QUANT. [default: {DEFAULT_MODEL}]",
+        ),
+    ] = None,
+    everything: Annotated[
+        bool, Option("--all", help="Serve every model on this machine too: those of `longstride list`.")
+    ] = False,
+    alias: Annotated[
+        list[str] | None, Option(metavar="NAME=MODEL", help="Serve MODEL as NAME too. May be repeated.")
+    ] = None,
+    memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="For all loaded models and their caches. [default: what is free]"),
+    ] = None,
+    keep_alive: Annotated[
+        str | None,
+        Option(
+            metavar="TIME",
+            help="Unload a model that has been idle this long, as in 90s, 5m or 1h. [default: only for room]",
+        ),
+    ] = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", help="0 picks a free one.")] = 8000,
     api_key: Annotated[
@@ -47,12 +75,13 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Serve a model to OpenAI and Anthropic clients."""
+    """Serve models to OpenAI and Anthropic clients."""
+    from longstride import machine
     from longstride.cluster.loading import replicas_loader
     from longstride.loading.options import EngineOptions
     from longstride.server import process
     from longstride.server.settings import Settings
-    from longstride.session.session import Session
+    from longstride.session.models import Models
 
     engine_options = EngineOptions(**engine)
     settings = Settings(
@@ -65,12 +94,59 @@ def serve(
         send_timeout=send_timeout,
         drain_timeout=drain_timeout,
     )
+    aliases = _read_aliases(alias or [])
+    named = list(dict.fromkeys([*(models or ()), *aliases.values()])) or (
+        [] if everything else [DEFAULT_MODEL]
+    )
+    budget = None if memory is None else machine.parse_size(memory)
+    idle_seconds = math.inf if keep_alive is None else _read_seconds(keep_alive)
+    is_several = everything or len(named) > 1
+    if is_several and engine_options.revision is not None:
+        raise OptionError("--revision is for one model. For several, give the folders of their snapshots.")
     if replicas is None and ray_address is not None:
         raise OptionError("--ray-address needs --replicas.")
+    if replicas is not None and (is_several or alias or memory or keep_alive):
+        raise OptionError(
+            "--replicas serves one model that stays loaded, so it takes no second model, --all, --alias, "
+            "--memory or --keep-alive. Start a server for each model."
+        )
+    found = _local_names() if everything else []
+
+    @contextmanager
+    def load(_: str) -> Iterator[Models]:
+        with closing(Models(engine_options, memory=budget, keep_alive=idle_seconds)) as served:
+            served.open(named, found, aliases)
+            yield served
+
     try:
-        if replicas is None:
-            process.serve(model, settings, lambda _: closing(Session(model, engine_options)))
-        else:
-            process.serve(model, settings, replicas_loader(model, engine_options, replicas, ray_address))
+        loader = (
+            load if replicas is None else replicas_loader(named[0], engine_options, replicas, ray_address)
+        )
+        process.serve(list(dict.fromkeys(named + found)), settings, loader)
     except KeyboardInterrupt:  # it has shut down in order, which a supervisor learns from an exit code
         raise Exit(130) from None
+
+
+def _local_names() -> list[str]:
+    from longstride.loading.local import local_models
+
+    return [model.name for model in local_models()]
+
+
+def _read_aliases(given: list[str]) -> dict[str, str]:
+    aliases: dict[str, str] = {}
+    for text in given:
+        name, _, model = text.partition("=")
+        if not (name and model):
+            raise OptionError(f"--alias must be NAME=MODEL, not {text!r}.")
+        if aliases.setdefault(name, model) != model:
+            raise OptionError(f"The alias {name} is given to both {aliases[name]} and {model}.")
+    return aliases
+
+
+def _read_seconds(text: str) -> float:
+    """Reads a time such as 90, 90s, 5m or 1.5h. A negative one is for ever, as it is to Ollama."""
+    if not (match := re.fullmatch(r"(-?\d{1,9}(?:\.\d+)?) *([smh]?)", text.strip().lower())):
+        raise OptionError(f"--keep-alive must be a time such as 90s, 5m or 1h, not {text!r}.")
+    seconds = float(match[1]) * _SECONDS_IN[match[2]]
+    return math.inf if seconds < 0 else seconds

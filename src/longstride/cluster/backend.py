@@ -15,6 +15,8 @@ from longstride.protocols.errors import ApiError
 from longstride.session.backend import Generation, Stats
 from longstride.session.delivery import EventQueue
 from longstride.session.events import Piece, join_pieces
+from longstride.session.models import Models
+from longstride.session.plan import Card, generating
 from longstride.session.query import Prompt, Query
 from longstride.session.workers import Workers, size_of
 
@@ -32,6 +34,11 @@ class ClusterBackend:
         self._relays: dict[asyncio.Task[None], EventQueue[Any]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
+
+    def as_models(self) -> Models:
+        """Returns what a server of this one model takes."""
+        card = Card(capabilities=generating(self.has_chat_template), context=self.context)
+        return Models.holding(self.name, card, self)
 
     @asynccontextmanager
     async def generate(self, query: Query) -> AsyncIterator[Generation]:

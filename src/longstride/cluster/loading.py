@@ -13,7 +13,7 @@ from longstride import machine
 from longstride.errors import OptionError
 from longstride.loading.options import EngineOptions
 from longstride.loading.preparing import record_model
-from longstride.session.backend import Backend
+from longstride.session.models import Models
 
 _MAX_REPLICAS = 1024
 
@@ -25,8 +25,8 @@ def require_ray() -> None:
 
 def replicas_loader(
     model: str, options: EngineOptions, replicas: int, ray_address: str | None
-) -> Callable[[str], AbstractContextManager[Backend]]:
-    """Checks the options, and returns what `process.serve` loads its backend with."""
+) -> Callable[[str], AbstractContextManager[Models]]:
+    """Checks the options, and returns what `process.serve` loads its model with."""
     if not 1 <= replicas <= _MAX_REPLICAS:
         raise OptionError(f"--replicas must be from 1 to {_MAX_REPLICAS}, not {replicas}.")
     if ray_address is not None and not re.fullmatch(r"auto|([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}", ray_address):
@@ -37,7 +37,7 @@ def replicas_loader(
     if (draft := options.named_draft()) is not None:
         options = replace(options, draft=_from_anywhere(os.fspath(draft)))
 
-    def load(http_address: str) -> AbstractContextManager[Backend]:
+    def load(http_address: str) -> AbstractContextManager[Models]:
         each = _prepare(model, options, replicas) if ray_address is None else options
         _set_environment(is_private=ray_address is None)
         from longstride.cluster.on_ray.launch import launch

@@ -11,6 +11,7 @@ _WORKING_BYTES = 256 << 20  # activations, logits and the interpreter's growth
 _DEFAULT_CONTEXTS = 8  # a cache for more than this many full contexts would rarely be hit
 _MAX_STATES = 96
 _MAX_WINDOWS = 64
+_MAX_SHARERS = 4  # a cache is cut to no less than this part, however many models there are
 _MIN_DRAFT_TOKENS = 2048  # a draft model with a smaller cache would sit out too many requests
 
 
@@ -22,6 +23,14 @@ class Budget:
     states: int  # of recurrent layers: a sequence needs one to run, and the prefix cache keeps the rest
     advice: str = ""  # for a prompt that is too long
     draft_pages: int | None = None  # of each kind, if the draft model does not have as many as the model
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory that models are fitted into, and how many of them take turns in it."""
+
+    available: int
+    models: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +126,23 @@ def fit(
             f" More cache memory would raise that, up to {context}.",
         )
     return Budget(context, pages, window_pages, states)
+
+
+def among(own: Budget, footprint: Footprint, models: int) -> Budget:
+    """Cuts the cache that a model would have alone to its share among `models`, but never below one context.
+
+    So where a long answer ends does not depend on which other models are served, or loaded.
+    """
+    sharers, one_context = min(models, _MAX_SHARERS), pages_for(own.context)
+    pages = max(own.pages // sharers, one_context)
+    one_window = min(one_context, footprint.most_window_pages, own.window_pages)
+    return replace(
+        own,
+        pages=pages,
+        window_pages=max(own.window_pages // sharers, one_window),
+        states=-(-own.states // sharers),
+        draft_pages=own.draft_pages and min(own.draft_pages, pages),
+    )
 
 
 # The rest is for a drafter that nobody asked for. Each function takes the budget that the model has alone,

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
-from longstride import machine
+from longstride import _native, machine
 from longstride.cache import PagePool
 from longstride.cache.disk import DiskCache
 from longstride.cache.disk_pool import DiskBackedPool
@@ -18,12 +18,13 @@ from longstride.errors import ModelError, OptionError
 from longstride.graph import Program
 from longstride.loading import budget
 from longstride.loading.automatic import say, say_skipped
+from longstride.loading.budget import Budget, Footprint, Room
 from longstride.loading.disk import identify, open_disk_cache, open_folder
 from longstride.loading.model import DraftModel, Model
 from longstride.loading.options import EngineOptions
-from longstride.loading.preparing import record_model
+from longstride.loading.preparing import fetch_model, record_model
 from longstride.loading.recording import Recording
-from longstride.models import text_config
+from longstride.models import read_architecture, text_config
 from longstride.sampling import SamplingDefaults
 from longstride.sampling.grammar import GrammarCompiler
 from longstride.speculation.costs import StepCosts
@@ -43,6 +44,27 @@ from longstride.text.template_traits import end_of_turn
 from longstride.text.tools import find_tool_format
 
 
+@dataclass(frozen=True)
+class SizedModel:
+    """A model that has been recorded and fitted into its room, and of whose weights none is packed yet."""
+
+    name: str | os.PathLike[str]
+    options: EngineOptions
+    room: Room
+    max_rows: int
+    recording: Recording
+    footprint: Footprint
+    budget: Budget
+
+
+@dataclass(frozen=True)
+class Host:
+    """What one model is packed onto."""
+
+    runtime: _native.Runtime  # holds this model's weights and no other's, though its threads may be shared
+    check: Callable[[], None] = lambda: None  # is called for each block of weights, and raises to give up
+
+
 def load_model(
     name: str | os.PathLike[str],
     options: EngineOptions,
@@ -50,10 +72,35 @@ def load_model(
     max_rows: int = Limits().rows,
     progress: bool = True,
 ) -> Model:
+    """Loads a model that has this machine's free memory, and its threads, to itself."""
+    sized = size_model(name, options, Room(machine.available_memory()), max_rows=max_rows, progress=progress)
+    return load_sized(sized, Host(options.make_runtime()), progress=progress)
+
+
+def size_model(
+    name: str | os.PathLike[str],
+    options: EngineOptions,
+    room: Room,
+    *,
+    max_rows: int = Limits().rows,
+    progress: bool = True,
+) -> SizedModel:
     open_folder(options)  # a bad one is refused before anything is downloaded
-    recording = record_model(name, options, progress, max_rows=max_rows)
+    if room.models > 1 and options.context:  # one option for models of several lengths is a ceiling
+        longest = read_architecture(fetch_model(os.fspath(name), options).config).max_positions
+        options = replace(options, context=min(options.context, longest))
+    recording = record_model(name, options, progress, max_rows=max_rows, available=room.available)
+    footprint = recording.footprint(options, max_rows)
+    fitted = _fit(recording, footprint, options, room.available)
+    if room.models > 1 and options.cache_memory is None:
+        fitted = budget.among(fitted, footprint, room.models)
+    return SizedModel(name, options, room, max_rows, recording, footprint, fitted)
+
+
+def load_sized(sized: SizedModel, host: Host, *, progress: bool = True) -> Model:
+    recording, options = sized.recording, sized.options
     try:
-        model = _load(recording, options, max_rows, progress)
+        model = _load(sized, host, progress)
     except (ModelError, OptionError) as error:
         if not recording.is_automatic or options.insists_on_draft():
             raise
@@ -64,32 +111,53 @@ def load_model(
         return model
     # Damaged weights, and memory that the system refuses, show only in packing. If the fault is the model's
     # own, it comes again. This is outside the handler, whose traceback holds what the first try packed.
-    model = load_model(name, replace(options, draft="none"), max_rows=max_rows, progress=progress)
+    plain = replace(options, draft="none")
+    sized = size_model(sized.name, plain, sized.room, max_rows=sized.max_rows, progress=progress)
+    model = load_sized(sized, replace(host, runtime=host.runtime.sibling()), progress=progress)
     say_skipped(progress, recording.drafter, fault)
     return model
 
 
-def _load(recording: Recording, options: EngineOptions, max_rows: int, progress: bool) -> Model:
+def _fit(recording: Recording, footprint: Footprint, options: EngineOptions, available: int) -> Budget:
+    return recording.fitted or budget.fit(
+        options, **asdict(footprint), max_positions=recording.target.max_positions, available=available
+    )
+
+
+def _load(sized: SizedModel, host: Host, progress: bool) -> Model:
+    recording, options = sized.recording, sized.options
     with ThreadPoolExecutor(1) as beside:
         identity = beside.submit(identify, recording, options) if options.disk_cache else None
-        model = pack_model(recording, options, max_rows=max_rows, progress=progress)
+        model = pack_model(
+            recording, options, max_rows=sized.max_rows, progress=progress, fitted=sized.budget, host=host
+        )
     return replace(model, disk_identity=identity.result()) if identity else model
 
 
 def pack_model(
-    recording: Recording, options: EngineOptions, *, max_rows: int = Limits().rows, progress: bool = True
+    recording: Recording,
+    options: EngineOptions,
+    *,
+    max_rows: int = Limits().rows,
+    progress: bool = True,
+    fitted: Budget | None = None,
+    host: Host | None = None,
 ) -> Model:
     target, draft, head, tokenizer = recording.target, recording.draft, recording.head, recording.tokenizer
     defaults = _sampling_defaults(recording)
     suppressed = recording.checkpoint.generation_config.integers("suppress_tokens")
     footprint = recording.footprint(options, max_rows)
     weight_bytes = footprint.weight_bytes
-    fitted = recording.fitted or budget.fit(
-        options, **asdict(footprint), max_positions=target.max_positions, available=machine.available_memory()
-    )
+    fitted = fitted or _fit(recording, footprint, options, machine.available_memory())
+    host = host or Host(options.make_runtime())
+    runtime, check = host.runtime, host.check
     try:
-        with _progress_bar(weight_bytes, shown=progress and sys.stderr.isatty()) as advance:
-            runtime = options.make_runtime()
+        with _progress_bar(weight_bytes, shown=progress and sys.stderr.isatty()) as show:
+
+            def advance(done: float) -> None:
+                check()
+                show(done)
+
             build = partial(
                 Program,
                 pages=fitted.pages,
@@ -138,7 +206,8 @@ def make_speculator(
     model: Model, options: EngineOptions, costs: StepCosts, disk: DiskCache | None = None
 ) -> Speculator:
     max_nodes = int(options.max_draft or Limits().draft_nodes)
-    return Speculator(_make_drafters(model, options, disk), Planner(Meter(costs)), max_nodes)
+    meter = Meter(costs, model.program.runtime.clock)
+    return Speculator(_make_drafters(model, options, disk), Planner(meter), max_nodes)
 
 
 def _make_pool(model: Model, program: Program, disk: DiskCache | None) -> PagePool:

@@ -87,45 +87,49 @@ async def _count_tokens(exchange: Exchange, body: CountTokensBody) -> None:
 
 async def _tokenize(exchange: Exchange, body: TokenizeBody) -> None:
     tokens = await _encode(exchange, body.subject)
-    context = exchange.service.ready().context
+    context = exchange.backend.context
     await exchange.respond_json(lambda: {"count": len(tokens), "max_model_len": context, "tokens": tokens})
 
 
 async def _encode(exchange: Exchange, make_prompt: Callable[[], Prompt]) -> list[int]:
     with exchange.service.places(1):
-        return await exchange.service.ready().tokenize(await exchange.off_loop(make_prompt))
+        return await exchange.backend.tokenize(await exchange.off_loop(make_prompt))
 
 
 async def _detokenize(exchange: Exchange, body: DetokenizeBody) -> None:
     with exchange.service.places(1):
-        text = await exchange.service.ready().detokenize(body.tokens)
+        text = await exchange.backend.detokenize(body.tokens)
     await exchange.respond_json(lambda: {"prompt": text})
 
 
 async def _models(request: Request) -> Response:
-    card = _card(request.app.state.service)
-    paging = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
-    return json_response({"object": "list", "data": [card], **paging})
+    service: Service = request.app.state.service
+    cards = [_card(service, name) for name in service.ready().names]
+    paging = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    return json_response({"object": "list", "data": cards, **paging})
 
 
 async def _model(request: Request) -> Response:
-    card = _card(request.app.state.service)
-    if request.path_params["name"] != card["id"]:
-        raise ApiError(f"This server has only the model '{card['id']}'.", 404, code="model_not_found")
-    return json_response(card)
+    service: Service = request.app.state.service
+    if (name := request.path_params["name"]) not in service.ready().names:
+        raise ApiError(f"There is no such model. {service.ready().listing()}", 404, code="model_not_found")
+    return json_response(_card(service, name))
 
 
-def _card(service: Service) -> Json:
+def _card(service: Service, name: str) -> Json:
     """OpenAI and Anthropic share this route, so it has the fields of both."""
-    backend = service.ready()
+    model = service.ready().names[name]
     return {
-        "id": backend.name,
+        "id": name,
         "object": "model",
         "created": service.created,
         "owned_by": "longstride",
-        "max_model_len": backend.context,
+        "root": model.name,
+        "max_model_len": model.card.context,
+        "capabilities": list(model.card.capabilities),
+        "status": model.status,
         "type": "model",
-        "display_name": backend.name,
+        "display_name": name,
         "created_at": datetime.fromtimestamp(service.created, UTC).isoformat(),
     }
 
@@ -137,8 +141,7 @@ async def _health(request: Request) -> Response:
 
 async def _metrics(request: Request) -> Response:
     service: Service = request.app.state.service
-    stats = None if service.backend is None else await service.backend.stats()
-    return Response(service.metrics.render(stats), media_type=CONTENT_TYPE_LATEST)
+    return Response(await service.metrics.render(service.models), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -18,9 +18,12 @@ from longstride.protocols.generation import GenerationBody
 from longstride.protocols.reply import Reply
 from longstride.server.encoding import SLICE_BYTES, encode, encode_gradually, in_slices
 from longstride.server.results import BYTES_PER_ENTRY, Share, count_logprobs
-from longstride.server.service import Service
+from longstride.server.service import Service, backend_of
 from longstride.server.uploads import Upload
+from longstride.session.backend import Backend
 from longstride.session.events import Completion, Piece
+from longstride.session.models import Lease
+from longstride.session.plan import Capability
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
@@ -59,6 +62,27 @@ class Exchange:
         self._body_bytes = 0
         self._written_at = time.monotonic()
         self._is_mid_frame = False
+        self._lease: Lease | None = None
+
+    @asynccontextmanager
+    async def using(
+        self, name: object, needs: Capability | None = None, keep_alive: float | None = None
+    ) -> AsyncIterator[None]:
+        """Makes the named model this exchange's `lease`, loading it if need be."""
+        async with self.service.use(name, needs, keep_alive) as self._lease:
+            try:
+                yield
+            finally:
+                self._lease = None
+
+    @property
+    def lease(self) -> Lease:
+        assert self._lease is not None
+        return self._lease
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.lease)
 
     def close(self) -> None:
         """Gives back its part of the memory that all requests share."""
@@ -172,23 +196,32 @@ class Exchange:
 
 
 class Endpoint(Generic[B]):
-    """The ASGI application of a route that reads a `model` and passes it to `handle`."""
+    """The ASGI application of a route that reads a `body` and passes it to `handle`.
+
+    The handler runs with the model that the body names, which must have the capability that it `needs`.
+    If that is None, it has no model until it calls `Exchange.using`.
+    """
 
     def __init__(
-        self, service: Service, model: type[B], handle: Callable[[Exchange, B], Coroutine[Any, Any, None]]
+        self,
+        service: Service,
+        body: type[B],
+        handle: Callable[[Exchange, B], Coroutine[Any, Any, None]],
+        needs: Capability | None = "completion",
     ) -> None:
         self._service = service
-        self._model = model
+        self._body = body
         self._handle = handle
+        self._needs = needs
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self._service, scope, receive, send)
         try:
             self._service.ready()
             self._service.check_room()
-            body = await exchange.read(self._model)
+            body = await exchange.read(self._body)
             with body.blaming():
-                await exchange.while_connected(self._handle(exchange, body))
+                await exchange.while_connected(self._run(exchange, body))
         except (ClientDisconnect, _StalledError):
             pass
         except Exception as cause:
@@ -197,12 +230,19 @@ class Endpoint(Generic[B]):
             exchange.close()
             self._service.metrics.requests.labels(scope["path"], exchange.status).inc()
 
+    async def _run(self, exchange: Exchange, body: B) -> None:
+        if self._needs is None:
+            await self._handle(exchange, body)
+            return
+        async with exchange.using(body.as_given.get("model"), self._needs):
+            await self._handle(exchange, body)
+
 
 async def generate(exchange: Exchange, body: GenerationBody) -> None:
     """Serves every protocol, streamed or not. No header goes out until the query has been accepted."""
-    service = exchange.service
-    async with service.generate(await exchange.off_loop(body.query), exchange.share) as (started, batches):
-        reply = body.reply(service.ready().name, started)
+    query = await exchange.off_loop(body.query)
+    async with exchange.service.generate(exchange.lease, query, exchange.share) as (started, batches):
+        reply = body.reply(exchange.lease.name, started)
         if body.stream:
             await exchange.stream(reply, batches)
             return

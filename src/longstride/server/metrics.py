@@ -1,25 +1,33 @@
-"""The Prometheus metrics: what requests meet on the HTTP side, and the backend's own counts."""
+"""The Prometheus metrics: what requests meet on the HTTP side, and each model's own counts.
+
+What belongs to one model has the label `model`, unless the server has no other.
+"""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from longstride.session.backend import Stats
 from longstride.session.events import Completion
+from longstride.session.models import Models, Served
 
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300)
 _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 
+_Kind: TypeAlias = type[GaugeMetricFamily] | type[CounterMetricFamily]
+
 
 class Metrics:
-    def __init__(self, model: str, max_queue: int) -> None:
+    def __init__(self, names: Sequence[str], max_queue: int) -> None:
         self._registry = registry = CollectorRegistry()
-        self._stats: Stats | None = None
-        registry.register(self)
+        self._names = names
+        self._models: Models | None = None
+        self._stats: dict[str, Stats] = {}
         ProcessCollector(registry=registry)
-        Gauge("longstride_model_info", "The model served.", ["model"], registry=registry).labels(model).set(1)
         Gauge("longstride_queue_limit", "The queue length that refuses requests.", registry=registry).set(
             max_queue
         )
@@ -32,68 +40,137 @@ class Metrics:
         self.requests = Counter(
             "longstride_requests", "Requests that have ended.", ["route", "status"], registry=registry
         )
+        self.model_requests = Counter(
+            "longstride_model_requests",
+            "Requests that have been given the model.",
+            ["model"],
+            registry=registry,
+        )
         self.first_token = Histogram(
             "longstride_time_to_first_token_seconds",
             "From a request's acceptance to its first token.",
+            ["model"],
             buckets=_FIRST_TOKEN_BUCKETS,
-            registry=registry,
+            registry=None,
         )
         self._per_token = Histogram(
             "longstride_time_per_token_seconds",
             "An answer's mean time for each token after its first.",
+            ["model"],
             buckets=_TOKEN_BUCKETS,
-            registry=registry,
+            registry=None,
         )
         self._prompt_tokens = Counter(
-            "longstride_prompt_tokens", "Prompt tokens of finished answers.", registry=registry
+            "longstride_prompt_tokens", "Prompt tokens of finished answers.", ["model"], registry=None
         )
         self._cached_tokens = Counter(
-            "longstride_cached_prompt_tokens", "Those that came from the prefix cache.", registry=registry
+            "longstride_cached_prompt_tokens",
+            "Those that came from the prefix cache.",
+            ["model"],
+            registry=None,
         )
+        registry.register(self)
 
-    def record(self, result: Completion, decode_seconds: float) -> None:
-        self._prompt_tokens.inc(len(result.prompt_token_ids))
-        self._cached_tokens.inc(result.cached_tokens)
+    def record(self, model: str, result: Completion, decode_seconds: float) -> None:
+        self._prompt_tokens.labels(model).inc(len(result.prompt_token_ids))
+        self._cached_tokens.labels(model).inc(result.cached_tokens)
         if len(result.token_ids) > 1:
-            self._per_token.observe(decode_seconds / (len(result.token_ids) - 1))
+            self._per_token.labels(model).observe(decode_seconds / (len(result.token_ids) - 1))
 
-    def render(self, stats: Stats | None) -> bytes:
-        self._stats = stats
+    async def render(self, models: Models | None) -> bytes:
+        """`models` is None until the server is ready."""
+        if models is not None:
+            self._stats = {model.name: await model.stats() for model in models.served}
+            self._models, self._names = models, list(self._stats)
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        if (stats := self._stats) is None:
-            return
-        yield GaugeMetricFamily("longstride_sequences_running", "Answers in the batch.", stats.running)
-        yield GaugeMetricFamily("longstride_sequences_waiting", "Answers waiting for a place.", stats.waiting)
-        prefill = GaugeMetricFamily("longstride_prefill_tokens", "Of prompts being read.", labels=["state"])
-        prefill.add_metric(["read"], stats.prefill_read)
-        prefill.add_metric(["unread"], stats.prefill_total - stats.prefill_read)
-        yield prefill
-        pages = GaugeMetricFamily("longstride_cache_pages", "Pages of the KV cache.", labels=["state"])
-        pages.add_metric(["used"], stats.pages_used)
-        pages.add_metric(["cached"], stats.pages_cached)
-        pages.add_metric(["free"], stats.pages_free)
-        yield pages
-        for name, meaning, value in (
-            ("preemptions", "Answers sent back to wait because the cache was full.", stats.preemptions),
-            ("generated_tokens", "Tokens generated.", stats.generated_tokens),
-            ("decode_steps", "Steps that gave tokens, counted for each answer.", stats.decode_steps),
-        ):
-            yield CounterMetricFamily(f"longstride_{name}", meaning, value)
-        for name, counts in (("drafted", stats.drafted), ("accepted", stats.accepted)):
-            family = CounterMetricFamily(f"longstride_{name}_tokens", f"Guesses {name}.", labels=["drafter"])
-            for drafter, count in counts.items():
-                family.add_metric([drafter], count)
-            yield family
-        steps = CounterMetricFamily(
-            "longstride_drafter_steps", "Steps in which it worked, or why not.", labels=["drafter", "state"]
-        )
-        for labels, count in stats.drafter_steps.items():
-            steps.add_metric(labels, count)
-        yield steps
-        if stats.replicas is not None:
-            yield GaugeMetricFamily("longstride_replicas", "Replicas that take requests.", stats.replicas)
-            yield CounterMetricFamily(
-                "longstride_failovers", "Times that a request lost its replica.", stats.failovers
-            )
+        info = GaugeMetricFamily("longstride_model_info", "A model that is served.", labels=["model"])
+        for name in self._names:
+            info.add_metric([name], 1)
+        yield info
+        families: list[Metric] = []
+        for metric in (self.first_token, self._per_token, self._prompt_tokens, self._cached_tokens):
+            for name in self._names if self._models else ():
+                metric.labels(name)  # so that it starts from zero
+            families += metric.collect()
+        if self._models is not None:
+            yield from _residence(self._models)
+            families += _engines(self._stats)
+        if len(self._names) == 1:
+            for sample in (sample for family in families for sample in family.samples):
+                sample.labels.pop("model", None)
+        yield from families
+
+
+def _residence(models: Models) -> Iterator[Metric]:
+    """Yields which models are in memory, and how they came and went."""
+    yield GaugeMetricFamily("longstride_memory_budget_bytes", "For all the models.", models.memory)
+    status = GaugeMetricFamily("longstride_model_status", "1 for its status now.", labels=["model", "status"])
+    for model in models.served:
+        for name in ("loaded", "loading", "unloaded"):
+            status.add_metric([model.name, name], model.status == name)
+    yield status
+    rows: tuple[tuple[_Kind, str, str, Callable[[Served], int]], ...] = (
+        (GaugeMetricFamily, "memory_bytes", "Of the budget, set aside for it.", lambda m: m.reserved),
+        (
+            GaugeMetricFamily,
+            "active_requests",
+            "Using it, or waiting for its load.",
+            lambda m: len(m.users) + len(m.waiting),
+        ),
+        (CounterMetricFamily, "loads", "Times that it was loaded.", lambda m: m.loads),
+        (CounterMetricFamily, "failed_loads", "Times that it could not be.", lambda m: m.failed_loads),
+    )
+    for kind, name, meaning, value in rows:
+        family = kind(f"longstride_model_{name}", meaning, labels=["model"])
+        for model in models.served:
+            family.add_metric([model.name], value(model))
+        yield family
+
+
+def _engines(stats: dict[str, Stats]) -> Iterator[Metric]:
+    def family(
+        kind: _Kind, name: str, meaning: str, read: Callable[[Stats], int | Mapping[Any, int]], *labels: str
+    ) -> Metric:
+        """`read` gives a number or, if there are `labels`, a number for each of their values."""
+        made = kind(f"longstride_{name}", meaning, labels=["model", *labels])
+        for model, values in ((model, read(one)) for model, one in stats.items()):
+            for key, value in (values if isinstance(values, Mapping) else {(): values}).items():
+                made.add_metric([model, *(key if isinstance(key, tuple) else [key])], value)
+        return made
+
+    gauge, counter = partial(family, GaugeMetricFamily), partial(family, CounterMetricFamily)
+    yield gauge("sequences_running", "Answers in the batch.", lambda s: s.running)
+    yield gauge("sequences_waiting", "Answers waiting for a place.", lambda s: s.waiting)
+    yield gauge(
+        "prefill_tokens",
+        "Of prompts being read.",
+        lambda s: {"read": s.prefill_read, "unread": s.prefill_total - s.prefill_read},
+        "state",
+    )
+    yield gauge(
+        "cache_pages",
+        "Pages of the KV cache.",
+        lambda s: {"used": s.pages_used, "cached": s.pages_cached, "free": s.pages_free},
+        "state",
+    )
+    yield counter(
+        "preemptions", "Answers sent back to wait because the cache was full.", lambda s: s.preemptions
+    )
+    yield counter("generated_tokens", "Tokens generated.", lambda s: s.generated_tokens)
+    yield counter(
+        "decode_steps", "Steps that gave tokens, counted for each answer.", lambda s: s.decode_steps
+    )
+    yield counter("drafted_tokens", "Guesses drafted.", lambda s: s.drafted, "drafter")
+    yield counter("accepted_tokens", "Guesses accepted.", lambda s: s.accepted, "drafter")
+    yield counter(
+        "drafter_steps",
+        "Steps in which it worked, or why not.",
+        lambda s: s.drafter_steps,
+        "drafter",
+        "state",
+    )
+    if any(one.replicas is not None for one in stats.values()):
+        yield gauge("replicas", "Replicas that take requests.", lambda s: s.replicas or 0)
+        yield counter("failovers", "Times that a request lost its replica.", lambda s: s.failovers)

@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
 import uvicorn
@@ -24,7 +24,7 @@ from longstride.server.connections import SweepingServer
 from longstride.server.origins import is_loopback
 from longstride.server.service import Service
 from longstride.server.settings import Settings
-from longstride.session.backend import Backend
+from longstride.session.models import Models
 
 _BACKLOG = 2048
 _LAST_WORDS_SECONDS = 2  # for the errors of answers that were cut off to reach their clients
@@ -39,7 +39,9 @@ class _Terminated(BaseException):
     """SIGTERM, as KeyboardInterrupt is SIGINT."""
 
 
-def serve(model: str, settings: Settings, load: Callable[[str], AbstractContextManager[Backend]]) -> None:
+def serve(
+    names: Sequence[str], settings: Settings, load: Callable[[str], AbstractContextManager[Models]]
+) -> None:
     """Returns after SIGTERM and the drain. Ctrl-C, or a second SIGTERM, does not wait for answers.
 
     `load` is given the server's address. Leaving its context fails the answers in progress with a 503.
@@ -50,18 +52,24 @@ def serve(model: str, settings: Settings, load: Callable[[str], AbstractContextM
     # Clients offer WebSockets or HTTP/2 unasked. uvicorn's advice to install a library would not help.
     logging.getLogger("uvicorn.error").addFilter(lambda line: line.funcName != "_unsupported_upgrade_warning")
     sys.setswitchinterval(SWITCH_SECONDS)
-    service = Service(model, settings)
+    service = Service(names, settings)
     http = _HttpThread(service, listener)
     loaded = ExitStack()
     try:
         try:
             signal.signal(signal.SIGTERM, _terminate)
-            _say(f"Listening on http://{address}. Loading {model}.")
+            doing = f"Loading {names[0]}" if len(names) == 1 else f"Checking {len(names)} models"
+            _say(f"Listening on http://{address}. {doing}.")
             if settings.api_key is None and not is_loopback(listener.getsockname()[0]):
                 _say(_OPEN_WARNING)
-            service.backend = backend = loaded.enter_context(load(address))
+            models = loaded.enter_context(load(address))
+            if len(names) > 1:
+                gc.collect()  # what checked them must not be frozen
             gc.freeze()  # or each full collection would walk the libraries' objects, holding the GIL
-            _say(f"Ready. Try:\n\n{_example(listener, backend, settings)}\n")
+            service.models = models  # only now, or a request could load a model that is then frozen
+            if len(models.names) > 1:
+                _say(models.listing())
+            _say(f"Ready.{_example(listener, models, settings)}")
             while not http.stopped.wait(1):  # in spells, in case another thread was handed the signal
                 pass
             raise LongstrideError("The HTTP server stopped unexpectedly.")
@@ -129,20 +137,25 @@ def _address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _example(listener: socket.socket, backend: Backend, settings: Settings) -> str:
+def _example(listener: socket.socket, models: Models, settings: Settings) -> str:
+    """Returns an invitation with a request to paste, if any model writes text."""
+    model = next((model for model in models.served if "completion" in model.card.capabilities), None)
+    if model is None:
+        return ""
+    named = {"model": model.name} if len(models.served) > 1 else {}
     host, port = listener.getsockname()[:2]
     address = _address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
     question = "Why is the sky blue?"
     route, prompt = (
         ("chat/completions", {"messages": [{"role": "user", "content": question}]})
-        if backend.has_chat_template
+        if "chat" in model.card.capabilities
         else ("completions", {"prompt": question})
     )
     lines = [f"  curl {shlex.quote(f'http://{address}/v1/{route}')}", "-H 'Content-Type: application/json'"]
     if settings.api_key is not None:
         lines.append('-H "Authorization: Bearer $LONGSTRIDE_API_KEY"')
-    lines.append(f"-d {shlex.quote(json.dumps({**prompt, 'max_tokens': 100}))}")
-    return " \\\n    ".join(lines)
+    lines.append(f"-d {shlex.quote(json.dumps({**named, **prompt, 'max_tokens': 100}))}")
+    return " Try:\n\n" + " \\\n    ".join(lines) + "\n"
 
 
 def _terminate(*_: object) -> None:

@@ -1,10 +1,12 @@
-"""What every route shares: the backend once it has loaded, the queue limit and the metrics."""
+"""What every route shares: the models once they are ready, the queue limit and the metrics."""
 
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
+from typing import cast
 
+from longstride.errors import LongstrideError
 from longstride.protocols import limits
 from longstride.protocols.errors import ApiError
 from longstride.protocols.responses_store import ResponseStore
@@ -14,27 +16,50 @@ from longstride.server.settings import Settings
 from longstride.server.uploads import Uploads
 from longstride.session.backend import Backend, Generation
 from longstride.session.events import Piece
+from longstride.session.models import Lease, Models
+from longstride.session.plan import Capability
 from longstride.session.query import Query
 from longstride.session.workers import Workers
 
+_STATUSES = {"model_not_found": 404, "model_load_failed": 500}
+
 
 class Service:
-    def __init__(self, model: str, settings: Settings) -> None:
+    def __init__(self, names: Sequence[str], settings: Settings) -> None:
+        """`names` are the models that the metrics name until `models` is set."""
         self.settings = settings
-        self.backend: Backend | None = None
+        self.models: Models | None = None
         self.created = int(time.time())
         self.responses = ResponseStore()
         self.workers = Workers()
         self.uploads = Uploads()
         self.results = ResultMemory()
-        self.metrics = Metrics(model, settings.max_queue)
+        self.metrics = Metrics(names, settings.max_queue)
         self.metrics.queue.set_function(lambda: self._queue_length)
         self._queue_length = 0
 
-    def ready(self) -> Backend:
-        if self.backend is None:
+    def ready(self) -> Models:
+        if self.models is None:
             raise ApiError("The model is still loading.", 503)
-        return self.backend
+        return self.models
+
+    @asynccontextmanager
+    async def use(
+        self, name: object, needs: Capability | None = None, keep_alive: float | None = None
+    ) -> AsyncIterator[Lease]:
+        """As `Models.use`, with HTTP's statuses. A request holds a place in the queue while it waits."""
+        async with AsyncExitStack() as stack:
+            try:
+                with self.places(1):
+                    lease = await stack.enter_async_context(self.ready().use(name, needs, keep_alive))
+            except LongstrideError as error:
+                if error.code not in _STATUSES:
+                    raise
+                raise ApiError(
+                    str(error), _STATUSES[error.code], param=error.param, code=error.code
+                ) from None
+            self.metrics.model_requests.labels(lease.model.name).inc()
+            yield lease
 
     def check_room(self) -> None:
         if self._queue_length >= self.settings.max_queue:
@@ -55,25 +80,31 @@ class Service:
             self._queue_length -= count
 
     @asynccontextmanager
-    async def generate(self, query: Query, share: Share) -> AsyncIterator[Generation]:
+    async def generate(self, lease: Lease, query: Query, share: Share) -> AsyncIterator[Generation]:
         """The backend's answer, under the limits on the queue and on memory, and measured."""
         accepted = time.perf_counter()
         query = replace(query, max_sampled_tokens=limits.SAMPLED_PROMPT_TOKENS)
         with self.places(query.choices):
-            async with self.ready().generate(query) as (started, batches):
-                share.admit(query, started, self.ready().context)
-                yield started, self._measured(batches, accepted, share)
+            async with backend_of(lease).generate(query) as (started, batches):
+                share.admit(query, started, lease.model.card.context)
+                yield started, self._measured(lease.model.name, batches, accepted, share)
 
     async def _measured(
-        self, batches: AsyncIterator[list[Piece]], accepted: float, share: Share
+        self, model: str, batches: AsyncIterator[list[Piece]], accepted: float, share: Share
     ) -> AsyncIterator[list[Piece]]:
         is_first = True
         async for pieces in batches:
             share.count(pieces)
             if is_first and any(piece.prompt_read is None for piece in pieces):
-                self.metrics.first_token.observe(time.perf_counter() - accepted)
+                self.metrics.first_token.labels(model).observe(time.perf_counter() - accepted)
                 is_first = False
             for piece in pieces:
                 if piece.completion:
-                    self.metrics.record(piece.completion, piece.decode_seconds)
+                    self.metrics.record(model, piece.completion, piece.decode_seconds)
             yield pieces
+
+
+def backend_of(lease: Lease) -> Backend:
+    """Returns the session of a model that writes text, as one that was asked for "completion" does."""
+    assert "completion" in lease.model.card.capabilities
+    return cast(Backend, lease.session)

@@ -1,12 +1,15 @@
 """What the server asks of a session, or of replicas that stand for one. All that crosses here pickles."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Protocol, TypeAlias, TypeVar
 
 from longstride.session.events import Piece, Started
 from longstride.session.query import Prompt, Query
+
+K = TypeVar("K")
 
 Generation: TypeAlias = tuple[Started, AsyncIterator[list[Piece]]]
 
@@ -29,21 +32,44 @@ class ResumeState:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    running: int
-    waiting: int
-    prefill_read: int  # tokens, of the prompts that are being read
-    prefill_total: int
-    pages_used: int
-    pages_cached: int
-    pages_free: int
-    preemptions: int
-    generated_tokens: int
-    decode_steps: int  # one for each sequence in each step
-    drafted: dict[str, int]
-    accepted: dict[str, int]
-    drafter_steps: dict[tuple[str, str], int]  # by drafter and state: "working", or why it was idle
+    running: int = 0
+    waiting: int = 0
+    prefill_read: int = 0  # tokens, of the prompts that are being read
+    prefill_total: int = 0
+    pages_used: int = 0
+    pages_cached: int = 0
+    pages_free: int = 0
+    preemptions: int = 0
+    generated_tokens: int = 0
+    decode_steps: int = 0  # one for each sequence in each step
+    drafted: dict[str, int] = field(default_factory=dict)
+    accepted: dict[str, int] = field(default_factory=dict)
+    # By drafter and state: "working", or why it was idle.
+    drafter_steps: dict[tuple[str, str], int] = field(default_factory=dict)
     replicas: int | None = None  # that take requests, if there are any but this process's engine
     failovers: int = 0
+
+    def after(self, earlier: "Stats") -> "Stats":
+        """Returns these stats with the counts of an earlier engine added, so that counters never fall."""
+        return replace(
+            self,
+            preemptions=earlier.preemptions + self.preemptions,
+            generated_tokens=earlier.generated_tokens + self.generated_tokens,
+            decode_steps=earlier.decode_steps + self.decode_steps,
+            drafted=_summed(earlier.drafted, self.drafted),
+            accepted=_summed(earlier.accepted, self.accepted),
+            drafter_steps=_summed(earlier.drafter_steps, self.drafter_steps),
+        )
+
+    def at_rest(self) -> "Stats":
+        """Returns the counts alone, as of an engine that has gone."""
+        return Stats().after(self)
+
+
+def _summed(first: dict[K, int], second: dict[K, int]) -> dict[K, int]:
+    total = Counter(first)
+    total.update(second)  # which keeps counts of zero, as + would not
+    return dict(total)
 
 
 class Backend(Protocol):
@@ -68,3 +94,5 @@ class Backend(Protocol):
     async def detokenize(self, tokens: list[int]) -> str: ...
 
     async def stats(self) -> Stats: ...
+
+    def close(self) -> None: ...

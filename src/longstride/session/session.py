@@ -14,6 +14,7 @@ from longstride.engine.sequence import Sequence
 from longstride.engine.thread import EngineThread
 from longstride.errors import RequestError
 from longstride.loading.load import load_model, make_engine
+from longstride.loading.model import Model
 from longstride.loading.options import EngineOptions
 from longstride.sampling.sampler import check_token_ids
 from longstride.session import delivery
@@ -80,9 +81,12 @@ class Session:
     """Takes queries from any number of threads and event loops, and batches them together."""
 
     def __init__(
-        self, name: str | os.PathLike[str], options: EngineOptions, *, progress: bool = True
+        self, model: str | os.PathLike[str] | Model, options: EngineOptions, *, progress: bool = True
     ) -> None:
-        self.model = model = load_model(name, options, progress=progress)
+        """Takes a model's name, or a model that has been loaded with these options."""
+        if not isinstance(model, Model):
+            model = load_model(model, options, progress=progress)
+        self.model = model
         self.engine = make_engine(model, options)
         self.name, self.context = model.name, model.context
         self.has_chat_template = model.tokenizer.has_chat_template

@@ -23,6 +23,11 @@ def has_model(files: Collection[str]) -> bool:
     return bool(_models(files))
 
 
+def choices(files: Collection[str]) -> list[str]:
+    """Returns the shortest `quant` that picks each of the models among `files`."""
+    return _choices(_models(files))
+
+
 def shards(file: str) -> list[str]:
     """Returns every file of the model that `file` is part of, in order."""
     match = _SHARD.fullmatch(file)

@@ -95,7 +95,7 @@ class Front:
         keep_replica_on_loopback()
         if settings.api_key is None:
             settings = replace(settings, api_key=os.environ.get("LONGSTRIDE_API_KEY") or None)
-        self._service = Service(model, settings)
+        self._service = Service([model], settings)
         self._loading = asyncio.create_task(self._load(model, Roster(RayFleet(engines), order)))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -111,4 +111,4 @@ class Front:
     async def _load(self, model: str, roster: Roster) -> None:
         while not roster.usable():
             await roster.wait()
-        self._service.backend = ClusterBackend(model, roster)
+        self._service.models = ClusterBackend(model, roster).as_models()

@@ -21,6 +21,7 @@ from longstride.cluster.placement import threads_for
 from longstride.cluster.roster import Roster
 from longstride.errors import LongstrideError, ModelError, OptionError
 from longstride.loading.options import EngineOptions
+from longstride.session.models import Models
 
 _POLL_SECONDS = 0.2
 _FREEING_SECONDS = 1  # for the CPUs of a deleted application to show as free
@@ -30,7 +31,7 @@ _OUR_ERROR = re.compile(r"longstride\.errors\.(\w+): (.*)")
 @contextmanager
 def launch(
     name: str, model: str, options: EngineOptions, replicas: int, ray_address: str | None, http_address: str
-) -> Iterator[ClusterBackend]:
+) -> Iterator[Models]:
     """Starts the replicas. `name` is the model as the user wrote it, and `model` as they find it."""
     # The same for a server that is started again, so that it replaces what a killed one left behind.
     application = re.sub(r"[^\w.]+", "-", f"longstride-{socket.gethostname()}-{http_address}")
@@ -58,7 +59,7 @@ def launch(
             raise ModelError(f"The nodes differ in the files of {name}, or in their version of Longstride.")
         roster = Roster(fleet, order_of(model, options))
         roster.listed()
-        yield stack.enter_context(closing(ClusterBackend(name, roster)))
+        yield stack.enter_context(closing(ClusterBackend(name, roster).as_models()))
 
 
 def _check_start(application: str) -> None:

@@ -1,0 +1,58 @@
+"""Works out what a model can do and how much memory it will take, before any of its weights are read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias
+
+from longstride.loading.budget import Room
+from longstride.loading.load import Host, load_sized, size_model
+from longstride.loading.options import EngineOptions
+from longstride.session.backend import Stats
+from longstride.session.session import Session
+
+Capability: TypeAlias = Literal["chat", "completion", "infill", "embedding", "rerank", "vision"]
+
+
+class Loaded(Protocol):
+    """A model in memory, of any kind. One that has the capability "completion" is also a `Backend`."""
+
+    def check_health(self) -> None: ...
+
+    async def stats(self) -> Stats: ...
+
+    def close(self) -> None:
+        """Stops its threads, and fails its work with the code "closed". It may be called twice."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """What is known of a model whether or not it is loaded."""
+
+    capabilities: tuple[Capability, ...]
+    context: int
+    weight_bytes: int = 0
+    memory_bytes: int = 0  # the most that it will take: weights, working memory and a full cache
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A model that has been opened and checked. It holds the tokenizer and open files, so it is not kept."""
+
+    card: Card
+    load: Callable[[Host], Loaded]
+
+
+def plan_model(name: str, options: EngineOptions, room: Room, *, progress: bool) -> Plan:
+    sized = size_model(name, options, room, progress=progress)
+    card = Card(
+        capabilities=generating(sized.recording.tokenizer.has_chat_template),
+        context=sized.budget.context,
+        weight_bytes=sized.footprint.weight_bytes,
+        memory_bytes=sized.footprint.total(sized.budget),
+    )
+    return Plan(card, lambda host: Session(load_sized(sized, host, progress=progress), sized.options))
+
+
+def generating(has_chat_template: bool) -> tuple[Capability, ...]:
+    """Returns the capabilities of a model that writes text."""
+    return ("chat", "completion") if has_chat_template else ("completion",)
