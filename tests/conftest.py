@@ -24,9 +24,10 @@ def _interruptible_children():
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_folder(tmp_path_factory):
-    """Keeps the user's trained heads out of the tests, and the tests' out of the user's cache."""
+    """Keeps the user's trained heads and Ollama models out of the tests, and the tests' out of the cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LONGSTRIDE_CACHE", str(tmp_path_factory.mktemp("longstride-cache")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         yield
 
 

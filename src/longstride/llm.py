@@ -33,7 +33,8 @@ class LLM:
     """A loaded model. Calls from any number of threads are batched together.
 
     Args:
-        model: A Hugging Face id, a folder or a GGUF file. "owner/repo:Q4_K_M" picks a GGUF on the Hub.
+        model: A Hugging Face id, a folder or a GGUF file. "owner/repo:Q4_K_M" picks a GGUF on the Hub,
+            and "ollama:NAME" a model in Ollama's store.
         revision: A branch, tag or commit of a model on the Hub. By default its main branch.
         weights: auto, q8, q4 or bf16. auto keeps a quantised checkpoint's precision, and makes floats q8.
         kv: The cache's format: auto, q8 or f16. auto is f16 with bf16 weights, and otherwise q8.
@@ -46,6 +47,7 @@ class LLM:
         draft: To guess for this model: a smaller one with the same vocabulary, a trained head or a Gemma 4
             assistant. auto finds one that suits it, and "none" or None uses none.
         max_draft: The most guesses to check for a sequence in a step. By default 32.
+        chat_template: Jinja text, to use in place of the model's own chat template.
         progress: Whether downloads and loading report on standard error.
     """
 
@@ -64,6 +66,7 @@ class LLM:
         drafters: str | Sequence[str | DraftFunction] = "auto",
         draft: str | os.PathLike[str] | None = "auto",
         max_draft: int | None = None,
+        chat_template: str | None = None,
         progress: bool = True,
     ) -> None:
         options = EngineOptions(
@@ -78,6 +81,7 @@ class LLM:
             drafters=drafters,
             draft=draft,
             max_draft=max_draft,
+            chat_template=chat_template,
         )
         self._open: Session | None = Session(model, options, progress=progress)
         self._stop = weakref.finalize(self, self._open.close)

@@ -59,7 +59,7 @@ def stored(name, values, architecture):
     return values[0] if "shared_expert_gate" in name else values
 
 
-def convert(folder, architecture, settings=None, leave_out="^$", scaled="^$"):
+def convert(folder, architecture, settings=None, leave_out="^$", scaled="^$", write=write_gguf):
     config = json.loads((folder / "config.json").read_text())
     config |= config.get("text_config", {})
     layers, slides = config["num_hidden_layers"], [kind == SLIDING for kind in config["layer_types"]]
@@ -98,7 +98,7 @@ def convert(folder, architecture, settings=None, leave_out="^$", scaled="^$"):
         tensors |= {name: tensors[name] / factors[:, None, None], name.replace("weight", "scale"): factors}
     metadata = {f"{architecture}.{key}": value for key, value in (own | (settings or {})).items()}
     metadata |= {"general.architecture": architecture} | tokenizer_metadata(folder, VOCABULARY)
-    return write_gguf(folder / "model.gguf", metadata, tensors)
+    return write(folder / "model.gguf", metadata, tensors)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +113,39 @@ def convert(folder, architecture, settings=None, leave_out="^$", scaled="^$"):
 )
 def test_a_file_equals_its_source(tmp_path, variant, architecture):
     assert_same_model(convert(write_source(variant, tmp_path), architecture), tmp_path)
+
+
+def write_as_ollama(path, metadata, tensors):
+    architecture = metadata["general.architecture"]
+    names = {
+        r"ssm_dt\.bias": "ssm_dt",
+        r"ffn_down_exps\.scale": "ffn_gate_inp.per_expert_scale",
+        r"blk\.4\.nextn\.eh_proj": "mtp.fc",
+        r"blk\.4\.nextn\.enorm": "mtp.pre_fc_norm_embedding",
+        r"blk\.4\.nextn\.hnorm": "mtp.pre_fc_norm_hidden",
+        r"blk\.4\.nextn\.shared_head_norm": "mtp.norm",
+        r"blk\.4\.": "mtp.layers.0.",
+    }
+    renamed = {name: np.ones(4, np.float32) for name in ("v.blk.0.ln1.weight", "a.conv.bias", "mm.0.weight")}
+    for name, values in tensors.items():
+        values = values - 1 if re.search("nextn.*norm", name) else values
+        for pattern, replacement in names.items():
+            name = re.sub(pattern, replacement, name)
+        renamed[name] = values
+    settings = {
+        "gemma3": {"rope.freq_base": None, "rope.global.freq_base": 1e6, "rope.local.freq_base": 1e4},
+        "gemma4": {},
+        "qwen35": {"block_count": 4, "nextn_predict_layers": None, "attention.head_count_kv": [0, 2, 0, 2]},
+    }[architecture.removesuffix("moe")]
+    return write_gguf(path, metadata | {f"{architecture}.{k}": v for k, v in settings.items()}, renamed)
+
+
+@pytest.mark.parametrize(
+    ("variant", "architecture"),
+    {"gemma3": "gemma3", "gemma4, experts": "gemma4", "qwen3.5, experts": "qwen35moe"}.items(),
+)
+def test_a_file_in_ollamas_dialect_equals_its_source(tmp_path, variant, architecture):
+    assert_same_model(convert(write_source(variant, tmp_path), architecture, write=write_as_ollama), tmp_path)
 
 
 def test_each_expert_may_have_a_scale(tmp_path):

@@ -3,9 +3,11 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any, TypeAlias
 
 from longstride.checkpoints import Checkpoint
+from longstride.checkpoints.checkpoint import Presets
 from longstride.identity import model_digest
 
 Identity: TypeAlias = dict[str, Any]
@@ -20,6 +22,8 @@ def identify(input_digest: str, checkpoint: Checkpoint, weights: str, flags: Map
         for name, value in sorted(flags.items())
     }
     model = model_digest(checkpoint)[:_DIGITS]
+    if checkpoint.presets != Presets():  # two of Ollama's models may share one file
+        model = _digest((model + json.dumps(asdict(checkpoint.presets))).encode())
     return {"input": input_digest[:_DIGITS], "model": model, "weights": weights, **values}
 
 

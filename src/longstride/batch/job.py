@@ -128,6 +128,7 @@ def _identify(
     context = job.engine.context or (output.job or {}).get("context")
     kv = None if job.engine.kv == "auto" else job.engine.kv
     others = {"kv": kv, "template": job.template, "raw": job.raw, "context": context}
+    others["chat_template"] = job.engine.chat_template
     given = flags | {name: value for name, value in others.items() if value}
     identity = identify(source.digest(), checkpoint, job.engine.weights, given)
     if output.job is not None and (changes := differences(output.job, identity)):

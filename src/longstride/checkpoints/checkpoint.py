@@ -1,7 +1,9 @@
 """A model's settings and named tensors, and how a folder in the transformers format provides them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
 from longstride.checkpoints import layout
 from longstride.checkpoints.config import Config
@@ -13,6 +15,19 @@ from longstride.errors import ModelError
 
 # Each tensor is made only when it is asked for, so a fault in one that nobody reads is no error.
 TensorSource = Mapping[str, Callable[[], Tensor]]
+Turn = tuple[Literal["system", "user", "assistant"], str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Presets:
+    """What a model was packaged with, beside its own files: in Ollama's store, its Modelfile."""
+
+    system: str = ""  # for a chat that has no system prompt
+    messages: Sequence[Turn] = ()  # that open every chat
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # keywords for SamplingParams
+    stop_tokens: Sequence[int] = ()
+    fallback_template: str | None = None  # in Jinja, for a model whose files have none
+    has_foreign_template: bool = False  # one that only Ollama can render
 
 
 class Checkpoint:
@@ -34,6 +49,7 @@ class Checkpoint:
         self.downloaded = False  # whether `open_checkpoint` had to fetch any of its weights
         self.config = config
         self.generation_config = generation_config
+        self.presets = Presets()
         self._tensors = tensors
         self._spare = spare
         self._stamps = stamps

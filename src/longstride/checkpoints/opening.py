@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from longstride.checkpoints import layout
+from longstride.checkpoints import layout, ollama_store
 from longstride.checkpoints.checkpoint import Checkpoint, open_folder, read_config
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model import naming
 from longstride.checkpoints.gguf_model.checkpoint import GgufCheckpoint
 from longstride.checkpoints.gguf_model.header import MAGIC
+from longstride.checkpoints.ollama_model import open_stored
 from longstride.errors import ModelError, OptionError
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -27,7 +28,7 @@ def open_checkpoint(
     check_config: Callable[[Config], object] | None = None,
     check_tokenizer: Callable[[Path | Config], object] | None = None,
 ) -> Checkpoint:
-    """Opens a folder, a GGUF file or a Hugging Face id, downloading what the cache lacks.
+    """Opens a folder, a GGUF file, `ollama:NAME` or a Hugging Face id, downloading what the cache lacks.
 
     A folder or an id may end in `:QUANT`, to pick one of its GGUF models. `check_config` is called once, and
     raises to refuse the model: before any weights are fetched, unless the config is inside them.
@@ -38,6 +39,15 @@ def open_checkpoint(
     if not name:
         raise ModelError("The model name is empty. Give a folder, a GGUF file or a Hugging Face id.")
     check = check_config or (lambda config: None)
+
+    if isinstance(model, str) and name.startswith(ollama_store.PREFIX):
+        if revision is not None:
+            raise OptionError(f"{name} has tags, as in ollama:NAME:TAG, not revisions. Leave out --revision.")
+        opened = time.time_ns()
+        stored = open_stored(name, ollama_store.find(name))
+        stored.opened = opened
+        check(stored.config)
+        return stored
 
     def check_folder(folder: Path) -> None:
         check(read_config(folder))

@@ -15,7 +15,7 @@ from longstride.defaults import DEFAULT_DISK_CACHE_SIZE
 if TYPE_CHECKING:
     from longstride import LLM, SamplingParams
 
-Model = Annotated[str, Argument(help="A Hugging Face id, a folder, a GGUF file, or repo:QUANT.")]
+Model = Annotated[str, Argument(help="A Hugging Face id, a folder, a GGUF file, repo:QUANT, or ollama:NAME.")]
 Revision = Annotated[
     str | None, Option(metavar="NAME", help="A branch, tag or commit of a model on the Hub. [default: main]")
 ]
@@ -76,6 +76,9 @@ def _engine_options(
     max_draft: Annotated[
         int | None, Option(metavar="N", help="A ceiling on one answer's guesses in a step. [default: 32]")
     ] = None,
+    chat_template: Annotated[
+        Path | None, Option(metavar="FILE", help="A Jinja chat template, in place of the model's own.")
+    ] = None,
 ) -> None:
     """Declares the engine's flags. Only its signature is used."""
 
@@ -115,12 +118,12 @@ def _sampling_options(
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the engine's flags, which it receives together as `engine`."""
-    return _with_flags(command, _engine_options, "engine", dict)
+    return _with_flags(command, _engine_options, "engine")
 
 
 def with_sampling_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the sampling and constraint flags, which it receives together as `sampling`."""
-    return _with_flags(command, _sampling_options, "sampling", _sampling_arguments)
+    return _with_flags(command, _sampling_options, "sampling")
 
 
 def for_people(params: "SamplingParams", llm: "LLM") -> "SamplingParams":
@@ -131,7 +134,8 @@ def for_people(params: "SamplingParams", llm: "LLM") -> "SamplingParams":
     return replace(params, temperature=0.8, top_k=40, min_p=0.05)
 
 
-def _sampling_arguments(flags: dict[str, Any]) -> SamplingArguments:
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags that have a value, with each file's text in place of its path."""
     return {
         name: read_text(value) if isinstance(value, Path) else value
         for name, value in flags.items()
@@ -139,17 +143,12 @@ def _sampling_arguments(flags: dict[str, Any]) -> SamplingArguments:
     }
 
 
-def _with_flags(
-    command: Callable[..., None],
-    flags: Callable[..., None],
-    group: str,
-    convert: Callable[[dict[str, Any]], dict[str, Any]],
-) -> Callable[..., None]:
+def _with_flags(command: Callable[..., None], flags: Callable[..., None], group: str) -> Callable[..., None]:
     own, shared = inspect.signature(command), inspect.signature(flags).parameters
 
     @wraps(command)
     def gather(**arguments: Any) -> None:
-        values = convert({name: arguments.pop(name) for name in shared})
+        values = _given({name: arguments.pop(name) for name in shared})
         command(**{group: values}, **arguments)
 
     parameters = [*(p for p in own.parameters.values() if p.name != group), *shared.values()]

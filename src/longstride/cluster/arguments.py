@@ -36,6 +36,7 @@ class _Arguments(BaseModel):
     drafters: list[str] | str = "auto"
     draft: str | None = "auto"
     max_draft: int | None = None
+    chat_template: str | None = None
 
 
 def read_arguments(arguments: Mapping[str, object]) -> tuple[str, EngineOptions, Settings]:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any, Protocol
 
 from longstride.errors import LongstrideError
@@ -29,6 +30,8 @@ class Description:
 def order_of(model: str, options: EngineOptions) -> str:
     """Names the model and the options that decide its answers, leaving out those that only change speed."""
     model += f" at {options.revision}" if options.revision else ""
+    if options.chat_template:
+        model += f", template {sha256(options.chat_template.encode()).hexdigest()[:16]}"
     return f"{model}, weights {options.weights}, kv {options.kv_format().name}, context {options.context}"
 
 

@@ -192,6 +192,7 @@ def pack_model(
         draft_model,
         head_program,
         recording.drafter,
+        recording.checkpoint.presets,
     )
 
 
@@ -223,7 +224,10 @@ def _sampling_defaults(recording: Recording) -> SamplingDefaults:
     eos_tokens = next(filter(None, (source.integers("eos_token_id") for source in sources)), [])
     ends = recording.tokenizer.eos_token_id, end_of_turn(recording.tokenizer)
     eos_tokens += [token for token in ends if token is not None]
-    return SamplingDefaults.read(generation, eos_tokens, recording.target.graph.outputs["logits"].width)
+    presets, vocabulary = recording.checkpoint.presets, recording.target.graph.outputs["logits"].width
+    return SamplingDefaults.read(
+        generation, [*eos_tokens, *presets.stop_tokens], vocabulary, presets.sampling
+    )
 
 
 def _make_drafters(model: Model, options: EngineOptions, disk: DiskCache | None) -> list[Drafter]:

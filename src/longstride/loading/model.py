@@ -1,8 +1,9 @@
 """A loaded model: its programs, and all that is known of how it reads and writes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from longstride.checkpoints.checkpoint import Presets
 from longstride.graph import Program
 from longstride.loading.disk import DiskIdentity
 from longstride.sampling import SamplingDefaults
@@ -34,6 +35,7 @@ class Model:
     draft: DraftModel | None
     head: Program | None  # multi-token prediction, in `program`'s cache
     drafter: str | None = None  # the name of a draft model or head from outside the checkpoint
+    presets: Presets = field(default_factory=Presets)
     disk_identity: DiskIdentity | None = None  # if a disk cache was asked for
 
     @cached_property

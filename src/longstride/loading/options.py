@@ -12,6 +12,7 @@ from longstride.checkpoints.scheme import WEIGHT_FORMATS
 from longstride.defaults import DEFAULT_DISK_CACHE_SIZE
 from longstride.errors import OptionError
 from longstride.speculation.drafters.callable import DraftFunction
+from longstride.text.template import check_template
 
 # In the order that they run, after users' own. The last four build on the guesses of those before them.
 _BUILT_IN_DRAFTERS = ("lookup", "prediction", "recycle", "grammar", "mtp", "model")
@@ -32,6 +33,7 @@ class EngineOptions:
     drafters: str | DraftFunction | Sequence[str | DraftFunction] = "auto"
     draft: str | os.PathLike[str] | None = "auto"  # None is "none". A PathLike is never a keyword
     max_draft: int | None = None
+    chat_template: str | None = None  # Jinja source
 
     def __post_init__(self) -> None:
         """Refuses bad options before anything is downloaded."""
@@ -58,6 +60,8 @@ class EngineOptions:
             raise OptionError(f"draft must be auto, none, or a model's name or path, not {self.draft!r}.")
         if "model" in self.drafter_choices(auto=False) and self.draft in (None, "none"):
             raise OptionError("The drafter 'model' needs a draft model: name one with --draft, or draft=.")
+        if self.chat_template is not None:
+            check_template(self.chat_template)
         instruction_set()
 
     def weight_format(self) -> _native.Format | None:

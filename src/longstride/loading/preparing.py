@@ -19,6 +19,8 @@ from longstride.loading.recording import (
     record_plain,
 )
 
+_GIVE_TEMPLATE = "To chat with it, give its publisher's Jinja template to --chat-template."
+
 
 def record_model(
     name: str | os.PathLike[str],
@@ -39,6 +41,8 @@ def record_model(
     if wanted:
         _require_named_drafters(options, recording)
     _say_what_widens(recording, progress)
+    if target.checkpoint.presets.has_foreign_template and not target.tokenizer.has_chat_template:
+        say(progress, f"{name} has a chat template only in Ollama's own form. {_GIVE_TEMPLATE}")
     return recording
 
 

@@ -88,7 +88,8 @@ def open_model(name: str | os.PathLike[str], options: EngineOptions, progress: b
 
 def read_target(checkpoint: Checkpoint, options: EngineOptions) -> Target:
     architecture, weights = read_architecture(checkpoint.config), Weights(checkpoint, options.weight_format())
-    return Target(checkpoint, architecture, weights, Tokenizer.from_checkpoint(checkpoint))
+    tokenizer = Tokenizer.from_checkpoint(checkpoint, options.chat_template)
+    return Target(checkpoint, architecture, weights, tokenizer)
 
 
 def open_target(name: str | os.PathLike[str], options: EngineOptions, progress: bool) -> Target:

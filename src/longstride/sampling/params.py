@@ -3,7 +3,7 @@
 import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -31,6 +31,7 @@ _NUMBER_RANGES = {
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
 }
+_WITH_DEFAULTS = ("max_tokens", "min_tokens", "top_k", "seed", "stop", *_NUMBER_RANGES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +114,15 @@ class SamplingParams:
     def constrained(self) -> bool:
         """Whether a schema, regex, choice or grammar holds the answer."""
         return any(getattr(self, name) is not None for name in CONSTRAINTS)
+
+
+def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
+    """Fills in the limits, filters, penalties, seed and stop strings that `params` leaves unset."""
+    values = {name: getattr(defaults, name) for name in _WITH_DEFAULTS if getattr(params, name) is None}
+    limit, least = values.get("max_tokens", params.max_tokens), values.get("min_tokens", params.min_tokens)
+    if limit is not None and (least or 0) > limit:  # a default yields to what the request itself says
+        values["max_tokens"] = values["min_tokens"] = least if params.max_tokens is None else limit
+    return replace(params, **values) if any(value is not None for value in values.values()) else params
 
 
 def _invalid(name: str, expected: str, value: object) -> FieldError:

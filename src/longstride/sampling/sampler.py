@@ -1,7 +1,7 @@
 """Picks a sequence's tokens, with the model's defaults for what its request leaves unset."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from longstride import _native
 from longstride.checkpoints import Config
 from longstride.errors import FieldError, GenerationError, ModelError
 from longstride.sampling.logprobs import not_finite
-from longstride.sampling.params import SamplingParams
+from longstride.sampling.params import SamplingParams, with_defaults
 
 _CONFIG_KEYS = {
     "max_tokens": "max_new_tokens",
@@ -32,32 +32,33 @@ class SamplingDefaults:
     vocabulary: int
 
     @classmethod
-    def read(cls, config: Config, eos_tokens: Iterable[int], vocabulary: int) -> "SamplingDefaults":
+    def read(
+        cls,
+        config: Config,
+        eos_tokens: Iterable[int],
+        vocabulary: int,
+        preset: Mapping[str, Any] | None = None,
+    ) -> "SamplingDefaults":
+        """Reads a generation config. `preset` has keywords for SamplingParams, which go before it."""
         values: dict[str, Any] = {name: config.get(key) for name, key in _CONFIG_KEYS.items()}
         if not config.flag("do_sample", True):
             values["temperature"] = 0.0
         try:
-            params = SamplingParams(**values)
+            params = SamplingParams(**values | dict(preset or {}))
         except FieldError as error:
-            raise ModelError(f"{config.source}: {error.renamed(_CONFIG_KEYS[error.param or ''])}") from error
+            key = _CONFIG_KEYS.get(error.param or "")
+            raise ModelError(f"{config.source}: {error.renamed(key) if key else error}") from error
         return cls(params, frozenset(token for token in eos_tokens if token < vocabulary), vocabulary)
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         """`params` with these defaults, a seed, and every token that stops it in `stop_token_ids`."""
         for name in ("logit_bias", "stop_token_ids"):
             check_token_ids(getattr(params, name) or (), self.vocabulary, name)
-        values = {
-            name: getattr(self.params if getattr(params, name) is None else params, name)
-            for name in _CONFIG_KEYS
-        }
-        if values["max_tokens"] is not None and (values["min_tokens"] or 0) > values["max_tokens"]:
-            # A default yields to what the request itself says.
-            given = params.min_tokens if params.max_tokens is None else params.max_tokens
-            values["max_tokens"] = values["min_tokens"] = given
+        params = with_defaults(params, self.params)
         stops = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_tokens)}
         # 53 bits, so that the seed survives a JSON reader that has only doubles.
         seed = secrets.randbits(53) if params.seed in (None, -1) else params.seed
-        return replace(params, **values, seed=seed, stop_token_ids=sorted(stops))
+        return replace(params, seed=seed, stop_token_ids=sorted(stops))
 
 
 def check_token_ids(tokens: Iterable[int], vocabulary: int, name: str) -> None:

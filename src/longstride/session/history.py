@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from longstride.checkpoints.checkpoint import Presets
 from longstride.errors import FieldError
 from longstride.session.query import Attachment, Call, Message
 from longstride.text.messages import map_strings, mend, shallow
@@ -26,6 +27,14 @@ _BILLING_HEADER = "x-anthropic-billing-header"
 _REASONING_KEYS = ("reasoning_content", "thinking")  # templates differ in where they look for it
 # The first finishes a string, a number or a \u escape, the second any other escape, and the rest a word.
 _TOKEN_ENDINGS = ('0000"', 'n"', "rue", "ue", "e", "alse", "lse", "se", "ull", "ll", "l")
+
+
+def with_presets(messages: Sequence[Message], presets: Presets) -> list[Message]:
+    """Puts a packaged model's own turns after the system prompt, which is its own unless the chat has one."""
+    system = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
+    own = [Message("system", [presets.system])] if presets.system else []
+    turns = [Message(role, [text]) for role, text in presets.messages]
+    return [*(system or own), *turns, *messages[len(system) :]]
 
 
 def template_messages(messages: Sequence[Message]) -> list[Json]:

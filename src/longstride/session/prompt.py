@@ -16,7 +16,7 @@ from longstride.sampling import SamplingParams
 from longstride.sampling.grammar import grammar_source
 from longstride.sampling.params import CONSTRAINTS
 from longstride.sampling.sampler import check_token_ids
-from longstride.session.history import fit, template_messages
+from longstride.session.history import fit, template_messages, with_presets
 from longstride.session.query import Chat, Prompt, Query, RawText
 from longstride.session.tool_grammar import ToolUse, tool_constraint
 from longstride.text.messages import check_text
@@ -32,7 +32,7 @@ def encode(model: Model, prompt: Prompt) -> list[int]:
         return model.tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
     if not isinstance(prompt, Chat):
         return [token if type(token) is int else _as_token(token) for token in prompt]
-    messages, answer_start = template_messages(prompt.messages), ""
+    messages, answer_start = template_messages(with_presets(prompt.messages, model.presets)), ""
     if prompt.continues:
         if not messages or messages[-1]["role"] != "assistant":
             raise RequestError("To be continued, the last message must be an assistant's reply.", "messages")

@@ -9,7 +9,7 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from longstride.errors import FieldError, LongstrideError, ModelError, RequestError
+from longstride.errors import FieldError, LongstrideError, ModelError, OptionError, RequestError
 from longstride.text.render_budget import OverBudgetError
 from longstride.text.sandbox import BoundedEnvironment, join_within_budget, render_within_budget
 
@@ -60,6 +60,18 @@ class ChatTemplate:
             failed = f"failed on these messages ({type(error).__name__}: {said})."
             problem = f"refused these messages: {said}" if isinstance(error, _RefusalError) else failed
             raise RequestError(f"The chat template {problem}", "messages") from error
+
+
+def check_template(source: object) -> None:
+    """Refuses a template of the user's own that cannot work, before any model is loaded for it."""
+    if not (isinstance(source, str) and "{" in source and "messages" in source):
+        raise OptionError(
+            "The chat template must be Jinja text that reads `messages`. Ollama's templates, in Go, are not."
+        )
+    try:
+        ChatTemplate({"default": source}, {})
+    except ModelError as error:
+        raise OptionError(f"The chat template is not valid Jinja: {error.__cause__}") from error
 
 
 class _RefusalError(Exception):

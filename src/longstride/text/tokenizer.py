@@ -65,11 +65,15 @@ class Tokenizer:
         self.strips_leading_space = self._detokenizer.strips_leading_space
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> "Tokenizer":
-        if not isinstance(checkpoint, GgufCheckpoint):
-            return cls.from_folder(checkpoint.folder)
-        backend, special_tokens, templates = read_gguf(checkpoint.vocabulary)
-        return cls(backend, special_tokens=special_tokens, chat_template=templates)
+    def from_checkpoint(cls, checkpoint: Checkpoint, chat_template: str | None = None) -> "Tokenizer":
+        """Reads a model's tokenizer. A `chat_template` takes the place of all the model's own."""
+        backend, special_tokens, templates = (
+            read_gguf(checkpoint.vocabulary)
+            if isinstance(checkpoint, GgufCheckpoint)
+            else read_folder(checkpoint.folder)
+        )
+        chosen = chat_template or templates or checkpoint.presets.fallback_template
+        return cls(backend, special_tokens=special_tokens, chat_template=chosen)
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
@@ -101,9 +105,10 @@ class Tokenizer:
         """
         if self.template is None:
             raise RequestError(
-                "This model has no chat template. Give it a raw prompt, with `--raw` or `complete`, or at "
-                "/v1/completions.",
+                "This model has no chat template. Give it one with --chat-template, or give it a raw prompt, "
+                "with `--raw` or `complete`, or at /v1/completions.",
                 "messages",
+                "no_chat_template",
             )
         marker = new_marker()
         mark = partial(self._guard.mark, marker=marker)

@@ -6,6 +6,7 @@ from longstride.checkpoints.checkpoint import Checkpoint
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model.container import Container
 from longstride.checkpoints.gguf_model.decoder import Decoder, Llama
+from longstride.checkpoints.gguf_model.dialect import from_ollama
 from longstride.checkpoints.gguf_model.gemma import Gemma3, Gemma4, Gemma4Assistant
 from longstride.checkpoints.gguf_model.header import ARCHITECTURE
 from longstride.checkpoints.gguf_model.qwen35 import Qwen35
@@ -35,6 +36,7 @@ _SAMPLING_KEYS = {
 class GgufCheckpoint(Checkpoint):
     def __init__(self, name: str, path: Path) -> None:
         container = Container(path)
+        from_ollama(container)
         metadata = container.metadata
         require_runnable(name, metadata)
         architecture = metadata.text(ARCHITECTURE)

@@ -71,10 +71,12 @@ class Vocabulary:
     def stop_tokens(self) -> list[int]:
         """Returns the tokens that end an answer, less ordinary look-alikes such as Gemma's `</s>`."""
         template = self.templates().get("default", "")
-        by_text = [
+        others = [
             token
             for token, text in enumerate(self.tokens)
             if text in _STOP_TEXTS and (self.kinds[token] == Kind.CONTROL or text in template)
         ]
         declared = (self.token_id(role) for role in ("eos", "eot", "eom"))
-        return list(dict.fromkeys(token for token in (*declared, *by_text) if token is not None))
+        listed = self.metadata.integers("tokenizer.ggml.eos_token_ids", minimum=-1)  # by Ollama's converter
+        others += [token for token in listed if 0 <= token < len(self.tokens)]
+        return list(dict.fromkeys(token for token in (*declared, *others) if token is not None))
