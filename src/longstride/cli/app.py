@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer.core import TyperGroup
 
 from longstride.cli.batch import batch
 from longstride.cli.bench import bench
@@ -18,10 +19,12 @@ from longstride.cli.serve import serve
 from longstride.cli.terminal import printable
 from longstride.cli.top import top
 from longstride.cli.train_head import train_head
+from longstride.cli.variables import read_variables
 from longstride.errors import LongstrideError, OptionError, RequestError
 
 app = typer.Typer(
     help="LLM inference for CPUs, with speculation that never changes the answer.",
+    epilog="Every option can come from a variable, as --max-tokens from LONGSTRIDE_MAX_TOKENS.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -48,11 +51,13 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    pass
+    if isinstance(group := context.command, TyperGroup) and (name := context.invoked_subcommand):
+        context.default_map = {name: read_variables(group.commands[name])}
 
 
 def main() -> None:
