@@ -104,10 +104,11 @@ LS_INLINE void add_steps(Ints (&dots)[kRows][kVectors], const uint8_t* values, i
   }
 }
 
-// While one window of weights is multiplied, the next is prefetched into L2 as several interleaved runs.
-// Each run sets off a hardware prefetcher of its own, which is 15% faster than a single stream.
+// While one window of weights is multiplied, the next is prefetched into L2 as interleaved runs. On Zen 3
+// each run sets off a hardware prefetcher of its own, and four are 15% faster than one. On Zen 4, which
+// stands for AVX-512, one is faster: by 2 to 4%, and by 10% for a single row of q8.
 constexpr int kWindowGroups = 64;  // 70 KB in q8: two windows fit the smallest L2
-constexpr int kRuns = 4;
+constexpr int kRuns = kLanes == 16 ? 1 : 4;
 
 // Prefetches a window a share at a time: a burst would fill the miss queue and stall the arithmetic behind
 // it.
