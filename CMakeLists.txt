@@ -38,10 +38,10 @@ endfunction()
 add_instruction_set(kernels portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   add_instruction_set(kernels avx2 avx2 -mavx2 -mfma -mf16c)
-  if(NOT LONGSTRIDE_SANITIZE)  # it is the slowest to build there, and the tests' emulation has the same source
+  if(NOT LONGSTRIDE_SANITIZE)  # these are slow to build there, and the tests' emulations have the same source
     add_instruction_set(kernels avxvnni avxvnni -mavx2 -mavxvnni -mfma -mf16c)
+    add_instruction_set(kernels avx512 avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma)
   endif()
-  add_instruction_set(kernels avx512 avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_instruction_set(kernels neon neon -march=armv8.2-a+dotprod)
 endif()

@@ -45,10 +45,12 @@ void set_float_mode(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
 
 std::vector<const Kernels*> vector_kernels() {
   std::vector<const Kernels*> found;
+#ifndef LONGSTRIDE_SANITIZE
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     found.push_back(&avx512::kKernels);
   }
+#endif
   // F16C came before AVX2 on both makers' processors.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
 #ifndef LONGSTRIDE_SANITIZE
