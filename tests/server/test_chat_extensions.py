@@ -1,4 +1,4 @@
-"""What a chat stream tells on request: a prefill's progress, and which drafter guessed each token."""
+"""The fields of chat completions that the page uses: progress, drafters and the usual sampling."""
 
 from longstride.session.backend import ResumeState
 from longstride.session.events import Piece, Speculation, Started, join_pieces
@@ -28,6 +28,14 @@ def test_each_token_comes_with_its_drafter(server, validate):
         token | {"drafter": None} for token in tokens
     ]
     assert not reports_of(server.stream(CHAT, body))
+
+
+def test_usual_sampling_yields_to_any_setting(server):
+    def answer(**fields):
+        return server.post(CHAT, body_for(CHAT, "hi", 24, seed=1, ignore_eos=True, **fields))["choices"]
+
+    assert answer(usual_sampling=True) == answer(temperature=0.8, top_k=40, min_p=0.05) != answer()
+    assert answer(usual_sampling=True, top_p=0.99) == answer(top_p=0.99)
 
 
 def test_speculation_is_shown_only_in_a_stream(server):

@@ -125,7 +125,7 @@ def test_a_stuck_client_does_not_outlast_the_drain(model_folder):
 
 @pytest.fixture(scope="module")
 def guarded(model_folder):
-    flags = ("--cors-origin", "http://app.test")
+    flags = ("--cors-origin", "http://app.test", "--no-page")
     with Server(model_folder, *flags, env={"LONGSTRIDE_API_KEY": "sesame"}) as server:
         yield server
 
@@ -142,7 +142,7 @@ def test_each_client_needs_the_key(guarded):
 
 def test_only_health_is_open(guarded):
     assert guarded.send("/health").status == 200
-    for path in ("/v1/models", "/metrics", "/tokenize", "/nothing"):
+    for path in ("/v1/models", "/metrics", "/tokenize", "/nothing", "/", "/page/main.js"):
         assert guarded.send(path).status == 401
     for value in ("", "Bearer", "Bearer sesam", "Bearer sesame1", "Basic sesame", "Bearer é"):
         assert guarded.send("/metrics", headers={"Authorization": value}).status == 401

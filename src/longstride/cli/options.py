@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
@@ -127,11 +126,9 @@ def with_sampling_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def for_people(params: "SamplingParams", llm: "LLM") -> "SamplingParams":
-    """Gives usual settings where nobody has chosen any: the whole vocabulary at temperature 1 rambles."""
-    names = ("temperature", "top_k", "top_p", "min_p")
-    if any(getattr(source, name) is not None for source in (params, llm.default_params) for name in names):
-        return params
-    return replace(params, temperature=0.8, top_k=40, min_p=0.05)
+    from longstride.sampling.usual import with_usual_sampling  # slow to import
+
+    return with_usual_sampling(params, llm.default_params)
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,11 @@ def serve(
     port: Annotated[int, Option(metavar="N", help="0 picks a free one.")] = 8000,
     api_key: Annotated[
         str | None,
-        Option(metavar="KEY", envvar="LONGSTRIDE_API_KEY", help="Required of every request but /health."),
+        Option(
+            metavar="KEY",
+            envvar="LONGSTRIDE_API_KEY",
+            help="Required on every route but /health and the page.",
+        ),
     ] = None,
     cors_origin: Annotated[
         list[str] | None, Option(metavar="ORIGIN", help="Lets this origin's pages call it. May be repeated.")
@@ -64,6 +68,7 @@ def serve(
     drain_timeout: Annotated[
         float, Option(metavar="SECONDS", help="How long answers in progress get after SIGTERM.")
     ] = 25,
+    page: Annotated[bool, Option(help="Serve a chat page at /.")] = True,
     replicas: Annotated[
         int | None,
         Option(metavar="N", help="Run N engines on Ray Serve, with --threads each. Needs the ray extra."),
@@ -93,6 +98,7 @@ def serve(
         max_queue=max_queue,
         send_timeout=send_timeout,
         drain_timeout=drain_timeout,
+        page=page,
     )
     aliases = _read_aliases(alias or [])
     named = list(dict.fromkeys([*(models or ()), *aliases.values()])) or (

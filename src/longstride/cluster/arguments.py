@@ -14,7 +14,7 @@ from longstride.errors import OptionError
 from longstride.loading.options import EngineOptions
 from longstride.server.settings import Settings
 
-_OF_THE_SERVER = {"model", "api_key", "cors_origin", "allowed_host", "max_queue"}
+_OF_THE_SERVER = {"model", "api_key", "cors_origin", "allowed_host", "max_queue", "page"}
 
 
 class _Arguments(BaseModel):
@@ -25,6 +25,7 @@ class _Arguments(BaseModel):
     cors_origin: list[str] | str = []
     allowed_host: list[str] | str = []
     max_queue: int = DEFAULT_MAX_QUEUE
+    page: bool = True
     revision: str | None = None
     weights: str = "auto"
     kv: str = "auto"
@@ -54,6 +55,7 @@ def read_arguments(arguments: Mapping[str, object]) -> tuple[str, EngineOptions,
         cors_origins=_repeated(given.cors_origin),
         allowed_hosts=_repeated(given.allowed_host),
         max_queue=given.max_queue,
+        page=given.page,
         # Serve's proxy has the socket, and Serve does the draining.
         host="",
         port=0,

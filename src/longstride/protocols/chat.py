@@ -144,6 +144,7 @@ class ChatBody(ChatFields, ChoicesBody):
     top_logprobs: TopLogprobs = 0
     return_progress: bool = False  # llama.cpp's
     return_speculation: bool = False
+    usual_sampling: bool = False
 
     def query(self) -> Query:
         if self.top_logprobs and self.logprobs is False:
@@ -152,7 +153,9 @@ class ChatBody(ChatFields, ChoicesBody):
             raise RequestError("return_speculation needs stream to be true.", "return_speculation")
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         query = self.make_query([self.chat()], n=self.n, logprobs=logprobs)
-        return replace(query, reports_progress=self.return_progress and self.stream)
+        return replace(
+            query, reports_progress=self.return_progress and self.stream, usual_sampling=self.usual_sampling
+        )
 
     def reply(self, model: str, started: Started) -> ChatReply:
         custom = {tool.inner.name for tool in self.tools if isinstance(tool, CustomTool)}

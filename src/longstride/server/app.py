@@ -24,6 +24,7 @@ from longstride.protocols.tokens import DetokenizeBody, TokenizeBody
 from longstride.server.auth import RequireKey
 from longstride.server.exchange import Endpoint, Exchange, error_response, generate, json_response
 from longstride.server.origins import RefuseForeignPages
+from longstride.server.page import WithPage
 from longstride.server.service import Service
 from longstride.session.query import Prompt
 
@@ -59,7 +60,7 @@ def make_app(service: Service) -> ASGIApp:
             allow_headers=["*"],
             expose_headers=["Retry-After"],
         )
-    return RefuseForeignPages(app, settings)
+    return RefuseForeignPages(WithPage(app) if settings.page else app, settings)
 
 
 async def _respond(exchange: Exchange, body: ResponsesBody) -> None:

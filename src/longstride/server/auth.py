@@ -1,4 +1,4 @@
-"""Requires the API key on every route but /health."""
+"""Requires the API key on every route but /health. The page is served before it."""
 
 import hmac
 from hashlib import sha256

@@ -155,7 +155,9 @@ def _example(listener: socket.socket, models: Models, settings: Settings) -> str
     if settings.api_key is not None:
         lines.append('-H "Authorization: Bearer $LONGSTRIDE_API_KEY"')
     lines.append(f"-d {shlex.quote(json.dumps({**named, **prompt, 'max_tokens': 100}))}")
-    return " Try:\n\n" + " \\\n    ".join(lines) + "\n"
+    has_page = settings.page and any("chat" in each.card.capabilities for each in models.served)
+    invitation = f" Chat at http://{address}/, or try:" if has_page else " Try:"
+    return f"{invitation}\n\n" + " \\\n    ".join(lines) + "\n"
 
 
 def _terminate(*_: object) -> None:

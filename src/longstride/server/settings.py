@@ -18,6 +18,7 @@ class Settings:
     max_queue: int  # answers, running or waiting
     send_timeout: float  # seconds for which a reply's client may read nothing
     drain_timeout: float  # seconds that answers in progress get after SIGTERM
+    page: bool = True
 
     def __post_init__(self) -> None:
         key = self.api_key

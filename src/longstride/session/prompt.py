@@ -16,6 +16,7 @@ from longstride.sampling import SamplingParams
 from longstride.sampling.grammar import grammar_source
 from longstride.sampling.params import CONSTRAINTS
 from longstride.sampling.sampler import check_token_ids
+from longstride.sampling.usual import with_usual_sampling
 from longstride.session.history import fit, template_messages, with_presets
 from longstride.session.query import Chat, Prompt, Query, RawText
 from longstride.session.tool_grammar import ToolUse, tool_constraint
@@ -64,13 +65,13 @@ def make_requests(model: Model, query: Query, encoded: list[list[int]] | None = 
     """A request for each prompt. `encoded` has their tokens, if those have been made already."""
     requests = []
     for index, tokens in enumerate(encoded or encode_all(model, query)):
-        prompt = query.prompts[index]
+        prompt, params = query.prompts[index], query.params[index]
         chat = prompt if isinstance(prompt, Chat) else None
         with numbered(index, query.prompts):
             request = make_request(
                 model,
                 tokens,
-                query.params[index],
+                with_usual_sampling(params, model.defaults.params) if query.usual_sampling else params,
                 starts_text=chat is not None and not (chat.continues and any(chat.messages[-1].parts)),
                 cache_salt=query.cache_salt,
                 use=_tool_use(chat) if chat else None,

@@ -90,6 +90,7 @@ class Query:
     max_sampled_tokens: int | None = None  # a limit on n times the prompts' tokens
     call: str | None = None  # queries that name the same share one turn in the engine's queue
     reports_progress: bool = False  # pieces with no tokens tell how much of the prompt has been read
+    usual_sampling: bool = False  # if neither it nor the model says how to sample, it does as `chat` does
 
     @property
     def choices(self) -> int:
