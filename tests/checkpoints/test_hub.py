@@ -18,7 +18,7 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 
-from longstride.checkpoints import open_checkpoint
+from longstride.checkpoints import downloads, hub_cache, open_checkpoint
 from longstride.errors import ModelError, OptionError
 from tests.checkpoints.gguf_files import random_gguf
 from tests.checkpoints.mock_hub import COMMIT, MODEL, mock_hub, new_client
@@ -405,6 +405,16 @@ def test_gguf_of_a_revision_is_not_taken_from_another(hub, gguf_files):
 def test_main_is_not_taken_from_a_revisions_snapshot(hub, gguf_files):
     hub.files, hub.tags = gguf_files, {"v1": ("ab" * 20, {"m-Q4_0.gguf": gguf_files["m-UD-Q4_0.gguf"]})}
     assert (context("Q4_0", revision="v1"), context("Q4_0")) == (5, 4)
+
+
+def test_main_is_never_a_file_that_was_fetched_by_an_old_commit(hub, gguf_files):
+    old = "ab" * 20
+    hub.files, hub.tags = gguf_files, {"v1": (old, {"m-Q4_0.gguf": gguf_files["m-UD-Q4_0.gguf"]})}
+    assert (context("Q8_0"), context("Q4_0", revision=old)) == (8, 5)
+    with downloads.forbidden(), pytest.raises(ModelError, match="not wholly on this machine"):
+        context("Q4_0")
+    (hub_cache.repository_folder(MODEL) / "refs" / old).unlink()  # as another tool would have left it
+    assert (context("Q4_0"), context("Q4_0", revision=old)) == (4, 5)
 
 
 def test_interrupted_gguf_download_continues(hub, gguf_files):

@@ -116,7 +116,7 @@ def test_whatever_else_answers_is_named_and_its_text_stays_text():
         (reply(b"", b"502 Bad Gateway"), "The server answered 502"),
         (reply(b"<html>\xff</html>"), "not Prometheus text"),
         (reply(b"go_threads 4\n"), "another program's"),
-        (reply(b"#" * (1 << 19)), "far too long"),
+        (reply(b"#" * (1 << 23)), "far too long"),
         (b"SSH-2.0\r\n\r\n", "does not speak HTTP"),
         (reply(b'longstride_model_info{model="m"} 1\n'), "The model is loading"),
         (reply(hostile), "(?s)" + re.escape(r"[red]a[/]\x1b[2J b[/x]") + ".*" + re.escape(r"[/]\x07")),

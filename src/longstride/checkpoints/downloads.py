@@ -1,25 +1,43 @@
-"""Lets a caller rule out the network for all that is opened below it: a model, a drafter, an adapter."""
+"""Says whether the Hub may be asked, for all that is opened in a context: a model, its drafter, an adapter.
+
+By default it is asked only for what the cache lacks. A context holds on its own thread alone.
+"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import Literal
 
 from longstride.errors import ModelError
 
-_forbidden: ContextVar[bool] = ContextVar("downloads_forbidden", default=False)
+_Policy = Literal["never", "if_missing", "always"]
+_policy: ContextVar[_Policy] = ContextVar("downloads", default="if_missing")
 
 
-@contextmanager
-def forbidden() -> Iterator[None]:
-    """Within this context, and on this thread, a Hugging Face id opens only what the cache has."""
-    token = _forbidden.set(True)
-    try:
-        yield
-    finally:
-        _forbidden.reset(token)
+def forbidden() -> AbstractContextManager[None]:
+    """Within this context, a Hugging Face id opens only what the cache has."""
+    return _asking("never")
+
+
+def refreshing() -> AbstractContextManager[None]:
+    """Within this context, a cached model is brought up to date, and counts as just downloaded."""
+    return _asking("always")
+
+
+def is_refreshing() -> bool:
+    return _policy.get() == "always"
 
 
 def require_allowed(repo_id: str) -> None:
     """Raises if downloads are forbidden. It comes before the first request that opening `repo_id` makes."""
-    if _forbidden.get():
+    if _policy.get() == "never":
         raise ModelError(f"{repo_id} is not wholly on this machine. Run `longstride pull {repo_id}`.")
+
+
+@contextmanager
+def _asking(policy: _Policy) -> Iterator[None]:
+    token = _policy.set(policy)
+    try:
+        yield
+    finally:
+        _policy.reset(token)

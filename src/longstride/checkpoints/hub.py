@@ -58,13 +58,16 @@ def fetch(
         gaps = hub_cache.gaps(repo_id, folder) if folder else []
         doubts = hub_cache.doubts(repo_id, folder) if folder else []
         path = hub_cache.cached_gguf(repo_id, quant, revision) if quant else folder
-    if path is None or gaps or doubts:
+    refresh = downloads.is_refreshing()
+    if path is None or gaps or doubts or refresh:
         try:
-            # A snapshot that has its weights is completed at its own commit, never replaced by a newer one.
+            # A snapshot that has its weights is completed at its own commit, and replaced only on request.
             absent = (
                 None if folder else " at ".join(filter(None, (quant, revision and f"revision {revision}")))
             )
-            snapshot = _Snapshot(repo_id, folder.name if folder else revision, absent, progress, checks)
+            snapshot = _Snapshot(
+                repo_id, folder.name if folder and not refresh else revision, absent, progress, checks
+            )
         except ModelError as error:
             if gaps or hub_cache.TOKENIZER in doubts:
                 raise
@@ -77,10 +80,12 @@ def fetch(
                     f"{repo_id} is cached without {', '.join(doubts)}, and the Hub cannot be asked for them, "
                     f"so it may lack its chat template or stop tokens. {error}"
                 )
+            elif refresh:
+                _log.warning(f"{repo_id} is cached, but the Hub could not be asked for a newer version.")
         else:
             is_gguf = quant is not None or layout.is_gguf_only(snapshot.sizes)
             path = snapshot.complete_gguf(quant) if is_gguf else snapshot.complete_folder()
-            return path, snapshot.fetched_weights
+            return path, snapshot.fetched_weights or refresh
     if path.is_dir():
         checks.config(path)
     return path, False

@@ -16,6 +16,7 @@ from longstride.cli.chat import chat
 from longstride.cli.doctor import doctor
 from longstride.cli.run import run
 from longstride.cli.serve import serve
+from longstride.cli.store import list_models, pull, rm
 from longstride.cli.terminal import printable
 from longstride.cli.top import top
 from longstride.cli.train_head import train_head
@@ -34,6 +35,9 @@ app = typer.Typer(
 app.command()(run)
 app.command()(chat)
 app.command()(serve)
+app.command()(pull)
+app.command("list")(list_models)
+app.command()(rm)
 app.command()(batch)
 app.command()(top)
 app.command()(train_head)

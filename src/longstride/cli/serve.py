@@ -105,6 +105,10 @@ def serve(
         [] if everything else [DEFAULT_MODEL]
     )
     budget = None if memory is None else machine.parse_size(memory)
+    if budget is not None and budget > (total := machine.total_memory()):
+        raise OptionError(f"--memory is more than this machine's {machine.format_size(total)}.")
+    if taken := next((name for name in aliases if name in named), None):
+        raise OptionError(f"The alias {taken} is already the name of a model.")
     idle_seconds = math.inf if keep_alive is None else _read_seconds(keep_alive)
     is_several = everything or len(named) > 1
     if is_several and engine_options.revision is not None:

@@ -108,13 +108,11 @@ class Models:
     ) -> None:
         """Downloads and checks `names`, and adds those of `found` that can be run as they are.
 
-        A model that is alone, with no keep-alive, is loaded too.
+        Each alias stands for one of `names`. A model that is alone, with no keep-alive, is loaded too.
         """
         aliases = aliases or {}
-        given = dict.fromkeys([*names, *aliases.values()])
+        given = dict.fromkeys(names)
         others = [name for name in dict.fromkeys(found) if name not in given and name not in aliases]
-        if taken := next((alias for alias in aliases if alias in given), None):
-            raise OptionError(f"The alias {taken} is already the name of a model.")
         self._runtime = self._options.make_runtime()
         self._room = Room(self.memory, len(given) + len(others))
         for name in given:
@@ -233,7 +231,7 @@ class Models:
             model.timer = asyncio.get_running_loop().call_later(model.keep_alive, self._start_unload, model)
 
     async def _load(self, model: Served) -> None:
-        """Ends with every request that waits for the model either let in or failed."""
+        """Lets in the requests that wait for a model, once it is loaded, or else fails them."""
         failure = None
         async with self._one_load:
             if model.unloading:
@@ -251,8 +249,9 @@ class Models:
                     if not request.cancelled():
                         request.set_exception(LongstrideError(str(failure), code=failure.code))
                 model.waiting.clear()
-            model.loading = None
             self._admit(model)
+            # If any still wait, its keep-alive ran out as it arrived.
+            model.loading = asyncio.create_task(self._load(model)) if model.waiting else None
 
     async def _bring_in(self, model: Served) -> None:
         """The plan comes first, so a model whose files have gone or gone bad unloads no other."""

@@ -48,7 +48,8 @@ def plan_model(name: str, options: EngineOptions, room: Room, *, progress: bool)
         capabilities=generating(sized.recording.tokenizer.has_chat_template),
         context=sized.budget.context,
         weight_bytes=sized.footprint.weight_bytes,
-        memory_bytes=sized.footprint.total(sized.budget),
+        # The total overstates a draft model that was given fewer pages so as to fit.
+        memory_bytes=min(sized.footprint.total(sized.budget), room.available),
     )
     return Plan(card, lambda host: Session(load_sized(sized, host, progress=progress), sized.options))
 

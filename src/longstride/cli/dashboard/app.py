@@ -14,7 +14,7 @@ from textual.widget import Widget
 from textual.widgets import Static
 
 from longstride.cli.dashboard.history import History
-from longstride.cli.dashboard.panels import Chart, Drafters, Load, Panel, duration, plain
+from longstride.cli.dashboard.panels import Chart, Drafters, Load, ModelTable, Panel, duration, plain
 from longstride.cli.dashboard.source import Source, UnreadableError
 from longstride.cli.terminal import clock
 
@@ -50,6 +50,7 @@ class Dashboard(App[None]):
     def compose(self) -> Iterator[Widget]:
         history = self.history
         yield Static(plain(self._source.address), id="server")
+        yield ModelTable(history, "models")
         yield Chart(history, "speed", "Tokens/s", lambda point: point.tokens_per_second, "{:.1f}".format)
         with Horizontal(id="latency"):
             yield Chart(history, "first", "First token", lambda point: point.first_token, duration)
@@ -97,7 +98,11 @@ class Dashboard(App[None]):
         self.set_class(stale, "stale")
         self.query_one("#status", Static).update(plain(status))
         if latest := self.history.latest:
-            title = Text("  ").join([plain(self._source.address), plain(latest.model, "bold")])
+            [first, *others] = latest.models
+            name = f"{len(latest.models)} models" if others else first
+            if not others and latest.status_of(first) != "loaded":
+                name += f" ({latest.status_of(first)})"
+            title = Text("  ").join([plain(self._source.address), plain(name, "bold")])
             self.query_one("#server", Static).update(title)
         for panel in self.query(Panel):
             panel.redraw()

@@ -56,6 +56,14 @@ class History:
         """Returns the ratio of two counters' growth in the last minute."""
         return _ratio(self._recent[0], self._recent[-1], above, below) if self._recent else None
 
+    def tokens_per_second(self) -> dict[str, float]:
+        """Returns each model's rate between the last two readings, where there are several."""
+        if len(self._recent) < 2:
+            return {}
+        last, now = self._recent[-2], self._recent[-1]
+        before, after = (one.by("generated_tokens_total", "model") for one in (last, now))
+        return {name: max(after[name] - before.get(name, 0), 0) / (now.time - last.time) for name in after}
+
     def drafters(self) -> dict[str, DrafterShare]:
         """Returns what each drafter added to a step in the last minute."""
         if not self._recent:

@@ -7,9 +7,12 @@ from textual.widget import Widget
 
 from longstride.cli.dashboard.history import History, Point
 from longstride.cli.terminal import DRAFTER_COLOURS, printable
+from longstride.machine import format_size
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _NOTHING = "-"
+_STATUS_STYLES = {"loading": "bold", "loaded": "", "unloaded": "dim"}  # in the order that they are listed
+_MAX_MODEL_ROWS = 6
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -110,7 +113,8 @@ class Drafters(Panel):
     def render(self) -> Text:
         now, shares = self.history.latest, self.history.drafters()
         if not shares:
-            return Text("Speculation is off." if now and now.loaded else "", "dim")
+            is_off = now and now.loaded and "loaded" in map(now.status_of, now.models)
+            return Text("Speculation is off." if is_off else "", "dim")
         most, room = max(1.0, *(share.tokens_per_step for share in shares.values())), self.size.width - 24
         lines = [Text(f"{'drafter':<11}{'':<{max(room, 0)}}{'adds':>7}{'right':>6}", "dim")]
         for name, share in shares.items():
@@ -125,6 +129,50 @@ class Drafters(Panel):
                 bar.truncate(room, pad=True)
             lines.append(Text.assemble(label, " ", bar, f"{share.tokens_per_step:>+7.2f}{right:>6}"))
         return Text("\n").join(lines)
+
+
+class ModelTable(Panel):
+    """A row for each model, those in memory first. It is shown only where there are several."""
+
+    def redraw(self) -> None:
+        count = len(self.history.latest.models) if self.history.latest else 0
+        self.display = count > 1
+        self.styles.height = min(count, _MAX_MODEL_ROWS) + 3  # with the border and the column names
+        super().redraw()
+
+    def heading(self) -> str:
+        now = self.history.latest
+        if now is None or not now.loaded:
+            return "Models"
+        loaded = [now.status_of(model) for model in now.models].count("loaded")
+        used, budget = (format_size(int(now[name])) for name in ("model_memory_bytes", "memory_budget_bytes"))
+        return f"Models: {loaded} of {len(now.models)} loaded, in {used} of {budget}"
+
+    def render(self) -> Text:
+        now = self.history.latest
+        if now is None or not now.loaded:
+            return Text()
+        rates, order = self.history.tokens_per_second(), list(_STATUS_STYLES)
+        memory, active, requests = (
+            now.by(f"model_{name}", "model") for name in ("memory_bytes", "active_requests", "requests_total")
+        )
+        statuses = {model: now.status_of(model) for model in now.models}
+        ranked = [model for status in order for model in statuses if statuses[model] == status]
+        lines = [self._row("model", ("status", "memory", "active", "requests", "tokens/s"), "dim")]
+        for model in ranked[:_MAX_MODEL_ROWS]:
+            size = format_size(int(memory[model])) if memory.get(model) else _NOTHING
+            counts = (f"{count.get(model, 0):.0f}" for count in (active, requests))
+            cells = (statuses[model], size, *counts, f"{rates.get(model, 0):.1f}")
+            lines.append(self._row(model, cells, _STATUS_STYLES[statuses[model]]))
+        return Text("\n").join(lines)
+
+    def _row(self, model: str, cells: Sequence[str], style: str) -> Text:
+        """A name that is too long loses its start, since names differ at their ends."""
+        rest = "".join(f"{cell:>{width}}" for cell, width in zip(cells, (9, 10, 7, 9, 9), strict=True))
+        name, room = plain(model).plain, max(self.size.width - len(rest), 2)
+        label = Text(name if len(name) <= room else f"…{name[1 - room :]}", style)
+        label.truncate(room, pad=True)
+        return label.append(rest)
 
 
 def _percent(share: float) -> str:

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from longstride.errors import OptionError
 
-_MAX_BYTES = 1 << 18  # ours are about 12 KB
+_MAX_BYTES = 1 << 22  # ours are about 12 KB for each model
 _LARGEST = 1e18
 _PREFIX = "longstride_"
 _NOT_OURS = "This is not a Longstride server"
@@ -52,8 +52,13 @@ class Reading:
         return sums
 
     @property
-    def model(self) -> str:
-        return next(iter(self.by("model_info", "model")))
+    def models(self) -> list[str]:
+        return list(self.by("model_info", "model"))
+
+    def status_of(self, model: str) -> str:
+        """Returns "loaded", "loading" or "unloaded". A server that does not say has its one model loaded."""
+        statuses = self.by("model_status", "status", model=model)
+        return max(statuses, key=statuses.__getitem__, default="loaded")
 
     @property
     def loaded(self) -> bool:
