@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import psutil
 
@@ -45,13 +45,12 @@ def soak(server, cards, right, seconds):
     print("round  requests  wrong  loads so far  MB with the first two loaded")
     with ThreadPoolExecutor(CLIENTS) as pool:
         for turn in range(ROUNDS):
-            results = sum(pool.map(client, range(turn * CLIENTS, (turn + 1) * CLIENTS)), [])
+            results = list(chain(*pool.map(client, range(turn * CLIENTS, (turn + 1) * CLIENTS))))
             for card in (*cards, *cards[:2]):
                 ask(server, card, QUESTIONS[0])
+            wrong = results.count(False)
             loads = sum(server.metrics()[f"model_loads_total:{card.id}"] for card in cards)
-            print(
-                f"{turn + 1:>5}{len(results):>10}{results.count(False):>7}{loads:>14.0f}{megabytes(server):>8}"
-            )
+            print(f"{turn + 1:>5}{len(results):>10}{wrong:>7}{loads:>14.0f}{megabytes(server):>8}")
 
 
 def beside(server, model, work):

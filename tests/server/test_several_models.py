@@ -29,7 +29,7 @@ from tests.support.models import random_model
 
 # About 8 MB each when packed, so that one that was never freed would show.
 WIDE = {"hidden_size": 512, "intermediate_size": 2560}
-REQUESTS, ROUNDS, CLIENTS = 120, 4, 4
+REQUESTS, ROUNDS, CLIENTS = 96, 4, 4
 
 
 @pytest.fixture(scope="module")

@@ -43,7 +43,9 @@ def alone(names):
 
 
 def serving(names, scenario, *, options=None, memory=ROOM_FOR_TWO, **settings):
-    with closing(Models(EngineOptions(threads=2, **options or {}), memory=memory, **settings)) as models:
+    with closing(
+        Models(EngineOptions(**{"threads": 1} | (options or {})), memory=memory, **settings)
+    ) as models:
         models.open(names)
         asyncio.run(asyncio.wait_for(scenario(models), 60))
 
@@ -232,7 +234,7 @@ def test_a_draft_model_that_is_also_served_comes_and_goes_by_itself(names, alone
         await until(lambda: not models.names[b].reserved)
         assert (await ask(models, a), models.names[a].session.model.drafter) == (alone[a], b)
 
-    serving([a, b], scenario, options={"draft": b})
+    serving([a, b], scenario, options={"draft": b, "threads": 2})
 
 
 def test_closing_cuts_a_load_short(names, gate):
