@@ -26,6 +26,14 @@ PARAMS = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
 PROMPT = "A prompt that is longer than one page, so that the disk cache has something to keep."
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _frozen():
+    """As in a server. Each unload's collection would otherwise walk all that the tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="module")
 def names(tmp_path_factory):
     return [str(random_model(tmp_path_factory.mktemp("model"), seed=seed)) for seed in range(3)]
@@ -185,6 +193,23 @@ def test_a_failed_load_harms_no_other_and_is_tried_again(names, alone, tmp_path)
         assert await ask(models, str(bad)) == alone[names[2]]
 
     serving([a, b, str(bad)], scenario)
+
+
+def test_a_tokenizer_is_built_again_only_if_its_files_have_changed(names, tmp_path):
+    name = str(random_model(tmp_path))
+
+    async def tokenizer(models):
+        await until(lambda: not models.names[name].reserved)
+        async with models.use(name, keep_alive=0) as lease:
+            return lease.session.model.tokenizer
+
+    async def scenario(models):
+        first = await tokenizer(models)
+        assert await tokenizer(models) is first
+        random_model(tmp_path, template=None)
+        assert (first.has_chat_template, (await tokenizer(models)).has_chat_template) == (True, False)
+
+    serving([names[0], name], scenario)
 
 
 def test_memory_that_other_programs_have_taken_is_noticed(names, monkeypatch):

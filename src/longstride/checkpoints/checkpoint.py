@@ -52,7 +52,7 @@ class Checkpoint:
         self.presets = Presets()
         self._tensors = tensors
         self._spare = spare
-        self._stamps = stamps
+        self.stamps = stamps  # equal for two openings only if they found the same files
 
     @property
     def tensor_names(self) -> list[str]:
@@ -77,7 +77,7 @@ class Checkpoint:
 
     def require_unchanged(self) -> None:
         """Raises if any of its files has changed since it was opened, as what was read may mix two models."""
-        for stamps in self._stamps:
+        for stamps in self.stamps:
             stamps.require_unchanged()
 
     def close(self) -> None:

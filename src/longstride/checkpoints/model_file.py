@@ -30,6 +30,12 @@ class Stamps:
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stamps = {path: _stamp(path) for path in paths}
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stamps) and self._stamps == other._stamps
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._stamps.items()))
+
     def require_unchanged(self) -> None:
         for path, stamp in self._stamps.items():
             if _stamp(path) != stamp:

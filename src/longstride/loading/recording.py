@@ -11,6 +11,7 @@ from longstride.errors import ModelError
 from longstride.graph import Graph, Weights, packed_bytes
 from longstride.graph.cache_formats import choose_formats
 from longstride.loading.budget import Budget, Footprint
+from longstride.loading.memo import remembered
 from longstride.loading.options import EngineOptions
 from longstride.models import (
     Decoder,
@@ -88,7 +89,11 @@ def open_model(name: str | os.PathLike[str], options: EngineOptions, progress: b
 
 def read_target(checkpoint: Checkpoint, options: EngineOptions) -> Target:
     architecture, weights = read_architecture(checkpoint.config), Weights(checkpoint, options.weight_format())
-    tokenizer = Tokenizer.from_checkpoint(checkpoint, options.chat_template)
+    tokenizer = remembered(
+        "tokenizer",
+        (checkpoint.stamps, options.chat_template, checkpoint.presets.fallback_template),
+        lambda: Tokenizer.from_checkpoint(checkpoint, options.chat_template),
+    )
     return Target(checkpoint, architecture, weights, tokenizer)
 
 
@@ -185,7 +190,11 @@ def _early_tokenizer(name: str, source: Path | Config) -> Tokenizer | None:
 def _record_draft(checkpoint: Checkpoint, target: Target) -> Pass:
     architecture, graph = read_architecture(checkpoint.config), Graph(Weights(checkpoint, None))
     record(architecture, graph)
-    _require_same_vocabulary(checkpoint.name, Tokenizer.from_checkpoint(checkpoint), target)
+    remembered(
+        "draft vocabulary",
+        (checkpoint.stamps, target.checkpoint.stamps),
+        lambda: _require_same_vocabulary(checkpoint.name, Tokenizer.from_checkpoint(checkpoint), target),
+    )
     return Pass(graph, architecture.max_positions)
 
 

@@ -27,6 +27,7 @@ from longstride.errors import LongstrideError, ModelError, OptionError, RequestE
 from longstride.loading.automatic import say
 from longstride.loading.budget import Room
 from longstride.loading.load import Host
+from longstride.loading.memo import Memo, remembering
 from longstride.loading.options import EngineOptions
 from longstride.session.backend import Stats
 from longstride.session.plan import Capability, Card, Loaded, Plan, plan_model
@@ -57,6 +58,7 @@ class Served:
     unloading: "asyncio.Task[None] | None" = None
     timer: asyncio.TimerHandle | None = None
     earlier: Stats = field(default_factory=Stats)  # the counts of its past loads
+    memo: Memo = field(default_factory=dict)
 
     @property
     def status(self) -> Literal["loaded", "loading", "unloaded"]:
@@ -116,14 +118,16 @@ class Models:
         self._runtime = self._options.make_runtime()
         self._room = Room(self.memory, len(given) + len(others))
         for name in given:
-            plan = plan_model(name, self._options, self._room, progress=True)
-            self._add(model := Served(name, plan.card))
+            memo: Memo = {}
+            with remembering(memo):
+                plan = plan_model(name, self._options, self._room, progress=True)
+            self._add(model := Served(name, plan.card, memo=memo))
             if self._room.models == 1 and self._keep_alive == math.inf:
                 model.reserved = plan.card.memory_bytes
                 self._pack(model, plan)
         for name in others:
             try:
-                self._add(Served(name, self._plan(name).card))
+                self._add(Served(name, self._plan(name, {}).card))  # most will never be used, so keep nothing
             except LongstrideError as error:
                 say(True, f"Leaving out {name}. {error}")
         if not self.served:
@@ -255,7 +259,7 @@ class Models:
 
     async def _bring_in(self, model: Served) -> None:
         """The plan comes first, so a model whose files have gone or gone bad unloads no other."""
-        plan = await self._off_loop(partial(self._plan, model.name))
+        plan = await self._off_loop(partial(self._plan, model.name, model.memo))
         model.card = plan.card
         try:
             while model.waiting and (shortfall := self._shortfall(plan.card)) > 0:
@@ -324,8 +328,8 @@ class Models:
         self._check_open()
         return await asyncio.wrap_future(self._threads.submit(work))
 
-    def _plan(self, name: str) -> Plan:
-        with downloads.forbidden():
+    def _plan(self, name: str, memo: Memo) -> Plan:
+        with downloads.forbidden(), remembering(memo):
             return plan_model(name, self._options, self._room, progress=False)
 
     def _pack(self, model: Served, plan: Plan) -> None:
