@@ -11,6 +11,7 @@ import statistics
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, pairwise
 
@@ -98,6 +99,7 @@ def stalls(names):
 
 
 def main(memory, *arguments):
+    warnings.filterwarnings("ignore", "deprecated$")  # the client's word on /v1/completions
     names, seconds, right = arguments[:3], float(arguments[3]) if arguments[3:] else 60, {}
     for name in names:
         with Server(name, *FLAGS[2:], "--drafters", "none") as server:

@@ -238,6 +238,18 @@ def test_keep_alive_counts_only_idle_time(names):
     serving(names, scenario, keep_alive=0.01)
 
 
+def test_a_model_that_was_frozen_at_the_start_is_freed_too(names):
+    async def scenario(models):
+        [model] = models.served
+        program = weakref.ref(model.session.model.program)
+        gc.freeze()
+        models.unload("any")
+        await until(lambda: not model.reserved)
+        assert program() is None
+
+    serving(names[:1], scenario)
+
+
 def test_one_disk_cache_outlives_unloads_and_keeps_models_apart(names, alone, tmp_path):
     async def scenario(models):
         cached = []
