@@ -215,9 +215,15 @@ def test_a_tokenizer_is_built_again_only_if_its_files_have_changed(names, tmp_pa
 def test_memory_that_other_programs_have_taken_is_noticed(names, monkeypatch):
     async def scenario(models):
         await ask(models, names[0])
-        monkeypatch.setattr(machine, "available_memory", lambda: 1000)
-        with pytest.raises(LongstrideError, match=r"Not enough memory.* 1000 B is available"):
+        first = models.served[0]
+        # Even with the first gone there would be no room, so it stays.
+        monkeypatch.setattr(machine, "available_memory", lambda: -first.reserved)
+        with pytest.raises(LongstrideError, match="Not enough memory"):
             await ask(models, names[1])
+        assert first.status == "loaded"
+        monkeypatch.setattr(machine, "available_memory", lambda: 0 if first.reserved else ROOM_FOR_TWO)
+        await ask(models, names[1])
+        assert statuses(models) == ["unloaded", "loaded", "unloaded"]
 
     serving(names, scenario)
 

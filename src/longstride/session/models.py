@@ -348,7 +348,7 @@ _SHORT.maxstring = 200
 
 
 def choose_to_unload(models: Iterable[Served], shortfall: int) -> list[Served]:
-    """Returns the loaded models that should go to free `shortfall` bytes, or all if that is too few.
+    """Returns the loaded models that should go to free `shortfall` bytes, or none if even all are too few.
 
     Idle ones are taken first, and of those the least recently used. One that proves not to be needed stays,
     so that a small embedder does not leave each time that two large models change places.
@@ -359,6 +359,8 @@ def choose_to_unload(models: Iterable[Served], shortfall: int) -> list[Served]:
         if shortfall > 0:
             chosen.append(model)
             shortfall -= model.reserved
+    if shortfall > 0:
+        return []
     for model in chosen[::-1]:
         if shortfall + model.reserved <= 0:
             chosen.remove(model)
