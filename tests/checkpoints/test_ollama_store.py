@@ -9,6 +9,7 @@ from longstride import LLM, SamplingParams
 from longstride.batch.identity import identify
 from longstride.checkpoints import ollama_store, open_checkpoint
 from longstride.errors import ModelError, OptionError, RequestError
+from longstride.loading.local import local_models
 from longstride.text import Tokenizer
 from tests.checkpoints.gguf_files import convert, random_gguf, tokenizer_metadata, write_gguf
 from tests.server.harness import user
@@ -41,7 +42,8 @@ def test_a_stored_model_is_its_file_with_ollamas_defaults_and_is_only_read(store
     assert {path: path.stat().st_ctime_ns for path in store.rglob("*")} == before
 
 
-def test_names_are_those_of_ollama(store, gguf):
+def test_names_are_those_of_ollama(store, gguf, monkeypatch):
+    monkeypatch.setattr("longstride.checkpoints.hub_cache.stored_models", list)
     add_model(store, "library/tiny/latest", gguf)
     add_model(store, "me/tiny/1B", gguf)
     add_model(store, "owner/repo-GGUF/Q8_0", gguf, host="hf.co")
@@ -57,7 +59,7 @@ def test_names_are_those_of_ollama(store, gguf):
     link.symlink_to(store / "blobs" / listing["digest"].replace(":", "-"))
 
     names = ["hf.co/owner/repo-GGUF:Q8_0", "me/tiny:1B", "new:4b", "tiny:latest"]
-    assert [model.name for model in ollama_store.stored_models()] == names
+    assert [model.name for model in local_models()] == [f"ollama:{n}" for n in names]
     for name in [*names, "TINY", "library/tiny", "registry.ollama.ai/library/tiny:latest", "me/tiny:1b"]:
         assert ollama_store.find(f"ollama:{name}").weights().read_bytes() == gguf.read_bytes()
 

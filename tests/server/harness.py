@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 import anthropic
+import ollama
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -144,6 +145,11 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    @property
+    def remarks(self):
+        """The log without its lines for requests."""
+        return re.sub(r"\S{24} [A-Z]+ method=.*\n", "", self.log)
+
     def allow(self, steps):
         """For a server that is STEPPED."""
         self.process.stdin.write(b"." * steps)
@@ -162,6 +168,10 @@ class Server:
     @cached_property
     def anthropic(self):
         return anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0, timeout=TIMEOUT)
+
+    @cached_property
+    def ollama(self):
+        return ollama.Client(self.url, timeout=TIMEOUT, trust_env=False)
 
     def open(self, path, body=None, *, method=None, headers=None, receive_buffer=None):
         """Sends a request, and returns its connection with nothing read."""

@@ -11,7 +11,8 @@ import json, sys
 from longstride.protocols.reply import Reply
 extensions = Reply.extensions  # every finished reply has them
 def logged(self):
-    print("{_MARK}" + json.dumps([self.id, self.started.prompts[0], self.usage().cached]), file=sys.stderr)
+    line = json.dumps([self.id, self.started.prompts[0], self.usage().cached])
+    sys.stderr.write("{_MARK}" + line + "\\n")  # at once, since the request log writes from another thread
     return extensions(self)
 Reply.extensions = logged
 """

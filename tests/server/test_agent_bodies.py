@@ -202,10 +202,10 @@ def test_only_a_request_for_compaction_is_refused(reader):
 
 
 def test_an_offer_of_another_protocol_is_declined_quietly(reader):
-    log = reader.log
+    log = reader.remarks
     offer = {"Connection": "Upgrade", "Upgrade": "websocket"}
     assert [reader.send(path, headers=offer).status for path in (RESPONSES, "/responses")] == [426, 426]
     counted = reader.send(
         f"{MESSAGES}/count_tokens", {"messages": user(TASK)}, headers=offer | {"Upgrade": "h2c"}
     )
-    assert (counted.status, reader.log) == (200, log)
+    assert (counted.status, reader.remarks) == (200, log)

@@ -224,4 +224,4 @@ def test_a_model_that_fails_is_an_error_in_each_client(scripted):
 def test_a_model_without_a_template(tmp_path):
     with Server(random_model(tmp_path, template=None)) as server:
         assert "/v1/completions" in refusal(CHAT, server.send(CHAT, body_for(CHAT, "hi")))
-        assert "/v1/completions" in server.log
+        assert "/v1/completions" in server.remarks

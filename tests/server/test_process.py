@@ -87,7 +87,7 @@ def test_sigterm_finishes_answers_and_takes_no_more(model_folder):
         server.allow(1000)
         assert Reply.read(connection).json["usage"]["completion_tokens"] == 50
         assert server.process.wait(TIMEOUT) == 0
-        assert server.log.replace("<step>", "").splitlines()[-1].startswith("Stopping.")
+        assert server.remarks.replace("<step>", "").splitlines()[-1].startswith("Stopping.")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_stuck_client_does_not_outlast_the_drain(model_folder):
         server.send("/health")
         server.process.terminate()
         assert server.process.wait(TIMEOUT) == 0
-        assert server.log.splitlines()[-1].startswith("Stopping.")
+        assert server.remarks.splitlines()[-1].startswith("Stopping.")
         stuck.close()
 
 
@@ -168,5 +168,6 @@ def test_neither_prompts_nor_the_key_are_logged(guarded):
     for fields, status in (({}, 200), ({"n": 0}, 400)):
         body = body_for(CHAT, "my diary", **fields)
         assert guarded.send(CHAT, body, headers={"x-api-key": "sesame"}).status == status
+    guarded.wait_for("cause=.n should be")
     assert "diary" not in guarded.log
     assert "sesame" not in guarded.log

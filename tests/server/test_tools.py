@@ -75,6 +75,41 @@ def family(request, tmp_path_factory):
         yield running
 
 
+def test_ollamas_client_gets_thinking_and_whole_calls(family):
+    def weather(city: str, days: int | None = None):
+        """Gets the weather in a city."""
+
+    request = {"model": "any", "messages": user("Oslo and Rome?"), "think": True}
+    request |= {"tools": [tool(CHAT)], "options": {"frequency_penalty": 2}}
+    whole, parts = family.ollama.chat(**request), list(family.ollama.chat(**request, stream=True))
+    for replies in ([whole], parts):
+        messages = [reply.message for reply in replies]
+        assert "".join(message.thinking or "" for message in messages) == THOUGHT
+        assert "".join(message.content for message in messages) == "Checking."
+        calls = [call.function for message in messages for call in message.tool_calls or ()]
+        assert [(call.name, call.arguments) for call in calls] == [
+            ("weather", {"city": c}) for c in ("Oslo", ODD)
+        ]
+        assert replies[-1].done_reason == "stop"
+    assert not any(part.message.thinking and part.message.content for part in parts)
+
+    assert not family.ollama.chat(**request | {"think": False, "tools": [weather]}).message.thinking
+    options = request["options"] | {"num_predict": whole.eval_count - 6}
+    cut = family.ollama.chat(**request | {"options": options})
+    assert (cut.done_reason, cut.message.tool_calls) == ("length", whole.message.tool_calls[:1])
+    assert family.ollama.show("any").capabilities == ["completion", "tools", "thinking"]
+
+
+def test_ollamas_results_find_their_calls_by_name(family):
+    calls = [{"function": {"name": name, "arguments": {}}} for name in ("weather", "time")]
+    history = [*user("Hi"), {"role": "assistant", "tool_calls": calls}]
+    results = [{"role": "tool", "tool_name": name, "content": name * 2} for name in ("weather", "time")]
+    fields = {"stream": False, "options": {"num_predict": 1}, "cache_salt": "by name"}
+    for order in (results, results[::-1]):
+        length = family.post("/api/chat", {"messages": history + order, **fields})["prompt_eval_count"]
+    family.wait_for(f"prompt_tokens={length} cached_tokens={length - 1} ")  # so the prompts were the same
+
+
 def request(route, max_tokens=300, **fields):
     shared = {"tools": [tool(route)], "frequency_penalty": 2, **thinking(route)}
     return body_for(route, "hi", max_tokens, **shared | fields)

@@ -22,7 +22,7 @@ import sys
 from longstride.engine.step import Engine
 add = Engine.add
 def logged(self, sequence, *rest):
-    print("<prompt>", sequence.tokens, file=sys.stderr, flush=True)
+    sys.stderr.write(f"<prompt> {sequence.tokens}\\n")
     add(self, sequence, *rest)
 Engine.add = logged
 """
@@ -100,6 +100,32 @@ def body(route, messages, choice, seed):
     return fields | {"system": messages[0]["content"] if has_system else None, "messages": turns}
 
 
+def check_ollama(server, messages, tools, seed, result):
+    """Its calls have no ids, so its results come in their order."""
+    turns, results = [], {m["tool_call_id"]: m["content"] for m in messages if m["role"] == "tool"}
+    for message in (message for message in messages if message["role"] != "tool"):
+        calls = message.get("tool_calls", ())
+        functions = [{"name": "weather", "arguments": json.loads(c["function"]["arguments"])} for c in calls]
+        turns.append(
+            {
+                "role": message["role"].replace("developer", "system"),
+                "content": message["content"],
+                "thinking": message.get("reasoning_content"),
+                "tool_calls": [{"function": function} for function in functions],
+            }
+        )
+        turns += [{"role": "tool", "tool_name": "weather", "content": results[call["id"]]} for call in calls]
+    options = {"seed": seed, "temperature": 0.7, "num_predict": 90}
+    reply = server.post("/api/chat", {"messages": turns, "tools": tools, "options": options, "stream": False})
+    message = reply["message"]
+    assert json.loads(re.findall("<prompt> (.*)", server.log)[-1]) == result.prompt_token_ids
+    assert (message.get("thinking", ""), message["content"]) == (result.reasoning or "", result.text)
+    assert [call["function"]["arguments"] for call in message.get("tool_calls", ())] == [
+        call.arguments for call in result.tool_calls if call.complete
+    ]
+    assert reply["done_reason"] == result.finish_reason.replace("tool_calls", "stop")
+
+
 @pytest.mark.parametrize("template", [None, "Qwen-Qwen3-0.6B", "google-gemma-4-31B-it"])
 def test_every_door_gives_the_same_prompt_and_answer(tmp_path, template):
     source = shared_file(f"templates/{template}.jinja").read_text() if template else CHATML
@@ -126,6 +152,8 @@ def test_every_door_gives_the_same_prompt_and_answer(tmp_path, template):
                 if route != MESSAGES:
                     lines.append({"url": route, "body": body(route, messages, choice, seed)})
                     expected.append((route, answer, len(result.prompt_token_ids)))
+            if choice in (None, "auto"):  # Ollama has no tool_choice
+                check_ollama(server, messages, options.get("tools"), seed, result)
     assert ends >= {"length", "tool_calls"}
 
     records = run_job(folder, write(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl")

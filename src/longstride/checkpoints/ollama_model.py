@@ -7,12 +7,12 @@ from longstride.checkpoints.checkpoint import Presets, Turn
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model.checkpoint import GgufCheckpoint
 from longstride.checkpoints.gguf_model.vocabulary import Kind
-from longstride.checkpoints.ollama_store import StoredModel
+from longstride.checkpoints.ollama_store import Tag
 from longstride.errors import ModelError
 
 _OLLAMA_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 # Our names, and Ollama's. Its other parameters size or place the model, or belong to samplers that we lack.
-_PARAMETERS = {
+PARAMETER_NAMES = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed")},
     **{name: name for name in ("frequency_penalty", "presence_penalty")},
     "repetition_penalty": "repeat_penalty",
@@ -35,11 +35,13 @@ _GEMMA3_TEMPLATE = (
 )
 
 
-def open_stored(name: str, stored: StoredModel) -> GgufCheckpoint:
+def open_stored(name: str, stored: Tag) -> GgufCheckpoint:
     checkpoint = GgufCheckpoint(name, stored.weights())
     vocabulary = checkpoint.vocabulary
     parameters = next(map(Config.read, stored.layers("params")), Config({}, name))
-    sampling = {ours: parameters.get(theirs) for ours, theirs in _PARAMETERS.items() if theirs in parameters}
+    sampling = {
+        ours: parameters.get(theirs) for ours, theirs in PARAMETER_NAMES.items() if theirs in parameters
+    }
     if parameters.integer("num_predict", 0, minimum=-2) <= 0:  # no limit
         sampling.pop("max_tokens", None)
 
@@ -63,12 +65,12 @@ def open_stored(name: str, stored: StoredModel) -> GgufCheckpoint:
     return checkpoint
 
 
-def read_layer(stored: StoredModel, kind: str) -> str:
+def read_layer(stored: Tag, kind: str) -> str:
     """Returns the text of a layer such as `system`, which is empty if there is none."""
     return next(map(_read, stored.layers(kind)), "")
 
 
-def _messages(stored: StoredModel) -> list[Turn]:
+def _messages(stored: Tag) -> list[Turn]:
     try:
         given = json.loads(read_layer(stored, "messages") or "[]")
         messages = [(message["role"], message["content"]) for message in given]

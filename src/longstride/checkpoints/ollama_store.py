@@ -4,7 +4,6 @@ A tag is a small JSON manifest. It lists the model's layers, and each layer is a
 named after its digest.
 """
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longstride.checkpoints.config import Config
+from longstride.checkpoints.stored import StoredModel
 from longstride.errors import ModelError
 
 PREFIX = "ollama:"
@@ -26,7 +26,7 @@ _MAX_LISTED = 20
 
 
 @dataclass(frozen=True)
-class StoredModel:
+class Tag:
     """One tag of one model."""
 
     name: str  # as `ollama list` shows it, such as llama3.2:latest
@@ -50,18 +50,9 @@ class StoredModel:
         return files[0]
 
     def details(self) -> Config:
-        """Returns what Ollama noted of the model: its `model_family`, `model_type` and `file_type`."""
+        """Returns what Ollama noted of the model, such as the `renderer` that makes its prompts."""
         config = self._read().section("config")
         return Config.read(self._blob(config)) if "digest" in config else config
-
-    @property
-    def size(self) -> int:
-        return sum(int(entry.number("size", 0, minimum=0)) for entry in self._entries())
-
-    @property
-    def digest(self) -> str:
-        """Ollama's id for the model."""
-        return hashlib.sha256(self.manifest.read_bytes()).hexdigest()
 
     def _read(self) -> Config:
         """Reads the manifest. A tag may list one for each of Ollama's engines, of which one takes GGUF."""
@@ -80,7 +71,7 @@ class StoredModel:
         return self.store / "blobs" / f"sha256-{match[1]}"
 
 
-def find(name: str) -> StoredModel:
+def find(name: str) -> Tag:
     """Returns the model that `ollama:NAME[:TAG]` stands for. As in Ollama, case makes no difference."""
     given = name.removeprefix(PREFIX)
     if not given:
@@ -105,19 +96,16 @@ def find(name: str) -> StoredModel:
     raise ModelError(f"Ollama has no model {given} in {places}. It has {names}. `ollama pull` gets others.")
 
 
-def stored_models() -> list[StoredModel]:
-    """Returns the models that have a GGUF file, by name. Those of Ollama's cloud have none."""
-    usable = []
-    for model in _tags():
-        with suppress(ModelError):
-            model.weights()
-            usable.append(model)
-    return usable
+def stored_models() -> Iterator[StoredModel]:
+    """Yields the models that have a GGUF file. Those of Ollama's cloud have none."""
+    for tag in _tags():
+        with suppress(ModelError, OSError):
+            yield StoredModel.of(PREFIX + tag.name, [tag.weights()])
 
 
 def full_name(name: str) -> str:
     """Writes a name as `ollama list` does: with its tag, and without Ollama's own host or `library/`."""
-    for start in (*(f"{host}/" for host in _OWN_HOSTS), "library/"):
+    for start in (PREFIX, *(f"{host}/" for host in _OWN_HOSTS), "library/"):
         name = name.removeprefix(start)
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
@@ -127,16 +115,16 @@ def _stores() -> list[Path]:
     return [Path(os.path.expanduser(path)) for path in ([chosen] if chosen else _USUAL_STORES)]  # noqa: PTH111
 
 
-def _tags() -> Iterator[StoredModel]:
+def _tags() -> Iterator[Tag]:
     """Yields every tag once, in order of name. Its path is HOST/NAMESPACE/MODEL/TAG."""
-    found: dict[str, StoredModel] = {}
+    found: dict[str, Tag] = {}
     for store in _stores():
         for folder in _MANIFESTS:
             with suppress(OSError):
                 for path in (store / folder).glob("*/*/*/[!.]*"):
                     name = full_name("{}/{}/{}:{}".format(*path.parts[-4:]))
                     if name.isprintable() and path.is_file():
-                        found.setdefault(name.lower(), StoredModel(name, store, path))
+                        found.setdefault(name.lower(), Tag(name, store, path))
     return (model for _, model in sorted(found.items()))
 
 

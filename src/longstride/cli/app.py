@@ -60,7 +60,8 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    if isinstance(group := context.command, TyperGroup) and (name := context.invoked_subcommand):
+    name = context.invoked_subcommand
+    if isinstance(group := context.command, TyperGroup) and name and name != "rm":  # no variable deletes
         context.default_map = {name: read_variables(group.commands[name])}
 
 

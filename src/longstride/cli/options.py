@@ -28,6 +28,16 @@ Threads = Annotated[int | None, Option(metavar="N", help="[default: one for each
 ShowDrafts = Annotated[
     bool, Option("--show-drafts", help="Colour each token by the drafter that guessed it.")
 ]
+MaxTokens = Annotated[int | None, Option(metavar="N", help="[default: until the answer ends]")]
+TopK = Annotated[int | None, Option(metavar="N", help="Pick among the N likeliest tokens.")]
+TopP = Annotated[float | None, Option(metavar="P", help="Pick among the likeliest tokens that add up to P.")]
+MinP = Annotated[
+    float | None, Option(metavar="P", help="Drop tokens less than P times as likely as the best.")
+]
+Seed = Annotated[int | None, Option(metavar="N", help="The same seed gives the same answer.")]
+Stop = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="End the answer before this text. May be repeated.")
+]
 
 EngineArguments: TypeAlias = dict[str, Any]  # keywords for LLM and EngineOptions
 SamplingArguments: TypeAlias = dict[str, Any]  # keywords for SamplingParams: those given, with files read
@@ -84,21 +94,15 @@ def _engine_options(
 
 def _sampling_options(
     *,
-    max_tokens: Annotated[int | None, Option(metavar="N", help="[default: until the answer ends]")] = None,
+    max_tokens: MaxTokens = None,
     temperature: Annotated[
         float | None, Option(metavar="T", help="0 is greedy. [default: the model's, or 0.8; in batch, 1]")
     ] = None,
-    top_k: Annotated[int | None, Option(metavar="N", help="Pick among the N likeliest tokens.")] = None,
-    top_p: Annotated[
-        float | None, Option(metavar="P", help="Pick among the likeliest tokens that add up to P.")
-    ] = None,
-    min_p: Annotated[
-        float | None, Option(metavar="P", help="Drop tokens less than P times as likely as the best.")
-    ] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="The same seed gives the same answer.")] = None,
-    stop: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="End the answer before this text. May be repeated.")
-    ] = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    seed: Seed = None,
+    stop: Stop = None,
     json_schema: Annotated[
         Path | None, Option(metavar="FILE", help="Answer in JSON under this schema.")
     ] = None,
@@ -113,6 +117,35 @@ def _sampling_options(
     ] = None,
 ) -> None:
     """Declares the sampling and constraint flags. Only its signature is used."""
+
+
+def _default_options(
+    *,
+    max_tokens: MaxTokens = None,
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="0 is greedy. [default: the model's, or 1]")
+    ] = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: Annotated[
+        float | None, Option(metavar="X", help="Divides the logits of tokens that have been used. 1 is off.")
+    ] = None,
+    presence_penalty: Annotated[
+        float | None, Option(metavar="X", help="Is taken from the logits of tokens already in the answer.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, Option(metavar="X", help="Is taken from a token's logit for each use in the answer.")
+    ] = None,
+    seed: Seed = None,
+    stop: Stop = None,
+) -> None:
+    """Declares the sampling flags that a server has as defaults. Only its signature is used."""
+
+
+def with_default_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a server the sampling flags, which it receives together as `sampling`."""
+    return _with_flags(command, _default_options, "sampling")
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:

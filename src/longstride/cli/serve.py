@@ -1,7 +1,6 @@
 """`longstride serve`: the HTTP server."""
 
 import math
-import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Annotated
@@ -10,19 +9,21 @@ from typer import Argument, Exit, Option
 
 from longstride.cli import options
 from longstride.defaults import DEFAULT_MAX_QUEUE, DEFAULT_MODEL, DEFAULT_SEND_TIMEOUT
+from longstride.durations import parse_duration
 from longstride.errors import OptionError
-
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 @options.with_engine_options
+@options.with_default_options
 def serve(
     engine: options.EngineArguments,
+    sampling: options.SamplingArguments,
     models: Annotated[
         list[str] | None,
         Argument(
             metavar="[MODEL]...",
-            help=f"Each a Hugging Face id, a folder, a GGUF file, or repo:QUANT. [default: {DEFAULT_MODEL}]",
+            help="Each a Hugging Face id, a folder, a GGUF file, repo:QUANT, or ollama:NAME. "
+            f"[default: {DEFAULT_MODEL}]",
         ),
     ] = None,
     everything: Annotated[
@@ -69,6 +70,10 @@ def serve(
         float, Option(metavar="SECONDS", help="How long answers in progress get after SIGTERM.")
     ] = 25,
     page: Annotated[bool, Option(help="Serve a chat page at /.")] = True,
+    log_level: Annotated[
+        str,
+        Option(metavar="debug|info|warning|error", help="info logs each request, and warning only refusals."),
+    ] = "info",
     replicas: Annotated[
         int | None,
         Option(metavar="N", help="Run N engines on Ray Serve, with --threads each. Needs the ray extra."),
@@ -80,10 +85,14 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Serve models to OpenAI and Anthropic clients."""
+    """Serve models to OpenAI, Anthropic and Ollama clients.
+
+    The sampling flags fill in what a request leaves out, and go before the model's own settings.
+    """
     from longstride import machine
     from longstride.cluster.loading import replicas_loader
     from longstride.loading.options import EngineOptions
+    from longstride.sampling import SamplingParams
     from longstride.server import process
     from longstride.server.settings import Settings
     from longstride.session.models import Models
@@ -98,6 +107,8 @@ def serve(
         max_queue=max_queue,
         send_timeout=send_timeout,
         drain_timeout=drain_timeout,
+        sampling=SamplingParams(**sampling),
+        log_level=log_level.lower(),
         page=page,
     )
     aliases = _read_aliases(alias or [])
@@ -126,6 +137,8 @@ def serve(
     def load(_: str) -> Iterator[Models]:
         with closing(Models(engine_options, memory=budget, keep_alive=idle_seconds)) as served:
             served.open(named, found, aliases)
+            if engine_options.chat_template and sum("chat" in m.card.capabilities for m in served.served) > 1:
+                raise OptionError("--chat-template is for one chat model. Serve the others on another port.")
             yield served
 
     try:
@@ -155,8 +168,7 @@ def _read_aliases(given: list[str]) -> dict[str, str]:
 
 
 def _read_seconds(text: str) -> float:
-    """Reads a time such as 90, 90s, 5m or 1.5h. A negative one is for ever, as it is to Ollama."""
-    if not (match := re.fullmatch(r"(-?\d{1,9}(?:\.\d+)?) *([smh]?)", text.strip().lower())):
-        raise OptionError(f"--keep-alive must be a time such as 90s, 5m or 1h, not {text!r}.")
-    seconds = float(match[1]) * _SECONDS_IN[match[2]]
-    return math.inf if seconds < 0 else seconds
+    try:
+        return parse_duration(text)
+    except ValueError:
+        raise OptionError(f"--keep-alive must be a time such as 90s, 5m or 1h, not {text!r}.") from None

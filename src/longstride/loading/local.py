@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from longstride.checkpoints import downloads, hub_cache
+from longstride.checkpoints import downloads, hub_cache, ollama_store
 from longstride.checkpoints.stored import StoredModel
 from longstride.errors import ModelError
 from longstride.loading.options import EngineOptions
@@ -17,6 +17,7 @@ def local_models() -> list[StoredModel]:
 def _stored_models() -> Iterator[StoredModel]:
     """Yields the whole models of every store."""
     yield from hub_cache.stored_models()
+    yield from ollama_store.stored_models()
 
 
 def _is_runnable(model: StoredModel) -> bool:

@@ -29,6 +29,7 @@ class ApiError(LongstrideError):
         super().__init__(message, param, code)
         self.status = status
         self.overflow: ContextError | None = None
+        self.may_quote = False  # whether the message may repeat some of the request's body
 
     @classmethod
     def wrapping(cls, error: Exception) -> "ApiError":
@@ -38,18 +39,27 @@ class ApiError(LongstrideError):
         if isinstance(error, RequestError | NothingAllowedError):  # a retry would fail as well
             wrapped = cls(str(error), param=error.param, code=error.code)
             wrapped.overflow = error if isinstance(error, ContextError) else None
+            wrapped.may_quote = wrapped.overflow is None
             return wrapped
         if isinstance(error, LongstrideError) and error.code == "closed":
             return cls("The server is shutting down.", 503)
         if isinstance(error, GenerationError):
             _log.error("%s", error, exc_info=error.__cause__)
-            return cls(str(error), 500)
+            wrapped = cls(str(error), 500)
+            wrapped.may_quote = True
+            return wrapped
         _log.error("A request failed.", exc_info=error)
         return cls("The server failed on this request. Its log has the cause.", 500)
 
 
 def error_body(path: str, error: ApiError) -> dict[str, Any]:
+    if path.startswith("/api/"):
+        return ollama_error(error)
     return anthropic_error(error) if path.removeprefix("/v1").startswith("/messages") else openai_error(error)
+
+
+def ollama_error(error: ApiError) -> dict[str, Any]:
+    return {"error": str(error)}
 
 
 def openai_error(error: ApiError) -> dict[str, Any]:

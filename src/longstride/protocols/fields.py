@@ -119,6 +119,8 @@ def _worded(details: ErrorDetails, names: Mapping[str, str]) -> RequestError:
     kind, context, (first, *rest) = details["type"], details.get("ctx", {}), details["loc"]
     steps = (names.get(str(first), first), *rest)
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
+    if first == "logit_bias" and rest:  # its keys are the client's own text, which a message always quotes
+        field = f"{first}[{reprlib.repr(rest[0])}]"
     given = reprlib.repr(details["input"])
     match kind:
         case "literal_error":

@@ -31,6 +31,7 @@ class Reply(ABC):
     id_prefix: ClassVar[str]
     names_events: ClassVar[bool] = True  # each chunk's type is also its server-sent event's name
     terminator: ClassVar[str] = ""
+    content_type: ClassVar[str] = "text/event-stream; charset=utf-8"  # of a stream
 
     def __init__(self, model: str, started: Started) -> None:
         self.id = self.id_prefix + started.id
@@ -49,6 +50,10 @@ class Reply(ABC):
         if piece.completion:
             self.results[piece.index] = piece.completion
         return self.chunks(piece)
+
+    def frame(self, chunk: Json) -> tuple[str, str]:
+        """Returns what goes before and after a chunk's JSON in a stream."""
+        return f"event: {chunk['type']}\ndata: " if self.names_events else "data: ", "\n\n"
 
     @abstractmethod
     def opening(self) -> list[Json]: ...

@@ -23,6 +23,8 @@ from longstride.protocols.responses_store import ResponseStore
 from longstride.protocols.tokens import DetokenizeBody, TokenizeBody
 from longstride.server.auth import RequireKey
 from longstride.server.exchange import Endpoint, Exchange, error_response, generate, json_response
+from longstride.server.log import LogRequests
+from longstride.server.ollama import ollama_routes
 from longstride.server.origins import RefuseForeignPages
 from longstride.server.page import WithPage
 from longstride.server.service import Service
@@ -45,6 +47,7 @@ def make_app(service: Service) -> ASGIApp:
     routes.append(Route("/v1/responses/{id}", _stored, methods=["GET", "DELETE"]))
     # Clients differ on whether the address that they are given ends in /v1.
     routes += [Route(r.path[3:], r.endpoint, methods=r.methods) for r in routes if r.path.startswith("/v1/")]
+    routes += ollama_routes(service)
     router = Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
     router.state.service = service
 
@@ -60,7 +63,7 @@ def make_app(service: Service) -> ASGIApp:
             allow_headers=["*"],
             expose_headers=["Retry-After"],
         )
-    return RefuseForeignPages(WithPage(app) if settings.page else app, settings)
+    return LogRequests(RefuseForeignPages(WithPage(app) if settings.page else app, settings))
 
 
 async def _respond(exchange: Exchange, body: ResponsesBody) -> None:

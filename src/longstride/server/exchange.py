@@ -16,6 +16,7 @@ from longstride.protocols.errors import ApiError, error_body
 from longstride.protocols.fields import Body, Json
 from longstride.protocols.generation import GenerationBody
 from longstride.protocols.reply import Reply
+from longstride.server import log
 from longstride.server.encoding import SLICE_BYTES, encode, encode_gradually, in_slices
 from longstride.server.results import BYTES_PER_ENTRY, Share, count_logprobs
 from longstride.server.service import Service, backend_of
@@ -28,11 +29,9 @@ from longstride.session.plan import Capability
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 
-_HUNG_UP = 499  # nginx's status for it, and only ever a label in the metrics
 _LOGPROB_BYTES = 64  # as JSON
 _QUIET_SECONDS = 15.0  # proxies and clients drop a silent stream, and a long prefill takes minutes
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds chunks back
 ]
@@ -43,6 +42,7 @@ def json_response(data: Json, status: int = 200, headers: dict[str, str] | None 
 
 
 def error_response(path: str, error: ApiError) -> Response:
+    log.current().error = error
     headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
@@ -54,7 +54,7 @@ def error_response(path: str, error: ApiError) -> Response:
 class Exchange:
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
         self.service = service
-        self.status = _HUNG_UP  # until the whole reply is out
+        self.status = log.HUNG_UP  # until the whole reply is out
         self.share = Share(service.results)
         self._upload = Upload(service.uploads)
         self._request = Request(scope, receive)
@@ -134,7 +134,8 @@ class Exchange:
                 self.status = 200
 
     async def stream(self, reply: Reply, batches: AsyncIterator[list[Piece]]) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [(b"content-type", reply.content_type.encode()), *_STREAM_HEADERS]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         keeping_alive = asyncio.create_task(self._keep_alive(reply))
         try:
             await self._write(_frames(reply, reply.opening()))
@@ -147,7 +148,7 @@ class Exchange:
         except _StalledError:
             raise
         except Exception as cause:
-            error = ApiError.wrapping(cause)
+            log.current().error = error = ApiError.wrapping(cause)
             status, last = error.status, reply.failure(error)
         finally:
             keeping_alive.cancel()
@@ -238,11 +239,14 @@ class Endpoint(Generic[B]):
             await self._handle(exchange, body)
 
 
-async def generate(exchange: Exchange, body: GenerationBody) -> None:
-    """Serves every protocol, streamed or not. No header goes out until the query has been accepted."""
+async def generate(exchange: Exchange, body: GenerationBody, name: str | None = None) -> None:
+    """Serves every protocol, streamed or not. No header goes out until the query has been accepted.
+
+    `name` is the model's in the reply, if that is not the lease's.
+    """
     query = await exchange.off_loop(body.query)
     async with exchange.service.generate(exchange.lease, query, exchange.share) as (started, batches):
-        reply = body.reply(exchange.lease.name, started)
+        reply = body.reply(name or exchange.lease.name, started)
         if body.stream:
             await exchange.stream(reply, batches)
             return
@@ -264,15 +268,12 @@ def _lazily(make: Callable[[], list[Json]]) -> Iterator[Json]:
 
 
 def _frames(reply: Reply, chunks: Iterable[Json]) -> str:
-    return "".join([f"{_frame_start(reply, chunk)}{encode(chunk)}\n\n" for chunk in chunks])
+    return "".join([encode(chunk).join(reply.frame(chunk)) for chunk in chunks])
 
 
 def _gradual_frames(reply: Reply, chunks: Iterable[Json]) -> Iterator[str]:
     for chunk in chunks:
-        yield _frame_start(reply, chunk)
+        start, end = reply.frame(chunk)
+        yield start
         yield from encode_gradually(chunk)
-        yield "\n\n"
-
-
-def _frame_start(reply: Reply, chunk: Json) -> str:
-    return f"event: {chunk['type']}\ndata: " if reply.names_events else "data: "
+        yield end

@@ -5,7 +5,6 @@ HTTP runs on a thread of its own. It answers while the model loads, and leaves s
 
 import gc
 import json
-import logging
 import os
 import shlex
 import signal
@@ -21,6 +20,7 @@ from longstride.errors import LongstrideError
 from longstride.protocols import limits
 from longstride.server.app import make_app
 from longstride.server.connections import SweepingServer
+from longstride.server.log_output import start_log
 from longstride.server.origins import is_loopback
 from longstride.server.service import Service
 from longstride.server.settings import Settings
@@ -48,9 +48,7 @@ def serve(
     """
     listener = _bind(settings.host, settings.port)
     address = _address(*listener.getsockname()[:2])
-    logging.basicConfig(format="longstride: %(message)s")
-    # Clients offer WebSockets or HTTP/2 unasked. uvicorn's advice to install a library would not help.
-    logging.getLogger("uvicorn.error").addFilter(lambda line: line.funcName != "_unsupported_upgrade_warning")
+    flush_log = start_log(settings.log_level)
     sys.setswitchinterval(SWITCH_SECONDS)
     service = Service(names, settings)
     http = _HttpThread(service, listener)
@@ -83,6 +81,7 @@ def serve(
         loaded.close()
         http.stop(_LAST_WORDS_SECONDS)
         service.workers.close()
+        flush_log()
 
 
 class _HttpThread:

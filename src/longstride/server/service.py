@@ -10,13 +10,15 @@ from longstride.errors import LongstrideError
 from longstride.protocols import limits
 from longstride.protocols.errors import ApiError
 from longstride.protocols.responses_store import ResponseStore
+from longstride.sampling.params import with_defaults
+from longstride.server import log
 from longstride.server.metrics import Metrics
 from longstride.server.results import ResultMemory, Share
 from longstride.server.settings import Settings
 from longstride.server.uploads import Uploads
 from longstride.session.backend import Backend, Generation
 from longstride.session.events import Piece
-from longstride.session.models import Lease, Models
+from longstride.session.models import Lease, Models, Served
 from longstride.session.plan import Capability
 from longstride.session.query import Query
 from longstride.session.workers import Workers
@@ -43,21 +45,22 @@ class Service:
             raise ApiError("The model is still loading.", 503)
         return self.models
 
+    def find(self, name: object, needs: Capability | None = None) -> Served:
+        """As `Models.find`, with HTTP's statuses. The request is logged under this model."""
+        with _with_statuses():
+            model = self.ready().find(name, needs)
+        log.current().model = self.ready().resolve(name) or model.name
+        return model
+
     @asynccontextmanager
     async def use(
         self, name: object, needs: Capability | None = None, keep_alive: float | None = None
     ) -> AsyncIterator[Lease]:
         """As `Models.use`, with HTTP's statuses. A request holds a place in the queue while it waits."""
+        self.find(name, needs)
         async with AsyncExitStack() as stack:
-            try:
-                with self.places(1):
-                    lease = await stack.enter_async_context(self.ready().use(name, needs, keep_alive))
-            except LongstrideError as error:
-                if error.code not in _STATUSES:
-                    raise
-                raise ApiError(
-                    str(error), _STATUSES[error.code], param=error.param, code=error.code
-                ) from None
+            with _with_statuses(), self.places(1):
+                lease = await stack.enter_async_context(self.ready().use(name, needs, keep_alive))
             self.metrics.model_requests.labels(lease.model.name).inc()
             yield lease
 
@@ -84,17 +87,20 @@ class Service:
         """The backend's answer, under the limits on the queue and on memory, and measured."""
         accepted = time.perf_counter()
         query = replace(query, max_sampled_tokens=limits.SAMPLED_PROMPT_TOKENS)
+        filled = replace(query, params=[with_defaults(each, self.settings.sampling) for each in query.params])
         with self.places(query.choices):
-            async with backend_of(lease).generate(query) as (started, batches):
+            async with backend_of(lease).generate(filled) as (started, batches):
+                log.current().prompt_tokens = sum(map(len, started.prompts))
                 share.admit(query, started, lease.model.card.context)
                 yield started, self._measured(lease.model.name, batches, accepted, share)
 
     async def _measured(
         self, model: str, batches: AsyncIterator[list[Piece]], accepted: float, share: Share
     ) -> AsyncIterator[list[Piece]]:
-        is_first = True
+        is_first, entry = True, log.current()
         async for pieces in batches:
             share.count(pieces)
+            entry.count(pieces)
             if is_first and any(piece.prompt_read is None for piece in pieces):
                 self.metrics.first_token.labels(model).observe(time.perf_counter() - accepted)
                 is_first = False
@@ -102,6 +108,16 @@ class Service:
                 if piece.completion:
                     self.metrics.record(model, piece.completion, piece.decode_seconds)
             yield pieces
+
+
+@contextmanager
+def _with_statuses() -> Iterator[None]:
+    try:
+        yield
+    except LongstrideError as error:
+        if error.code not in _STATUSES:
+            raise
+        raise ApiError(str(error), _STATUSES[error.code], param=error.param, code=error.code) from None
 
 
 def backend_of(lease: Lease) -> Backend:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from longstride.errors import OptionError
+from longstride.sampling import SamplingParams
 
 _HOST = re.compile(r"(?:\[([\da-f:.]+)\]|([\w.-]+?|\*)\.?)(?::(\d{1,5}))?", re.ASCII)
 
@@ -18,12 +19,16 @@ class Settings:
     max_queue: int  # answers, running or waiting
     send_timeout: float  # seconds for which a reply's client may read nothing
     drain_timeout: float  # seconds that answers in progress get after SIGTERM
+    sampling: SamplingParams = field(default_factory=SamplingParams)  # for what a request leaves unset
+    log_level: str = "info"
     page: bool = True
 
     def __post_init__(self) -> None:
         key = self.api_key
         if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
             raise OptionError("The API key must be printable ASCII, not empty, with no space at either end.")
+        if self.log_level not in ("debug", "info", "warning", "error"):
+            raise OptionError(f"--log-level must be debug, info, warning or error, not {self.log_level!r}.")
         for host in self.allowed_hosts:
             if not split_host(host)[0]:
                 raise OptionError(

@@ -23,6 +23,7 @@ from typing import Literal, Self, TypeVar
 
 from longstride import _native, machine
 from longstride.checkpoints import downloads
+from longstride.checkpoints.ollama_store import PREFIX, full_name
 from longstride.errors import LongstrideError, ModelError, OptionError, RequestError
 from longstride.loading.automatic import say
 from longstride.loading.budget import Room
@@ -114,7 +115,8 @@ class Models:
         """
         aliases = aliases or {}
         given = dict.fromkeys(names)
-        others = [name for name in dict.fromkeys(found) if name not in given and name not in aliases]
+        known = {*aliases, *given, *(PREFIX + _tag(name) for name in given if name.startswith(PREFIX))}
+        others = [name for name in dict.fromkeys(found) if known.isdisjoint((name, name.lower()))]
         self._runtime = self._options.make_runtime()
         self._room = Room(self.memory, len(given) + len(others))
         for name in given:
@@ -140,8 +142,8 @@ class Models:
         A model that is alone answers to any name. No name stands for the only model that is able.
         """
         able = [model for model in self.served if needs is None or needs in model.card.capabilities]
-        if isinstance(name, str) and name in self.names:
-            model = self.names[name]
+        if known := self.resolve(name):
+            model = self.names[known]
         elif len(self.served) == 1:
             model = self.served[0]
         elif not name and len(able) == 1:
@@ -157,6 +159,12 @@ class Models:
             problem = f"{model.name} is a model for {abilities}, and cannot do {needs}.{others}"
             raise RequestError(problem, "model", "model_not_supported")
         return model
+
+    def resolve(self, name: object) -> str | None:
+        """Returns the served name that this one stands for. It may be written as Ollama's apps write it."""
+        if not isinstance(name, str):
+            return None
+        return name if name in self.names else {_tag(each): each for each in self.names}.get(_tag(name))
 
     def listing(self) -> str:
         return f"This server has: {', '.join(self.names)}."
@@ -180,9 +188,7 @@ class Models:
                 model.loading = model.loading or asyncio.create_task(self._load(model))
             await request
             assert model.session is not None
-            yield Lease(
-                name if isinstance(name, str) and name in self.names else model.name, model, model.session
-            )
+            yield Lease(self.resolve(name) or model.name, model, model.session)
         finally:
             if request in model.waiting:
                 model.waiting.remove(request)
@@ -366,6 +372,11 @@ def choose_to_unload(models: Iterable[Served], shortfall: int) -> list[Served]:
             chosen.remove(model)
             shortfall += model.reserved
     return chosen
+
+
+def _tag(name: str) -> str:
+    """Returns a name as Ollama compares it: in lower case, with `:latest`, and with no `ollama:`."""
+    return full_name(name).lower()
 
 
 def _close(model: Served) -> None:

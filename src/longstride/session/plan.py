@@ -1,12 +1,13 @@
 """Works out what a model can do and how much memory it will take, before any of its weights are read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
 from longstride.loading.budget import Room
 from longstride.loading.load import Host, load_sized, size_model
 from longstride.loading.options import EngineOptions
+from longstride.session.about import About
 from longstride.session.backend import Stats
 from longstride.session.session import Session
 
@@ -32,6 +33,7 @@ class Card:
     context: int
     weight_bytes: int = 0
     memory_bytes: int = 0  # the most that it will take: weights, working memory and a full cache
+    about: About = field(default_factory=About)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ def plan_model(name: str, options: EngineOptions, room: Room, *, progress: bool)
         weight_bytes=sized.footprint.weight_bytes,
         # The total overstates a draft model that was given fewer pages so as to fit.
         memory_bytes=min(sized.footprint.total(sized.budget), room.available),
+        about=About.of_writer(sized.recording),
     )
     return Plan(card, lambda host: Session(load_sized(sized, host, progress=progress), sized.options))
 

@@ -33,7 +33,18 @@ def encode(model: Model, prompt: Prompt) -> list[int]:
         return model.tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
     if not isinstance(prompt, Chat):
         return [token if type(token) is int else _as_token(token) for token in prompt]
-    messages, answer_start = template_messages(with_presets(prompt.messages, model.presets)), ""
+    check_token_ids(prompt.context, model.program.vocabulary, "context")
+    tokens = _encode_chat(model, prompt)
+    repeats_bos = tokens[:1] == [model.tokenizer.bos_token_id] == list(prompt.context[:1])
+    return [*prompt.context, *tokens[repeats_bos:]]
+
+
+def _encode_chat(model: Model, prompt: Chat) -> list[int]:
+    presets = replace(model.presets, messages=()) if prompt.context else model.presets
+    is_base_model = not (model.tokenizer.has_chat_template or presets.has_foreign_template)
+    if is_base_model and prompt.plain_text is not None:
+        return model.tokenizer.encode(prompt.plain_text)
+    messages, answer_start = template_messages(with_presets(prompt.messages, presets)), ""
     if prompt.continues:
         if not messages or messages[-1]["role"] != "assistant":
             raise RequestError("To be continued, the last message must be an assistant's reply.", "messages")

@@ -61,6 +61,8 @@ class Chat:
     effort: str | None = None  # of reasoning, for a template that has levels
     continues: bool = False
     add_generation_prompt: bool = True
+    context: Sequence[int] = ()  # the tokens of earlier exchanges, which go before these messages
+    plain_text: str | None = None  # for a model with no chat template to continue, in place of the messages
 
     @property
     def uses_tools(self) -> bool:

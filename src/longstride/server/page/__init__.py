@@ -37,13 +37,19 @@ class WithPage:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope.get("method") in ("GET", "HEAD") and scope["path"] in self._files:
+        if scope.get("method") in ("GET", "HEAD") and scope["path"] in self._files and not _is_probe(scope):
             content, kind = self._files[scope["path"]]
             if self._headers["ETag"] in Headers(scope=scope).get("if-none-match", ""):
                 app = Response(None, 304, self._headers)
             else:
                 app = Response(content, 200, self._headers, kind)
         await app(scope, receive, send)
+
+
+def _is_probe(scope: Scope) -> bool:
+    """Whether an app asks for `/` as data, as Ollama's do to find their server."""
+    accept = Headers(scope=scope).get("accept", "")
+    return scope["path"] == "/" and bool(re.match("application/json|text/plain", accept))
 
 
 def _policy(index: bytes) -> str:
