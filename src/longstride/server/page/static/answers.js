@@ -5,6 +5,8 @@ import { newAnswer, reasoningOf, textOf } from "./format.js";
 import * as store from "./store.js";
 
 const SAVE_MS = 1000; // the most of an answer that a reload can lose
+// Drawing takes cores from a server on the same machine. To slow the plain answer would flatter speculation.
+const COMPARE_NEWS_MS = 1000;
 
 /**
  * The work in progress, for each chat that has any. A run has the `turns` to show and the `turn` being
@@ -47,8 +49,11 @@ export async function compare(chat, turn, { onNews }) {
   const body = { ...bodyOf(chat.turns.slice(0, chat.turns.indexOf(turn) + 1)), speculate: false };
   const plain = newAnswer(turn.answer.request);
   await running(chat, { turns: chat.turns, turn, answer: plain }, onNews, async (run, signal) => {
+    let shownAt = 0;
     for await (const chunk of await startChat(body, signal)) {
       take(run, chunk);
+      if (Date.now() < shownAt + COMPARE_NEWS_MS) continue;
+      shownAt = Date.now();
       onNews();
     }
     const differsAt = firstDifference(turn.answer.tokens, plain.tokens);

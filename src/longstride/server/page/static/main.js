@@ -14,7 +14,9 @@ import { count } from "./speed.js";
 import * as store from "./store.js";
 import { editQuestion, followNewest, showTurns } from "./transcript.js";
 
-const DRAWING_SHARE = 0.1; // of the time, at most: the model may need this machine's cores
+// The model may need this machine's cores, so drawing gets a small share of the time, within these gaps.
+const DRAWING_SHARE = 0.1;
+const [MIN_GAP_MS, MAX_GAP_MS] = [80, 500];
 const PATIENCE_MS = 1000;
 const showDrafts = preference("localStorage", "drafts", false);
 let chat = newChat(settingsForNewChat());
@@ -32,7 +34,7 @@ function draw() {
   showChats(chat);
   byId("open-settings").classList.toggle("marked", Object.keys(chat.settings).length > 0);
   document.title = isStored ? `${titleOf(chat)} · Longstride` : "Longstride";
-  nextDrawAt = start + (performance.now() - start) / DRAWING_SHARE;
+  nextDrawAt = start + Math.min(Math.max((performance.now() - start) / DRAWING_SHARE, MIN_GAP_MS), MAX_GAP_MS);
 }
 
 function drawSoon() {
@@ -134,7 +136,8 @@ byId("open-settings").onclick = () =>
     if (store.chats.has(chat)) store.save(chat);
     draw();
   });
-byId("change-key").onclick = () => askForKey("It is the server's --api-key. Leave it empty to forget it.", refreshModels);
+byId("change-key").onclick = () =>
+  askForKey("It is the server's --api-key. Leave it empty to forget it.", refreshModels);
 
 addEventListener("keydown", (event) => {
   if (document.querySelector("dialog[open]")) return;

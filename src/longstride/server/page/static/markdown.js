@@ -20,9 +20,12 @@ const parser = new Marked({
 });
 
 const SAFE = {
-  ALLOWED_TAGS: "p br hr h1 h2 h3 h4 h5 h6 blockquote ul ol li pre code em strong del a table thead tbody tr th td".split(" "),
-  ALLOWED_ATTR: ["href", "start", "align", "class"],
-  ADD_URI_SAFE_ATTR: ["start", "align"],
+  ALLOWED_TAGS: [
+    ..."div p br hr h1 h2 h3 h4 h5 h6 blockquote ul ol li pre".split(" "),
+    ..."code em strong del a table thead tbody tr th td".split(" "),
+  ],
+  ALLOWED_ATTR: ["href", "start", "align", "class", "dir"],
+  ADD_URI_SAFE_ATTR: ["start", "align", "dir"],
   ALLOWED_URI_REGEXP: /^(https?:\/\/|mailto:)/i,
   ALLOW_DATA_ATTR: false,
   ALLOW_ARIA_ATTR: false,
@@ -39,8 +42,10 @@ export function showMarkdown(parent, text) {
   } catch {
     return parent.replaceChildren(make("div.verbatim", {}, text)); // it is nested too deeply to parse
   }
-  const old = parent.children;
-  setChildren(parent, blocks.map((html, place) => (htmlOf.get(old[place]) === html ? old[place] : block(html))));
+  const old = [...parent.children];
+  const changed = blocks.findIndex((html, place) => htmlOf.get(old[place]) !== html);
+  const kept = changed < 0 ? blocks.length : changed;
+  setChildren(parent, [...old.slice(0, kept), ...elementsOf(blocks.slice(kept))]);
 }
 
 /** Shows a text as one block of code, whatever it holds. */
@@ -48,17 +53,19 @@ export function showCode(parent, text, language) {
   parent.replaceChildren(codeBlock(text, language));
 }
 
-function block(html) {
-  const element = make("div.block", { dir: "auto" }, DOMPurify.sanitize(html, SAFE));
-  htmlOf.set(element, html);
-  for (const link of element.querySelectorAll("a[href]")) {
+/** An element for each block's HTML. They are sanitised together, since each call makes a document. */
+function elementsOf(blocks) {
+  const safe = DOMPurify.sanitize(blocks.map((html) => `<div class="block" dir="auto">${html}</div>`).join(""), SAFE);
+  for (const link of safe.querySelectorAll("a[href]")) {
     Object.assign(link, { target: "_blank", rel: "noopener noreferrer", title: link.href });
   }
-  for (const code of element.querySelectorAll("pre > code")) {
+  for (const code of safe.querySelectorAll("pre > code")) {
     const language = code.className.replace("language-", "");
     code.parentNode.replaceWith(codeBlock(code.textContent.replace(/\n$/, ""), language));
   }
-  return element;
+  const elements = [...safe.children];
+  elements.forEach((element, place) => htmlOf.set(element, blocks[place]));
+  return elements;
 }
 
 function codeBlock(text, language) {

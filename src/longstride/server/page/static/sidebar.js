@@ -20,8 +20,8 @@ export function showChats(current) {
 export function warnOfUnsaved() {
   if (!store.unsaved.size) return dismiss("storage");
   if (document.querySelector(".notice.storage")) return;
-  const text = "The browser's storage is full or switched off, so your latest messages are only in this tab.";
-  notify("storage", `${text} Export them, or delete old chats.`, { label: "Export all", run: exportAll });
+  const text = "Not saved: the browser's storage is full or off. Export your chats, or delete old ones.";
+  notify("storage", text, { label: "Export all", run: exportAll });
 }
 
 const everything = () => [...store.chats, ...store.unreadable.values()];

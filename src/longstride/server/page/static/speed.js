@@ -52,7 +52,7 @@ export function race(answer, plain) {
     const time = make("span.time", { title: rate(tokens, seconds) }, `${count(seconds, 2)} s`);
     return [make("span", {}, label), bar, time];
   };
-  const coming = `Answering again with speculation off: ${count(other.tokens)} of ${count(answer.tokens.length)} tokens`;
+  const coming = `Answering again: ${count(other.tokens)} of ${count(answer.tokens.length)} tokens`;
   return [
     plain ? make("p.verdict", {}, coming) : verdict(answer),
     make(

@@ -68,7 +68,7 @@ class TurnView {
 
   edit() {
     if (this.#edit.ariaDisabled === "true" || this.#editor?.isConnected) return;
-    const area = make("textarea", { value: this.#turn.question, ariaLabel: "Edited message", dir: "auto" });
+    const area = make("textarea", { value: this.#turn.question, rows: 1, ariaLabel: "Edited message", dir: "auto" });
     const close = () => {
       this.#editor.replaceWith(this.#question);
       focusComposer();
