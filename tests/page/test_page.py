@@ -18,12 +18,15 @@ KEY = "open-sesame"
 CONTEXT = 8192
 # The prompt ends in the question's last word, which so chooses the scripted answer.
 TEMPLATE = "{% for message in messages %}{{ '<|im_start|>' + message.content }}{% endfor %}"
-# An endless answer then lasts until it is stopped, and a long prompt takes a while to read.
+# An endless answer lasts until it is stopped. While the gate's file exists, a long prompt stays half read.
 SLOWED = """
-import time
+import os, time
 from longstride.engine.step import Engine
-step = Engine.step
-Engine.step = lambda self: (time.sleep(0.01), step(self))[1]
+def slowed(self, step=Engine.step):
+    time.sleep(0.01)
+    if not (os.path.exists(os.environ["GATE"]) and any(one.cursor > 1000 for one in self.scheduler.running)):
+        step(self)
+Engine.step = slowed
 """
 CODE = 'print("<b>&amp;</b>")'
 HOSTILE = (
@@ -47,7 +50,12 @@ def listener():
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, listener):
+def gate(tmp_path_factory):
+    return tmp_path_factory.mktemp("gate") / "closed"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, listener, gate):
     table = (
         chain("hi!", "Hello", " there")
         | chain("bye!", "Good", "bye")
@@ -60,8 +68,8 @@ def server(tmp_path_factory, listener):
     )
     folder = tmp_path_factory.mktemp("page") / "scripted"
     scripted_model(folder, table, template=TEMPLATE, max_position_embeddings=CONTEXT)
-    flags = "--threads", "1", "--weights", "bf16", "--api-key", KEY
-    with Server(folder, *flags, command=patched(SLOWED, FIXED_COSTS)) as running:
+    flags = "--threads", "1", "--weights", "bf16", "--max-draft", "2", "--api-key", KEY
+    with Server(folder, *flags, command=patched(SLOWED, FIXED_COSTS), env={"GATE": str(gate)}) as running:
         yield running
 
 
@@ -285,14 +293,19 @@ def test_the_policy_stops_what_might_get_past_the_sanitiser(context, server, lis
     assert listener.connections == 0
 
 
-def test_a_long_prompt_shows_progress_and_a_longer_one_is_kept(page):
-    send(page, "p" * 6000 + "hi!")
-    expect(page.locator(".note")).to_have_text(re.compile(r"Reading the prompt: [\d,]+ of 6,002 tokens"))
+def test_a_long_prompt_shows_progress_and_a_longer_one_is_kept(page, gate):
+    gate.touch()
+    try:
+        send(page, "p" * 1500 + "hi!")
+        expect(page.locator(".note")).to_have_text(re.compile(r"Reading the prompt: 1,0\d\d of 1,502 tokens"))
+        expect(page.locator("progress")).to_have_attribute("value", re.compile(r"^10\d\d$"))
+    finally:
+        gate.unlink()
     expect(page.locator(".text")).to_have_text("Hello there")
     expect(page.locator("progress")).to_be_hidden()
-    send(page, "q" * 3000)
+    send(page, "q" * 7000)
     expect(page.get_by_role("alert")).to_contain_text("too long for this model, which holds 8,192 tokens")
-    expect(page.locator("#message")).to_have_value("q" * 3000)
+    expect(page.locator("#message")).to_have_value("q" * 7000)
     expect(page.locator("article")).to_have_count(1)
 
 

@@ -44,7 +44,7 @@ def test_speculation_is_shown_only_in_a_stream(server):
 
 
 def test_progress_changes_nothing_else(server):
-    """How many chunks of progress come depends on timing. The page's tests slow the engine to see them."""
+    """How many chunks of progress come depends on timing. The page's tests hold the engine to see them."""
     body = body_for(CHAT, "long " * 90, seed=1, logprobs=True, n=2, cache_salt="progress")
     chunks = server.stream(CHAT, body | {"return_progress": True})
     for index, choice in enumerate(server.post(CHAT, body | {"return_progress": True})["choices"]):
