@@ -108,6 +108,9 @@ LS_INLINE Words noise_bits(Words token, NoiseKey key) {
   return x ^ (x >> 15);
 }
 
+// An adapter's first matrix lies in blocks of this many ranks, each [columns / 16][rank][16].
+constexpr int kShrinkRanks = 4, kShrinkInputs = 16;
+
 struct Kernels {
   const char* name;
 
@@ -130,6 +133,12 @@ struct Kernels {
   // `x` is [group][row][32].
   void (*multiply_bf16)(const uint8_t* panel, int columns, const float* x, int rows, float* out,
                         size_t out_stride);
+  // An adapter's products. The first writes out[row][4]: a block times each row, times `factor`. The second
+  // adds to out[row][32] the product of x[row][rank] with a panel, which is [rank][32].
+  void (*shrink)(const Half* block, int columns, float factor, const float* x, size_t x_stride, int rows,
+                 float* out, size_t out_stride);
+  void (*expand)(const Half* panel, int rank, const float* x, size_t x_stride, int rows, float* out,
+                 size_t out_stride);
 
   void (*rms_norm)(const float* x, const float* weight, int n, float epsilon, float* out);
   // `rotation` is n / 2 cosines, then n / 2 sines. Element i pairs with i + n / 2.

@@ -5,7 +5,7 @@ namespace longstride {
 namespace {
 
 using SpanTuple =
-    std::tuple<Tokens, int, Tokens, Tokens, int, int, std::vector<std::pair<int, int>>, Tokens, Tokens>;
+    std::tuple<Tokens, int, Tokens, Tokens, int, int, std::vector<std::pair<int, int>>, Tokens, Tokens, int>;
 
 using Sizes = std::vector<std::pair<int, int>>;
 using Formats = std::vector<KvFormat>;
@@ -80,6 +80,14 @@ void bind_program(nb::module_& m) {
       .def("rotate", &Program::rotate)
       .def("linear", [](Program& self, View x, SharedMatrix matrix, const Array<float>& bias,
                         View out) { self.linear(x, std::move(matrix), copy_of(bias), out); })
+      .def("adapted_linear",
+           [](Program& self, View x, SharedMatrix matrix, const Array<float>& bias, View out,
+              const std::vector<std::tuple<int, int, std::shared_ptr<LowRank>>>& tuples) {
+             std::vector<Update> updates;
+             for (const auto& [adapter, panel, weights] : tuples)
+               updates.push_back({adapter, panel, weights});
+             self.linear(x, std::move(matrix), copy_of(bias), out, std::move(updates));
+           })
       .def("add", &Program::add)
       .def("scale", &Program::scale)
       .def("soft_cap", &Program::soft_cap)

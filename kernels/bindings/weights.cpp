@@ -45,6 +45,16 @@ void bind_weights(nb::module_& m) {
       .def("clock", [](const Runtime& self) { return self.busy.clock(); })
       .def("time_reading", &time_reading, WithoutGil());
 
+  m.attr("MAX_ADAPTERS") = kMaxAdapters;
+  nb::class_<LowRank>(m, "LowRank")
+      .def("__init__",
+           [](LowRank* self, Runtime& runtime, int rank, const Array<float>& a, const Array<float>& b,
+              double scale) {
+             const nb::gil_scoped_release released;
+             new (self) LowRank(runtime, rank, span_of(a), span_of(b), scale);
+           })
+      .def_static("packed_bytes", &LowRank::packed_bytes);
+
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<std::shared_ptr<Runtime>, Layout, int, int, std::vector<int32_t>>())
       .def_static("packed_bytes", &Matrix::packed_bytes)

@@ -4,6 +4,7 @@
 #include "kernels.h"
 #include "ops/attention.h"
 #include "ops/logits.h"
+#include "ops/low_rank.h"
 #include "ops/matmul.h"
 #include "ops/matmul_superblocks.h"
 #include "ops/pack.h"
@@ -24,6 +25,8 @@ constinit const Kernels kKernels = {
     .quantize_super = quantize_super,
     .multiply_super = multiply_super,
     .multiply_bf16 = multiply_bf16,
+    .shrink = shrink,
+    .expand = expand,
     .rms_norm = rms_norm,
     .rotate = rotate,
     .add = add,

@@ -5,6 +5,18 @@
 #include "runtime/require.h"
 
 namespace longstride {
+namespace {
+
+void add_adapted(std::vector<AdaptedRows>& runs, int adapter, int first, int count) {
+  for (int row = first; adapter != 0 && row < first + count; ++row) {
+    const bool continues = !runs.empty() && runs.back().adapter == adapter &&
+                           runs.back().first + runs.back().count == row && row % kRowBlock != 0;
+    if (!continues) runs.push_back({adapter, row, 0});
+    ++runs.back().count;
+  }
+}
+
+}  // namespace
 
 Batch::Batch(std::vector<Span> given, const KvStore& store, int vocabulary) : spans(std::move(given)) {
   for (const Span& span : spans) {
@@ -15,6 +27,7 @@ Batch::Batch(std::vector<Span> given, const KvStore& store, int vocabulary) : sp
             "a span's tokens do not fit its slots");
     const int count = int(span.tokens.size());
     require(span.wanted >= 0 && span.wanted <= count, "a span wants more rows than it has");
+    require(span.adapter >= 0 && span.adapter <= kMaxAdapters, "a span's adapter is out of range");
     store.check_table(span.pages, slots);
 
     std::vector<int> node_positions;
@@ -25,6 +38,8 @@ Batch::Batch(std::vector<Span> given, const KvStore& store, int vocabulary) : sp
     const int index = int(first_rows.size());
     first_rows.push_back(int(rows.size()));
     first_wanted.push_back(int(wanted_rows.size()));
+    add_adapted(adapted_rows, span.adapter, first_rows.back(), count);
+    add_adapted(adapted_wanted, span.adapter, first_wanted.back(), span.wanted);
     for (int i = 0; i < count; ++i) {
       require(span.tokens[i] >= 0 && span.tokens[i] < vocabulary, "a token id is outside the vocabulary");
       if (i >= count - span.wanted) wanted_rows.push_back(int(rows.size()));

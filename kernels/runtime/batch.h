@@ -22,6 +22,7 @@ struct Span {
   std::vector<std::pair<int, int>> saves = {};  // (a length of the chain, a state to copy it to there)
   std::vector<int32_t> shortlist = {};          // panels of the output head to score beside the common ones
   std::vector<int32_t> window_pages = {};       // as `pages`. Those that no row's window reaches may be any
+  int adapter = 0;                              // whose updates its rows get; 0 is none
 
   int anchor() const { return chain < 2 ? 0 : chain - 2; }
   int first_slot() const { return chain + int(parents.size()) - int(tokens.size()); }
@@ -33,6 +34,15 @@ struct Row {
   int position;
   int parent_slot;  // -1 at the start of a sequence
   int span;
+};
+
+constexpr int kMaxAdapters = 1 << 12;
+
+// Consecutive rows that have the same adapter, and lie in one block of kRowBlock.
+struct AdaptedRows {
+  int adapter;
+  int first;
+  int count;
 };
 
 struct Batch {
@@ -50,6 +60,8 @@ struct Batch {
   std::vector<int> first_rows;  // of each span
   std::vector<int> wanted_rows;
   std::vector<int> first_wanted;  // of each span, as an index into `wanted_rows`
+  std::vector<AdaptedRows> adapted_rows;
+  std::vector<AdaptedRows> adapted_wanted;  // the same among the wanted rows
 };
 
 }  // namespace longstride

@@ -8,6 +8,7 @@
 
 #include "runtime/attention_plan.h"
 #include "runtime/batch.h"
+#include "runtime/low_rank.h"
 #include "runtime/matrix.h"
 
 namespace longstride {
@@ -58,8 +59,10 @@ class Program {
   void rms_norm(View x, std::vector<float> weight, float epsilon, View out);
   // Rotates the start of each head, which may be wider than the rotations.
   void rotate(View x, View rotations, int head_size, View out);
-  // `out` covers the matrix's whole panels. `bias` is empty, or as wide as `out`.
-  void linear(View x, std::shared_ptr<Matrix> matrix, std::vector<float> bias, View out);
+  // `out` covers the matrix's whole panels. `bias` is empty, or as wide as `out`. Each row gets those of the
+  // `updates` that belong to its span's adapter.
+  void linear(View x, std::shared_ptr<Matrix> matrix, std::vector<float> bias, View out,
+              std::vector<Update> updates = {});
   void add(View a, View b, View out);
   void scale(View x, float factor, View out);
   void soft_cap(View x, float cap, View out);
@@ -126,6 +129,9 @@ class Program {
     }
     int first(const Batch& batch, int span) const {
       return (narrowed ? batch.first_wanted : batch.first_rows)[span];
+    }
+    std::span<const AdaptedRows> adapted(const Batch& batch) const {
+      return narrowed ? batch.adapted_wanted : batch.adapted_rows;
     }
     int count(const Span& span) const { return narrowed ? span.wanted : int(span.tokens.size()); }
   };
@@ -199,6 +205,7 @@ class Program {
   std::vector<Op> ops_;
   std::vector<std::shared_ptr<Matrix>> multiplied_;  // in the order that a pass reads them
   std::vector<uint8_t> prepared_;
+  std::vector<float> shrunk_;  // the adapted rows of the product in hand, at their adapters' ranks
   AttentionPlan attention_plan_;
   Memory attention_scratch_;
   size_t scratch_floats_ = 0;  // for each thread

@@ -34,7 +34,8 @@ const uint8_t* Program::next_panel(size_t product, int blocks, int item, int thr
   return (next.panels() - first) * next.panel_bytes() >= matrix.panel_bytes() ? next.panel(first) : nullptr;
 }
 
-void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<float> bias, View out_view) {
+void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<float> bias, View out_view,
+                     std::vector<Update> given) {
   const Rows out = rows_of(out_view), x = rows_like(x_view, out);
   require(x.width == matrix->columns() && out.width == matrix->panels() * kPanel, "linear: widths disagree");
   require(bias.empty() || bias.size() == size_t(out.width), "linear: the bias does not fit");
@@ -44,10 +45,15 @@ void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<fl
   append(kOther, [=, this](const Batch& batch) {
     if (x.count(batch) > 0) prepare(*matrix, x, x.count(batch));
   });
+  const auto updates = given.empty()
+                           ? nullptr
+                           : std::make_shared<Updates>(kernels_, std::move(given), matrix->panels(), x.width);
+  if (updates) shrunk_.resize(std::max(shrunk_.size(), size_t(x.capacity) * updates->width()));
   const size_t product = multiplied_.size();
   multiplied_.push_back(matrix);
   append(kMatmul, [=, this](const Batch& batch) {
     const int rows = out.count(batch), panels = matrix->panels();
+    if (updates) updates->shrink(runtime_->pool, x.adapted(batch), x.data, x.stride, shrunk_.data());
     // Blocks of rows are the outer loop: a block's activations stay in L2 while the weights
     // stream past.
     runtime_->pool.run(ceil_div(rows, kRowBlock) * panels, [&](int item, int thread) {
@@ -59,6 +65,9 @@ void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<fl
       for (int row = 0; row < count && !bias.empty(); ++row, to += out.stride) {
         kernels_.add(to, &bias[channel], kPanel, to);
       }
+      if (updates)
+        updates->expand(out.adapted(batch), first, item % panels, shrunk_.data(), out.data + channel,
+                        out.stride);
     });
   });
 }

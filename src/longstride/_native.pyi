@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+MAX_ADAPTERS: int
 PANEL: int
 GROUP: int
 PAGE_SLOTS: int
@@ -29,6 +30,7 @@ _Span: TypeAlias = tuple[
     Sequence[tuple[int, int]],
     Sequence[int],
     Sequence[int],
+    int,
 ]
 _Fields: TypeAlias = Sequence[tuple[int, NDArray[np.int32]]]
 
@@ -114,6 +116,13 @@ class Matrix:
     ) -> bool: ...
     def unpack_row(self, row: int, /) -> list[float]: ...
 
+class LowRank:
+    def __init__(
+        self, runtime: Runtime, rank: int, a: NDArray[np.float32], b: NDArray[np.float32], scale: float, /
+    ) -> None: ...
+    @staticmethod
+    def packed_bytes(rank: int, rows: int, columns: int, /) -> int: ...
+
 class KvFormat(enum.Enum):
     q8 = 0
     f16 = 1
@@ -165,6 +174,15 @@ class Program:
     def rms_norm(self, x: View, weight: NDArray[np.float32], epsilon: float, out: View, /) -> None: ...
     def rotate(self, x: View, rotations: View, head_size: int, out: View, /) -> None: ...
     def linear(self, x: View, matrix: Matrix, bias: NDArray[np.float32], out: View, /) -> None: ...
+    def adapted_linear(
+        self,
+        x: View,
+        matrix: Matrix,
+        bias: NDArray[np.float32],
+        out: View,
+        updates: Sequence[tuple[int, int, LowRank]],
+        /,
+    ) -> None: ...
     def add(self, a: View, b: View, out: View, /) -> None: ...
     def scale(self, x: View, factor: float, out: View, /) -> None: ...
     def soft_cap(self, x: View, cap: float, out: View, /) -> None: ...

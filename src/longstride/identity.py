@@ -34,8 +34,10 @@ class PrefixKeys:
     or for a part of a picture a hash of the pixels and the place. Content only grows from call to call.
     """
 
-    def __init__(self, salt: str | None) -> None:
-        self.namespace = hashlib.sha256(ascii({"salt": salt}).encode()).digest()
+    def __init__(self, salt: str | None, adapter: str | None = None) -> None:
+        """`adapter` is the digest of an adapter's content, since a name may later mean another."""
+        scope = {"salt": salt} | ({"adapter": adapter} if adapter else {})
+        self.namespace = hashlib.sha256(ascii(scope).encode()).digest()
         self._chain = [self.namespace]  # by the number of full pages
 
     def copy(self) -> "PrefixKeys":
@@ -83,6 +85,10 @@ def _link(parent: bytes, content: Sequence[int]) -> bytes:
 
 
 def model_files(checkpoint: Checkpoint) -> list[Path]:
+    return _whole_model_files(checkpoint) + (checkpoint.adapter.files if checkpoint.adapter else [])
+
+
+def _whole_model_files(checkpoint: Checkpoint) -> list[Path]:
     folder = checkpoint.folder
     if isinstance(checkpoint, GgufCheckpoint):
         return [folder / name for name in shards(Path(checkpoint.config.source).name)]

@@ -12,13 +12,16 @@ from longstride.errors import GenerationError, LongstrideError, OptionError
 from longstride.generation.arguments import read_settings
 from longstride.generation.batch import read_batch
 from longstride.generation.streaming import Streamer, ending, feed
-from longstride.loading.options import EngineOptions
+from longstride.loading.options import EngineOptions, LoraOption
 from longstride.protocols.python import (
     ChatOptions,
     Conversation,
     Params,
     Prompt,
+    StreamOptions,
+    TextOptions,
     chat_query,
+    optional_text,
     stream_query,
     text_query,
 )
@@ -36,6 +39,8 @@ class LLM:
         model: A Hugging Face id, a folder or a GGUF file. "owner/repo:Q4_K_M" picks a GGUF on the Hub,
             and "ollama:NAME" a model in Ollama's store.
         revision: A branch, tag or commit of a model on the Hub. By default its main branch.
+        lora: PEFT adapters, as {name: folder or id}, of which a call picks one with `lora=name`. A folder or
+            an id alone is applied to every call.
         weights: auto, q8, q4 or bf16. auto keeps a quantised checkpoint's precision, and makes floats q8.
         kv: The cache's format: auto, q8 or f16. auto is f16 with bf16 weights, and otherwise q8.
         threads: By default, one for each core that this process may use.
@@ -56,6 +61,7 @@ class LLM:
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
         revision: str | None = None,
+        lora: LoraOption = None,
         weights: str = "auto",
         kv: str = "auto",
         threads: int | None = None,
@@ -71,6 +77,7 @@ class LLM:
     ) -> None:
         options = EngineOptions(
             revision=revision,
+            lora=lora,
             weights=weights,
             kv=kv,
             threads=threads,
@@ -106,15 +113,20 @@ class LLM:
     def has_chat_template(self) -> bool:
         return self._session.has_chat_template
 
+    @property
+    def adapters(self) -> list[str]:
+        """The names that `lora=` takes."""
+        return list(self._session.model.adapters)
+
     def prefill_progress(self) -> tuple[int, int]:
         """Of the prompts that are being read now: the tokens read or found cached, and those in all."""
         return self._session.prefill_progress()
 
     def complete(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, cache_salt: str | None = None
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, **options: Unpack[TextOptions]
     ) -> list[Completion]:
         """Continues each text or token list as it is. One result for each prompt and sample, in order."""
-        return self._gather(text_query(prompts, params, cache_salt))
+        return self._gather(text_query(prompts, params, options))
 
     def chat(
         self,
@@ -129,16 +141,16 @@ class LLM:
         self,
         prompt_or_messages: Prompt | Conversation,
         params: SamplingParams | None = None,
-        **options: Unpack[ChatOptions],
+        **options: Unpack[StreamOptions],
     ) -> Generator[Piece, None, None]:
         """Yields the answer as it comes. Closing the generator cancels the request."""
         return self._pieces(self._session.start(stream_query(prompt_or_messages, params, options)))
 
     async def acomplete(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, cache_salt: str | None = None
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, **options: Unpack[TextOptions]
     ) -> list[Completion]:
         """As `complete`, without blocking the event loop. Cancelling the task cancels the request."""
-        return await self._agather(text_query(prompts, params, cache_salt))
+        return await self._agather(text_query(prompts, params, options))
 
     async def achat(
         self,
@@ -153,7 +165,7 @@ class LLM:
         self,
         prompt_or_messages: Prompt | Conversation,
         params: SamplingParams | None = None,
-        **options: Unpack[ChatOptions],
+        **options: Unpack[StreamOptions],
     ) -> AsyncGenerator[Piece, None]:
         """As `stream`, for `async for`. A piece holds all that has come since the one before."""
         async with self._session.generate(stream_query(prompt_or_messages, params, options)) as (_, batches):
@@ -171,6 +183,7 @@ class LLM:
         attention_mask: Any = None,
         sampling_params: SamplingParams | Mapping[str, Any] | None = None,
         streamer: Streamer | None = None,
+        lora: str | None = None,
         **arguments: Any,
     ) -> Any:
         """As transformers' `generate`, with its arguments. `inputs` is either `prompts` or `input_ids`.
@@ -185,7 +198,8 @@ class LLM:
             )
             sources = {"inputs": inputs, "prompts": prompts, "input_ids": input_ids}
             batch = read_batch(sources, attention_mask, settings, model.tokenizer)
-            query = Query(batch.prompts, settings.for_each(len(batch.prompts)), streamed=streamer is not None)
+            params, name = settings.for_each(len(batch.prompts)), optional_text(lora, "lora")
+            query = Query(batch.prompts, params, streamed=streamer is not None, lora=name)
             if streamer is None:
                 return batch.followed_by([result.token_ids for result in self._gather(query)])
             with closing(self._pieces(self._session.start(query))) as pieces:

@@ -16,6 +16,7 @@ class Subject:
     prompt_length: int = 0
     cached_tokens: int = 0
     cache_salt: str | None = None
+    lead_in: tuple = ()
 
 
 def propose(subject, drafter=None, max_nodes=8, max_depth=8, floor=0.0):

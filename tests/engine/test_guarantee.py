@@ -101,7 +101,8 @@ def random_workload(rng, reference):
     return workload
 
 
-def run_in_random_conditions(rng, model, workload, spare_pages):
+def run_in_random_conditions(rng, model, workload, spare_pages, adapters=None):
+    """`adapters` names the one for each request of the workload."""
     drafters = [
         RandomTrees(rng),
         *rng.sample([RightFor(rng.randrange(9)), LookupDrafter()], rng.randrange(3)),
@@ -118,12 +119,14 @@ def run_in_random_conditions(rng, model, workload, spare_pages):
         prefill_rows_beside_decoding=rng.choice([3, 56]),
     )
     expected = {}
-    for prompt, params, sample, answer in rng.sample(workload, len(workload)):
+    for index in rng.sample(range(len(workload)), len(workload)):
+        prompt, params, sample, answer = workload[index]
+        options = {"sample": sample, "truth": answer.token_ids, "lora": adapters and adapters[index]}
         if rng.random() < 0.2:
-            cancelled = rig.add(prompt, params, sample=sample, truth=answer.token_ids)
+            cancelled = rig.add(prompt, params, **options)
             rig.step(rng.randrange(6))
             rig.engine.remove(cancelled)
-        expected[rig.add(prompt, params, sample=sample, truth=answer.token_ids)] = answer
+        expected[rig.add(prompt, params, **options)] = answer
         rig.step(rng.choice([0, 0, 1, 5]))
     rig.finish()
     for sequence, answer in expected.items():

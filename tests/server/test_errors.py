@@ -114,7 +114,7 @@ def test_a_body_over_the_limit(server, route):
         (COMPLETIONS, {"prompt": [1, "a"]}, "prompt", "list of token ids"),
         (COMPLETIONS, {"prompt": [[1], [-1]]}, "prompt", "Prompt 1: Token id -1"),
         (COMPLETIONS, {"prompt": ["a"] * 65, "n": 2}, "n", "is 130, but the limit is 128"),
-        (COMPLETIONS, {"suffix": "a"}, "suffix", "not supported"),
+        (COMPLETIONS, {"suffix": "a"}, "suffix", "fill in the middle"),
         (COMPLETIONS, {"best_of": 2}, "best_of", "not supported"),
         (RESPONSES, {"input": []}, "input", "is empty"),
         (RESPONSES, {"tool_choice": {"type": "file_search"}}, "tool_choice.type", "'file_search'"),

@@ -33,14 +33,15 @@ def load(folder, *, isa="", threads=1, **options):
         return load_model(folder, EngineOptions(threads=threads, **options), progress=False)
 
 
-def all_logits(model, tokens, chunk=64, first=0):
+def all_logits(model, tokens, chunk=64, first=0, lora=None):
     """The logits at each position from `first`, by passes of `chunk` rows that write over the first pages."""
     pages, rows = range(pages_for(len(tokens))), []
+    adapter = model.program.adapters.get(lora, (0,))[0]
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
         end = start + len(part)
         wanted = min(len(part), max(0, end - first))
-        assert model.program.run([Span(part, end, (), pages, wanted, window_pages=pages)])
+        assert model.program.run([Span(part, end, (), pages, wanted, window_pages=pages, adapter=adapter)])
         rows.append(model.program.logits.array()[:wanted].copy())
     return np.concatenate(rows)
 
@@ -134,10 +135,10 @@ class Rig:
         self.engine = Engine(model.program, self.pool, self.speculator if drafters else None, self.limits)
         self.scheduler = self.engine.scheduler
 
-    def add(self, prompt, params=None, *, sample=0, salt=None, truth=(), **settings):
+    def add(self, prompt, params=None, *, sample=0, salt=None, lora=None, truth=(), **settings):
         tokens = self.model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         params = params or SamplingParams(**{"seed": 0} | settings)
-        request = make_request(self.model, tokens, params, cache_salt=salt)
+        request = make_request(self.model, tokens, params, cache_salt=salt, lora=lora)
         sequence = Recorded(self.model, request, sample, list(truth))
         self.engine.add(sequence)
         return sequence
@@ -198,6 +199,10 @@ class _WatchedSpeculator(Speculator):
     def __init__(self, drafters, planner, max_nodes, seen):
         super().__init__(drafters, planner, max_nodes)
         self._seen = seen
+
+    def time_pass(self, batch, **arguments):
+        self._seen["adapters share a pass"] += len({work.sequence.table.adapter for work in batch}) > 1
+        super().time_pass(batch, **arguments)
 
     def _score_guesses(self, work):
         if work.path:

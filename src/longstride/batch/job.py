@@ -19,6 +19,7 @@ from longstride.batch.template import Template
 from longstride.checkpoints import Checkpoint
 from longstride.engine.scheduler import Limits
 from longstride.errors import OptionError, RequestError
+from longstride.loading.adapters import Adapters, open_adapters
 from longstride.loading.options import EngineOptions
 from longstride.loading.preparing import fetch_model
 from longstride.protocols.errors import ApiError
@@ -77,8 +78,9 @@ def run(job: Job, observer: Observer) -> Tally:
         with output.explained():
             source = Source(job.input, output.scratch(), template)
         survey = _survey(source, job.raw)
+        adapters = open_adapters(job.engine, progress=True)
         with closing(fetch_model(job.model, job.engine)) as checkpoint:
-            identity = _identify(job, checkpoint, flags, source, output)
+            identity = _identify(job, checkpoint, adapters, flags, source, output)
         if output.last_index >= survey.total:
             raise OptionError(f"{output.name} has records of requests that {source.name} does not hold.")
         observer.surveyed(survey, output.tally)
@@ -86,6 +88,8 @@ def run(job: Job, observer: Observer) -> Tally:
         if output.tally.done < survey.total:
             with closing(_load(job, identity.get("context"))) as session:
                 checkpoint.require_unchanged()  # or the records would name a model that did not answer
+                for adapter in adapters.values():
+                    adapter.require_unchanged()
                 if survey.has_prompts and not (job.raw or session.has_chat_template):
                     raise OptionError("This model has no chat template. Add --raw to continue the prompts.")
                 gc.freeze()  # or each full collection would walk the libraries' objects, holding the GIL
@@ -122,12 +126,18 @@ def _survey(source: Source, raw: bool) -> Survey:
 
 
 def _identify(
-    job: Job, checkpoint: Checkpoint, flags: dict[str, Any], source: Source, output: Output
+    job: Job,
+    checkpoint: Checkpoint,
+    adapters: Adapters,
+    flags: dict[str, Any],
+    source: Source,
+    output: Output,
 ) -> Identity:
     """Returns the job's identity, and refuses to add to another job's records."""
     context = job.engine.context or (output.job or {}).get("context")
     kv = None if job.engine.kv == "auto" else job.engine.kv
-    others = {"kv": kv, "template": job.template, "raw": job.raw, "context": context}
+    lora = sorted((name or "", adapter.digest) for name, adapter in adapters.items())
+    others = {"kv": kv, "lora": lora, "template": job.template, "raw": job.raw, "context": context}
     others["chat_template"] = job.engine.chat_template
     given = flags | {name: value for name, value in others.items() if value}
     identity = identify(source.digest(), checkpoint, job.engine.weights, given)

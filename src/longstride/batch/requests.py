@@ -106,10 +106,24 @@ class Call:
 
     async def reply(self, session: Session) -> Json:
         with _as_sent(), self._body.blaming():
-            async with session.generate(self.query) as (started, batches):
-                reply = self._body.reply(session.name, started)
+            lora = _adapter(self._body.as_given.get("model"), session)
+            async with session.generate(replace(self.query, lora=lora)) as (started, batches):
+                reply = self._body.reply(lora or session.name, started)
                 await reply.collect(batches)
             return reply.whole()
+
+
+def _adapter(model: object, session: Session) -> str | None:
+    """Returns the adapter that a line's `model` names. As on a server, any name will do if there is none."""
+    names = session.model.adapters
+    if not (names and model) or model == session.name:
+        return None
+    if isinstance(model, str) and model in names:
+        return model
+    problem = (
+        f"The model {reprlib.repr(model)} is not one of this job's: {', '.join((session.name, *names))}."
+    )
+    raise ApiError(problem, 404, param="model", code="model_not_found")
 
 
 @contextmanager

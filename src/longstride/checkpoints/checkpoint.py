@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from longstride.checkpoints import layout
+from longstride.checkpoints.adapter import Adapter
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.model_file import Stamps
 from longstride.checkpoints.quantized import present_tensors, read_method
@@ -47,6 +48,7 @@ class Checkpoint:
         self.folder = folder
         self.opened = 0  # nanoseconds: just before `open_checkpoint` opened its files
         self.downloaded = False  # whether `open_checkpoint` had to fetch any of its weights
+        self.adapter: Adapter | None = None  # if the model that the user named is one, over these weights
         self.config = config
         self.generation_config = generation_config
         self.presets = Presets()
@@ -79,6 +81,8 @@ class Checkpoint:
         """Raises if any of its files has changed since it was opened, as what was read may mix two models."""
         for stamps in self.stamps:
             stamps.require_unchanged()
+        if self.adapter:
+            self.adapter.require_unchanged()
 
     def close(self) -> None:
         """Lets go of the files. Tensors already handed out stay valid, and keep their own file open."""

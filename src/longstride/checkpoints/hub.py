@@ -58,7 +58,9 @@ def fetch(
         gaps = hub_cache.gaps(repo_id, folder) if folder else []
         doubts = hub_cache.doubts(repo_id, folder) if folder else []
         path = hub_cache.cached_gguf(repo_id, quant, revision) if quant else folder
-    refresh = downloads.is_refreshing()
+        refresh = downloads.is_refreshing()
+        if not (path or quant or refresh) and hub_cache.cached_adapter(repo_id, revision):
+            raise layout.only_an_adapter(repo_id)
     if path is None or gaps or doubts or refresh:
         try:
             # A snapshot that has its weights is completed at its own commit, and replaced only on request.
@@ -89,6 +91,17 @@ def fetch(
     if path.is_dir():
         checks.config(path)
     return path, False
+
+
+def fetch_adapter(
+    repo_id: str, revision: str | None, *, progress: bool, check: Callable[[Path], object]
+) -> Path:
+    """Downloads an adapter, unless it is cached. `check` may refuse it by the folder that has its config."""
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    with _explained(repo_id):
+        folder = None if downloads.is_refreshing() else hub_cache.cached_adapter(repo_id, revision)
+    checks = Checks(check, lambda _: None)
+    return folder or _Snapshot(repo_id, revision, None, progress, checks).complete_adapter()
 
 
 def cached(repo_id: str) -> Path | None:
@@ -152,6 +165,20 @@ class _Snapshot:
             read_generation_config(self._folder)
             self._checks.tokenizer(self._folder)
         self._fetch_weights(weights)
+        if layout.ADAPTER_CONFIG in self.sizes:
+            _log.warning(
+                f"{self._repo_id} also has an adapter, which is left out since its weights may include it. "
+                f"To apply it, add --lora {self._repo_id}"
+            )
+        return self._folder
+
+    def complete_adapter(self) -> Path:
+        layout.require_adapter_files(self._repo_id, self.sizes)
+        self._fetch(layout.ADAPTER_CONFIG)
+        self._checks.config(self._folder)
+        for file in layout.small_files(self.sizes):
+            self._fetch(file)
+        self._fetch_weights([layout.ADAPTER_WEIGHTS])
         return self._folder
 
     def complete_gguf(self, quant: str | None) -> Path:

@@ -36,6 +36,13 @@ def cached_weights(repo_id: str, revision: str | None) -> Path | None:
     return folder if set(layout.weight_files(folder, files)) <= set(files) else None
 
 
+def cached_adapter(repo_id: str, revision: str | None) -> Path | None:
+    """Returns the revision's snapshot if it has an adapter's config and weights."""
+    config = try_to_load_from_cache(repo_id, layout.ADAPTER_CONFIG, revision=revision)
+    folder = Path(config).absolute().parent if isinstance(config, str) else None
+    return folder if folder and (folder / layout.ADAPTER_WEIGHTS).is_file() else None
+
+
 def gaps(repo_id: str, folder: Path) -> list[str]:
     """Returns the small files that the repository's cached listing has and this snapshot lacks."""
     return [f for f in layout.small_files(_listing(repo_id, folder) or ()) if not (folder / f).is_file()]

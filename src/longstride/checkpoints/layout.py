@@ -14,6 +14,9 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+IS_ADAPTER = "is_adapter"  # the code of the error for an adapter that was opened as a whole model
 # In the order that a model's digest takes them, which batch records store.
 SETTINGS_FILES = (
     CONFIG,
@@ -79,6 +82,8 @@ def require_checkpoint_files(model: str, files: Collection[str]) -> None:
         if CONFIG not in files:
             raise ModelError(f"{model} has no {CONFIG}. Use a complete model in the transformers format.")
         return
+    if ADAPTER_CONFIG in files:
+        raise only_an_adapter(model)
     suffixes = {PurePosixPath(file).suffix for file in files}
     if ".safetensors" not in suffixes and suffixes.intersection(_PICKLE_SUFFIXES):
         raise ModelError(
@@ -88,6 +93,22 @@ def require_checkpoint_files(model: str, files: Collection[str]) -> None:
     raise ModelError(
         f"{model} has neither {WEIGHTS} nor {WEIGHTS_INDEX}. Use a complete model in the transformers format."
     )
+
+
+def only_an_adapter(name: str) -> ModelError:
+    return ModelError(f"{name} is an adapter, and a whole model is needed here.", code=IS_ADAPTER)
+
+
+def require_adapter_files(name: str, files: Collection[str]) -> None:
+    if ADAPTER_CONFIG not in files:
+        raise ModelError(f"{name} has no {ADAPTER_CONFIG}. Use an adapter as PEFT saves it.")
+    if ADAPTER_WEIGHTS not in files and "adapter_model.bin" in files:
+        raise ModelError(
+            f"{name} has only pickle weights, which are never loaded because they can run code. "
+            "Save the adapter again with a current PEFT."
+        )
+    if ADAPTER_WEIGHTS not in files:
+        raise ModelError(f"{name} has no {ADAPTER_WEIGHTS}. Use an adapter as PEFT saves it.")
 
 
 def read_shard_map(folder: Path) -> dict[str, str]:

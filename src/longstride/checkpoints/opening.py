@@ -79,6 +79,12 @@ def open_checkpoint(
     return checkpoint
 
 
+def hub_id(name: str) -> str | None:
+    """Returns the repository that a model's name stands for, or None if it is a path."""
+    place = _split(name)[0] if len(name) < 256 else name
+    return place if _HUB_ID.fullmatch(place) and not _local(place).exists() else None
+
+
 def _refuse_address(name: str) -> None:
     match = _HUB_ADDRESS.match(name)
     if (match or "://" in name) and not _local(_split(name)[0]).exists():

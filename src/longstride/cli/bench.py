@@ -35,7 +35,7 @@ def bench(
     from longstride.loading.options import EngineOptions
     from longstride.protocols.cases import read_cases
 
-    engine_options = EngineOptions(**engine)
+    engine_options = EngineOptions(**options.applying_adapter(engine))
     cases = read_cases(read_text(prompts), str(prompts)) if prompts else None
     report = measure(model, engine_options, rounds, depth, cases)
     print(json.dumps(report.as_json(), indent=2) if as_json else printable(_table(report)))

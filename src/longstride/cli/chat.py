@@ -27,7 +27,7 @@ def chat(
     from longstride.cli.conversation import Conversation
 
     params = SamplingParams(**sampling)
-    with LLM(model, **engine) as llm:
+    with LLM(model, **options.applying_adapter(engine)) as llm:
         conversation = Conversation(llm, options.for_people(params, llm), system, show_drafts=show_drafts)
         if sys.stdin.isatty():
             from longstride.cli.editor import Editor, history_path

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from longstride.cli.files import read_text
 from longstride.defaults import DEFAULT_DISK_CACHE_SIZE
+from longstride.errors import OptionError
 
 if TYPE_CHECKING:
     from longstride import LLM, SamplingParams
@@ -46,6 +47,14 @@ SamplingArguments: TypeAlias = dict[str, Any]  # keywords for SamplingParams: th
 def _engine_options(
     *,
     revision: Revision = None,
+    lora: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]PATH",
+            help="A PEFT adapter's folder or id. A request picks it by NAME, as its model; "
+            "without one it is always applied. May be repeated.",
+        ),
+    ] = None,
     weights: Weights = "auto",
     kv: Kv = "auto",
     threads: Threads = None,
@@ -156,6 +165,16 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
 def with_sampling_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the sampling and constraint flags, which it receives together as `sampling`."""
     return _with_flags(command, _sampling_options, "sampling")
+
+
+def applying_adapter(engine: EngineArguments) -> EngineArguments:
+    """For a command whose requests name no model: its one adapter is applied, with a name or without."""
+    from longstride.loading.options import EngineOptions
+
+    sources = list(EngineOptions(lora=engine["lora"]).adapter_sources().values())
+    if len(sources) > 1:
+        raise OptionError("This command applies one adapter. Give --lora once.")
+    return engine | {"lora": sources}
 
 
 def for_people(params: "SamplingParams", llm: "LLM") -> "SamplingParams":

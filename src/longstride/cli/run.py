@@ -47,7 +47,7 @@ def run(
         text = ("" if raw else "\n\n").join(filter(None, [text, _read_piped(raw)]))
     if not text:
         raise RequestError("The prompt is empty. Give one with -p, or on standard input.")
-    with LLM(model, **engine) as llm:
+    with LLM(model, **options.applying_adapter(engine)) as llm:
         given = text if raw else [{"role": "user", "content": text}]
         with closing(llm.stream(given, options.for_people(params, llm))) as pieces:
             answer = Answer(llm, show_drafts=show_drafts)

@@ -14,7 +14,7 @@ from itertools import accumulate, count, islice, takewhile
 from longstride.cache import PAGE_SLOTS
 from longstride.engine.scheduler import Limits
 from longstride.session.history import template_messages
-from longstride.session.query import Chat, Prompt, Query, RawText
+from longstride.session.query import Chat, Infill, Prompt, Query, RawText
 
 _MAX_MARKS = 4096  # of one prompt
 _REMEMBERED_MARKS = 1 << 16  # for each replica: millions of tokens, in about 7 MB
@@ -23,10 +23,13 @@ _SPARE_ROWS = 8  # up to here answers share one read of the weights, and a move 
 _PIECE = re.compile(r".{32,255}?\n|.{256}", re.DOTALL)
 
 
-def marks_of(query: Query) -> list[int]:
-    """Returns chained hashes of the query's first prompt, which is enough: a query stays on one replica."""
+def marks_of(query: Query, adapter: str | None = None) -> list[int]:
+    """Returns chained hashes of the query's first prompt, which is enough: a query stays on one replica.
+
+    `adapter` is the digest of the one that it names, under which a replica will cache it.
+    """
     pieces = _pieces(query.prompts[0])
-    root = hash((query.cache_salt, next(pieces)))
+    root = hash((query.cache_salt, adapter, next(pieces)))
     chain = accumulate(pieces, lambda mark, piece: hash((mark, piece)), initial=root)
     return list(islice(chain, 1, 1 + _MAX_MARKS))
 
@@ -41,6 +44,8 @@ def _pieces(prompt: Prompt) -> Iterator[Hashable]:
             yield from (text[start : start + 256] for start in range(0, len(text), 256))
         return
     yield None
+    if isinstance(prompt, Infill):
+        prompt = RawText("".join(name + text for name, text in prompt.files) + prompt.prefix)
     if isinstance(prompt, RawText):
         yield from (piece[0] for piece in _PIECE.finditer(prompt.text))
     else:

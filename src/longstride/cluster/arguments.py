@@ -27,6 +27,7 @@ class _Arguments(BaseModel):
     max_queue: int = DEFAULT_MAX_QUEUE
     page: bool = True
     revision: str | None = None
+    lora: dict[str, str] | list[str] | str | None = None
     weights: str = "auto"
     kv: str = "auto"
     threads: int = 1

@@ -28,6 +28,7 @@ class ClusterBackend:
         self.name = model
         self.context = roster.description.context
         self.has_chat_template = roster.description.has_chat_template
+        self._can_infill, self._adapters = roster.description.can_infill, roster.description.adapters
         self._roster = roster
         self._dispatcher = Dispatcher(roster)
         self._workers = Workers()
@@ -37,12 +38,18 @@ class ClusterBackend:
 
     def as_models(self) -> Models:
         """Returns what a server of this one model takes."""
-        card = Card(capabilities=generating(self.has_chat_template), context=self.context)
+        card = Card(
+            capabilities=generating(self.has_chat_template, self._can_infill),
+            context=self.context,
+            adapters=tuple(filter(None, self._adapters)),
+        )
         return Models.holding(self.name, card, self)
 
     @asynccontextmanager
     async def generate(self, query: Query) -> AsyncIterator[Generation]:
-        marks = await self._workers.run(partial(marks_of, query), size_of(query.prompts[0]))
+        marks = await self._workers.run(
+            partial(marks_of, query, self._adapters.get(query.lora)), size_of(query.prompts[0])
+        )
         async with aclosing(self._batches(GenerationJob(query, marks))) as batches:
             started, *early = await anext(batches)
             yield started, _joined(early, batches)

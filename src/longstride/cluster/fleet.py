@@ -25,6 +25,8 @@ class Description:
     version: str  # Longstride's
     context: int
     has_chat_template: bool
+    can_infill: bool
+    adapters: dict[str | None, str]  # the digest of each, by its name
 
 
 def order_of(model: str, options: EngineOptions) -> str:
@@ -32,6 +34,7 @@ def order_of(model: str, options: EngineOptions) -> str:
     model += f" at {options.revision}" if options.revision else ""
     if options.chat_template:
         model += f", template {sha256(options.chat_template.encode()).hexdigest()[:16]}"
+    model += "".join(f" with {name or 'lora'}={one}" for name, one in options.adapter_sources().items())
     return f"{model}, weights {options.weights}, kv {options.kv_format().name}, context {options.context}"
 
 

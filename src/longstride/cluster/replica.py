@@ -41,6 +41,8 @@ class Replica:
             version("longstride"),
             session.context,
             session.has_chat_template,
+            session.model.infill is not None,
+            {name: one.digest for name, one in session.model.program.adapters.items()},
         )
         self._serials = count()
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from longstride.graph import LoadedAdapter
 from longstride.sampling import SamplingParams
 from longstride.sampling.grammar import Constraint, Grammar
 from longstride.text.reasoning import Phase, ReasoningStyle
@@ -25,6 +26,9 @@ class Request:
     prediction: Sequence[int] = ()
     style: ReasoningStyle | None = None
     phase: Phase = Phase.CONTENT  # where the prompt leaves off
+    adapter: LoadedAdapter | None = None
+    lead_in: Sequence[int] = ()  # the prompt reordered to end in what the answer continues, if it does not
+    min_indent: int = 0  # the answer ends where a new line has less
 
     def new_constraint(self) -> Constraint | None:
         if self.grammar is None and self.style is None:

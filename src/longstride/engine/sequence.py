@@ -51,9 +51,10 @@ class Sequence:
         self.prompt_length = len(request.prompt)
         self.cursor = 0
         self.walked = False  # in its last pass: only then is the hidden state that a head reads in the cache
-        self.table = PageTable(request.cache_salt)
+        self.table = PageTable(request.cache_salt, request.adapter)
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.cache_salt, self.prediction = request.cache_salt, request.prediction
+        self.lead_in = request.lead_in
         self.constraint = constraint
         self.sampler = Sampler(program.runtime, program.vocabulary, request.params, request.prompt, sample)
         self.ended = False

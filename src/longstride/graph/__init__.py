@@ -1,9 +1,10 @@
 """The ops that models are written in, and the native program that they are recorded into."""
 
 from longstride._native import Gate
+from longstride.graph.adapters import LoadedAdapter
 from longstride.graph.ops import Value
 from longstride.graph.program import Program, Span
 from longstride.graph.recorder import Graph, packed_bytes
 from longstride.graph.weights import Weights
 
-__all__ = ["Gate", "Graph", "Program", "Span", "Value", "Weights", "packed_bytes"]
+__all__ = ["Gate", "Graph", "LoadedAdapter", "Program", "Span", "Value", "Weights", "packed_bytes"]

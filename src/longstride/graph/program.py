@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from longstride import _native
 from longstride.checkpoints.packing import StackedWeights
+from longstride.graph.adapters import FittedAdapter, LoadedAdapter
 from longstride.graph.cache_layout import CacheLayer, make_store
 from longstride.graph.ops import Buffer, Experts, Reach, Value
 from longstride.graph.recorder import Graph, packed_bytes
@@ -31,6 +32,7 @@ class Span(NamedTuple):
     saves: Sequence[tuple[int, int]] = ()  # a length of the chain, and a state to copy it to there
     shortlist: Sequence[int] = ()  # panels of the output head, for a program that scores only some
     window_pages: Sequence[int] = ()  # the page table of the sliding-window layers, if there are any
+    adapter: int = 0  # the number of one of the program's adapters, or 0 for none
 
 
 class Program:
@@ -46,6 +48,7 @@ class Program:
         window_pages: int = 0,
         states: int = 1,
         beside: "Program | None" = None,
+        adapters: Mapping[str | None, FittedAdapter] = {},
         advance: Callable[[float], None] = lambda _: None,
     ) -> None:
         """Lowers `graph`. A program `beside` another shares its cache, and the weights that both read."""
@@ -73,6 +76,7 @@ class Program:
         for table in graph.lookups.values():
             table.record_checksums()
         graph.weights.checkpoint.require_unchanged()
+        self.adapters, updates = _pack_adapters(adapters, runtime, advance)
         buffers = self._share_buffers(graph)
 
         def view(value: Value) -> _native.View:
@@ -90,7 +94,10 @@ class Program:
             return self._matrices[argument] if isinstance(argument, StackedWeights) else argument
 
         for op in graph.ops:
-            getattr(self._native, op.kind)(*map(bind, op.arguments))
+            kind, arguments = str(op.kind), [*map(bind, op.arguments)]
+            if kind == "linear" and (own := updates.get(next(op.weights()))):
+                kind, arguments = "adapted_linear", [*arguments, own]
+            getattr(self._native, kind)(*arguments)
         self.outputs = {name: self._native.output(view(x)) for name, x in graph.outputs.items()}
         self._inputs = {name: self._native.output(view(x)).array() for name, x in graph.inputs.items()}
         self._lookups = graph.lookups
@@ -165,3 +172,19 @@ class Program:
                 if last_use[buffer] == index:
                     spare[buffer.width, buffer.narrowed].append(placed[buffer])
         return placed
+
+
+def _pack_adapters(
+    adapters: Mapping[str | None, FittedAdapter], runtime: _native.Runtime, advance: Callable[[float], None]
+) -> tuple[dict[str | None, LoadedAdapter], dict[StackedWeights, list[tuple[int, int, _native.LowRank]]]]:
+    """Numbers the distinct adapters from 1. Returns them by name, and the native updates of each product."""
+    numbers = {fitted: number for number, fitted in enumerate(dict.fromkeys(adapters.values()), 1)}
+    updates = defaultdict(list)
+    for fitted, number in numbers.items():
+        for stack, panel, weights in fitted.pack(runtime):
+            updates[stack].append((number, panel, weights))
+        advance(fitted.packed_bytes)
+    loaded = {
+        name: LoadedAdapter(numbers[fitted], fitted.adapter.digest) for name, fitted in adapters.items()
+    }
+    return loaded, updates

@@ -19,6 +19,11 @@ _REDUNDANT = "rotary_emb.inv_freq"  # some exporters store it, though it follows
 _COMPUTED = "A_log"  # GGUF stores -exp of it, so it comes back rounded. Stored fingerprints leave it out
 
 
+def text_name(name: str) -> str:
+    """Returns the name that a tensor of a multimodal model would have in a text-only one."""
+    return _NESTED.sub("" if "lm_head." in name else "model.", name)
+
+
 class Weights:
     """A model's tensors, under a text-only checkpoint's names. Matrices go by those less `.weight`."""
 
@@ -29,9 +34,10 @@ class Weights:
         names = checkpoint.tensor_names
         if any(map(_NESTED.match, names)):  # the rest is for images and sound
             names = [name for name in names if _NESTED.match(name) or name.startswith(_BESIDE_NESTED)]
-        self._stored_as = {_NESTED.sub("" if "lm_head." in name else "model.", name): name for name in names}
+        self._stored_as = {text_name(name): name for name in names}
         self._unread = {name: None for name in self._stored_as if not name.endswith(_REDUNDANT)}
         self._stacks: dict[tuple[str, ...], list[StackedWeights]] = {}
+        self._ignored: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored_as
@@ -61,6 +67,14 @@ class Weights:
         self, tensors: list[Tensor], *, vocabulary: bool = False, precise: bool = False
     ) -> list[StackedWeights]:
         return stack(tensors, _native.Format.bf16 if precise else self._format, vocabulary=vocabulary)
+
+    def matrix_names(self) -> dict[Tensor, str]:
+        """Returns the name by which each tensor of `stacks` was asked for."""
+        return {
+            tensor: name
+            for names, stacks in self._stacks.items()
+            for name, tensor in zip(names, (each for one in stacks for each in one.tensors), strict=True)
+        }
 
     def output_name(self, *shape: int, tied: bool) -> str:
         """Names the output head's matrix. A tied one is the embedding, unless another is stored for it."""
@@ -103,7 +117,12 @@ class Weights:
             experts.append((*stacks, *self.stack([down_part])))
         return experts
 
+    def is_ignored(self, name: str) -> bool:
+        """Whether a tensor of this name would have no part in the model's answers."""
+        return name.startswith(tuple(self._ignored))
+
     def ignore(self, *prefixes: str) -> None:
+        self._ignored.update(prefixes)
         self._unread = {name: None for name in self._unread if not name.startswith(prefixes)}
 
     def require_all_read(self) -> None:

@@ -166,7 +166,7 @@ def pack_model(
                 max_rows=max_rows,
                 advance=advance,
             )
-            program = build(target.graph, runtime)
+            program = build(target.graph, runtime, adapters=target.adapters)
             pages = fitted.draft_pages
             build_draft = partial(build, pages=pages, window_pages=pages) if pages else build
             draft_model = (

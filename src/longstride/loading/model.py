@@ -9,6 +9,7 @@ from longstride.loading.disk import DiskIdentity
 from longstride.sampling import SamplingDefaults
 from longstride.sampling.grammar import GrammarCompiler
 from longstride.text import Tokenizer
+from longstride.text.infill import InfillFormat
 from longstride.text.reasoning import ReasoningStyle
 from longstride.text.template_traits import Traits
 from longstride.text.tools import ToolFormat
@@ -46,6 +47,15 @@ class Model:
     def tool_traits(self) -> Traits:
         """A template may take other histories when it is given tools."""
         return Traits.find(self.tokenizer, tools=True)
+
+    @cached_property
+    def infill(self) -> InfillFormat | None:
+        return InfillFormat.find(self.tokenizer)
+
+    @cached_property
+    def adapters(self) -> dict[str, str]:
+        """The digest of each adapter that a request may name."""
+        return {name: one.digest for name, one in self.program.adapters.items() if name is not None}
 
     @property
     def programs(self) -> list[Program]:

@@ -3,9 +3,10 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import Any, TypeAlias
 
 from longstride import _native, machine
 from longstride.checkpoints.scheme import WEIGHT_FORMATS
@@ -18,11 +19,17 @@ from longstride.text.template import check_template
 _BUILT_IN_DRAFTERS = ("lookup", "prediction", "recycle", "grammar", "mtp", "model")
 # A branch, tag or commit. It becomes part of a path in the Hub's cache, which it must not lead out of.
 _REVISION = re.compile(r"(?!/|.*\.\.)[^\s\\\x00-\x1f\x7f]{1,200}")
+_ADAPTER_NAME = re.compile(r"[^\s=]{1,200}")
+
+_Source: TypeAlias = str | os.PathLike[str]
+# Adapters by name, or as the flag takes them: "NAME=PATH", or a path alone for one that is always applied.
+LoraOption: TypeAlias = _Source | Sequence[_Source] | Mapping[str, _Source] | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     revision: str | None = None
+    lora: LoraOption = None
     weights: str = "auto"
     kv: str = "auto"
     threads: int | None = None
@@ -50,6 +57,7 @@ class EngineOptions:
             is_integer = isinstance(value, Integral) and not isinstance(value, bool)
             if value is not None and not (is_integer and low <= value <= high):
                 raise OptionError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
+        self.adapter_sources()
         self.cache_bytes()
         self.disk_cache_bytes()
         if self.disk_cache is not None and not (
@@ -63,6 +71,37 @@ class EngineOptions:
         if self.chat_template is not None:
             check_template(self.chat_template)
         instruction_set()
+
+    def adapter_sources(self) -> dict[str | None, _Source]:
+        """Each adapter's path or id, by its name. The one under None serves the requests that name none."""
+        given, sources = self.lora, dict[str | None, _Source]()
+        items = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        for name, source in given.items() if isinstance(given, Mapping) else map(_named, items):
+            if not (isinstance(source, str | os.PathLike) and source):
+                raise OptionError(f"lora must give each adapter's folder or Hugging Face id, not {source!r}.")
+            if name is not None and not (
+                isinstance(name, str) and _ADAPTER_NAME.fullmatch(name) and name.isprintable()
+            ):
+                raise OptionError(
+                    f"An adapter's name must be 1 to 200 characters, with no space or '=', not {name!r}."
+                )
+            if name is None and None in sources:
+                raise OptionError("Only one adapter can go without a name. Give the others one: NAME=PATH.")
+            if name in sources:
+                raise OptionError(f"Two adapters are named {name!r}.")
+            sources[name] = source
+        if len(sources) >= _native.MAX_ADAPTERS:
+            raise OptionError(
+                f"There are {len(sources)} adapters, but the limit is {_native.MAX_ADAPTERS - 1}."
+            )
+        return sources
+
+    def with_adapters(self, sources: Mapping[str | None, _Source]) -> "EngineOptions":
+        """The inverse of `adapter_sources`."""
+        return replace(
+            self,
+            lora=tuple(one if name is None else f"{name}={os.fspath(one)}" for name, one in sources.items()),
+        )
 
     def weight_format(self) -> _native.Format | None:
         """None leaves it to each tensor."""
@@ -125,6 +164,14 @@ class EngineOptions:
                 raise OptionError(f"drafters must be auto, none, or some of: {names}. {item!r} does not fit.")
         named = [name for name in _BUILT_IN_DRAFTERS if name in choices]
         return [*(choice for choice in choices if not isinstance(choice, str)), *named]
+
+
+def _named(item: object) -> tuple[str | None, Any]:
+    """Splits NAME=PATH. Sweeps give folders names such as lr=1e-4, so a path that exists stays whole."""
+    if not isinstance(item, str) or "=" not in item or os.path.exists(os.path.expanduser(item)):  # noqa: PTH110, PTH111
+        return None, item
+    name, _, source = item.partition("=")
+    return name, source
 
 
 def instruction_set() -> str:

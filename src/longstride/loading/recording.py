@@ -1,15 +1,24 @@
 """Opens a model and its drafters, and records their passes. All is checked and sized before any is packed."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from longstride.checkpoints import Checkpoint, Config, open_checkpoint
 from longstride.checkpoints.checkpoint import read_config
-from longstride.errors import ModelError
+from longstride.errors import ModelError, OptionError
 from longstride.graph import Graph, Weights, packed_bytes
+from longstride.graph.adapters import FittedAdapter
 from longstride.graph.cache_formats import choose_formats
+from longstride.loading.adapters import (
+    Adapters,
+    base_of,
+    fit_adapters,
+    open_adapted,
+    open_adapters,
+    require_own_base,
+)
 from longstride.loading.budget import Budget, Footprint
 from longstride.loading.memo import remembered
 from longstride.loading.options import EngineOptions
@@ -32,6 +41,7 @@ from longstride.text.gguf_tokenizer import require_known_tokenizer
 class Pass:
     graph: Graph
     max_positions: int
+    adapters: Mapping[str | None, FittedAdapter] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class Target:
     architecture: Decoder
     weights: Weights
     tokenizer: Tokenizer
+    adapters: Adapters = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,8 @@ class Recording:
         for graph in cached:
             choose_formats(graph, options.kv_format())
         return Footprint(
-            weight_bytes=packed_bytes(self.graphs),
+            weight_bytes=packed_bytes(self.graphs)
+            + sum(one.packed_bytes for one in set(self.target.adapters.values())),
             page_bytes=sum(graph.page_bytes for graph in cached),
             window_page_bytes=sum(graph.window_page_bytes for graph in cached),
             most_window_pages=max(graph.layout.most_window_pages(max_rows) for graph in cached),
@@ -78,13 +90,17 @@ class Recording:
 
 def open_model(name: str | os.PathLike[str], options: EngineOptions, progress: bool) -> Checkpoint:
     """Opens a model's files. One that cannot be run is refused before its weights are downloaded."""
-    return open_checkpoint(
-        name,
-        revision=options.revision,
-        progress=progress,
-        check_config=read_architecture,
-        check_tokenizer=lambda source: _early_tokenizer(os.fspath(name), source),
-    )
+
+    def open_whole(model: str | os.PathLike[str], revision: str | None) -> Checkpoint:
+        return open_checkpoint(
+            model,
+            revision=revision,
+            progress=progress,
+            check_config=read_architecture,
+            check_tokenizer=lambda source: _early_tokenizer(os.fspath(model), source),
+        )
+
+    return open_adapted(name, options.revision, progress, open_whole)
 
 
 def read_target(checkpoint: Checkpoint, options: EngineOptions) -> Target:
@@ -98,7 +114,19 @@ def read_target(checkpoint: Checkpoint, options: EngineOptions) -> Target:
 
 
 def open_target(name: str | os.PathLike[str], options: EngineOptions, progress: bool) -> Target:
-    return read_target(open_model(name, options, progress), options)
+    """Opens a model with its adapters. Those come first, since they are small and may be refused."""
+    adapters = dict(open_adapters(options, progress))
+    checkpoint = open_model(name, options, progress)
+    for adapter in adapters.values():
+        require_own_base(adapter, base_of(checkpoint.adapter) if checkpoint.adapter else name)
+    if (
+        checkpoint.adapter
+        and adapters.setdefault(None, checkpoint.adapter).digest != checkpoint.adapter.digest
+    ):
+        raise OptionError(
+            f"{checkpoint.name} has an adapter of its own. Give the other a name: --lora NAME=PATH."
+        )
+    return replace(read_target(checkpoint, options), adapters=adapters)
 
 
 def record_plain(target: Target, options: EngineOptions) -> Recording:
@@ -136,7 +164,7 @@ def record_passes(
 ) -> Recording:
     graph, positions = Graph(target.weights), target.architecture.max_positions
     record(target.architecture, graph, head, outputs)
-    own, beside = Pass(graph, positions), None
+    own, beside = Pass(graph, positions, fit_adapters(target.adapters, graph)), None
     if head is not None:
         graph = Graph(head_weights, beside=graph)
         graph.outputs["logits"] = head.logits(graph)

@@ -1,17 +1,19 @@
 """OpenAI's text completions."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from math import isnan
 from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, PlainValidator
 
+from longstride.errors import FieldError
 from longstride.protocols.choices import ChoicesBody, ChoicesReply, StreamOptions
 from longstride.protocols.fields import Json
 from longstride.protocols.generation import TokenCount, TopLogprobs
 from longstride.sampling import TokenLogprob
 from longstride.session.events import Completion, Piece, Started
-from longstride.session.query import Prompt, Query, RawText
+from longstride.session.query import Infill, Prompt, Query, RawText
 
 
 def _is_prompt(value: object) -> bool:
@@ -31,8 +33,18 @@ def _as_alternatives(value: object) -> object:
     return (0 if value else None) if isinstance(value, bool) else value
 
 
+def with_suffix(prompt: RawText | Sequence[int], suffix: str | None) -> Prompt:
+    """Makes a prompt the start of a gap to fill. Clients send an empty suffix when they mean none."""
+    if not suffix:
+        return prompt
+    if not isinstance(prompt, RawText):
+        raise FieldError("", "suffix", " needs a prompt that is text, not token ids.")
+    return Infill(prompt.text, suffix, add_special_tokens=prompt.add_special_tokens)
+
+
 class CompletionBody(ChoicesBody):
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
+    suffix: str = ""
     max_tokens: TokenCount = 16  # OpenAI's default on this route
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(_as_alternatives)] = None
     top_logprobs: TopLogprobs | None = None
@@ -41,8 +53,12 @@ class CompletionBody(ChoicesBody):
     raw: bool = True  # Ollama's switch for no template, and this route never has one
 
     def query(self) -> Query:
-        prompts: list[Prompt] = [
-            RawText(prompt, self.add_special_tokens) if isinstance(prompt, str) else prompt
+        if self.suffix and self.echo:
+            raise FieldError("", "echo", " cannot be used with suffix.")
+        prompts = [
+            with_suffix(
+                RawText(prompt, self.add_special_tokens) if isinstance(prompt, str) else prompt, self.suffix
+            )
             for prompt in self.prompt
         ]
         logprobs = self.top_logprobs or self.logprobs

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypedDict
 from longstride.errors import FieldError, RequestError
 from longstride.protocols.body import HISTORY_FIELDS, mended
 from longstride.protocols.chat import ChatFields
+from longstride.protocols.completions import with_suffix
 from longstride.sampling import SamplingParams
 from longstride.session.prompt import numbered
 from longstride.session.query import Chat, Query, RawText
@@ -18,8 +19,21 @@ Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
-class ChatOptions(TypedDict, total=False):
-    """The keywords of `chat` and `stream`, each as in OpenAI's chat completions."""
+class CommonOptions(TypedDict, total=False):
+    """The keywords of every call."""
+
+    cache_salt: str | None
+    lora: str | None  # the name of one of the LLM's adapters
+
+
+class TextOptions(CommonOptions, total=False):
+    """The keywords of `complete`."""
+
+    suffix: str | None  # the text after the answer, for a model that can fill in the middle
+
+
+class ChatOptions(CommonOptions, total=False):
+    """The keywords of `chat`, each as in OpenAI's chat completions."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -27,13 +41,16 @@ class ChatOptions(TypedDict, total=False):
     reasoning_effort: str | None
     continue_final_message: bool
     chat_template_kwargs: Mapping[str, Any] | None
-    cache_salt: str | None
 
 
-def text_query(prompts: Any, params: Params, cache_salt: str | None) -> Query:
+class StreamOptions(TextOptions, ChatOptions, total=False):
+    """The keywords of `stream`, which takes either kind of prompt."""
+
+
+def text_query(prompts: Any, params: Params, options: TextOptions) -> Query:
     items = _listed(prompts, "prompts")
     is_one = isinstance(items, str) or (len(items) > 0 and not _is_list(items[0]))
-    return _query([items] if is_one else items, params, {"cache_salt": cache_salt}, are_chats=False)
+    return _query([items] if is_one else items, params, options, are_chats=False)
 
 
 def chat_query(conversations: Any, params: Params, options: ChatOptions) -> Query:
@@ -44,18 +61,20 @@ def chat_query(conversations: Any, params: Params, options: ChatOptions) -> Quer
     return _query([items] if is_one else items, params, options, are_chats=True)
 
 
-def stream_query(prompt_or_messages: Any, params: Params, options: ChatOptions) -> Query:
+def stream_query(prompt_or_messages: Any, params: Params, options: StreamOptions) -> Query:
     items = _listed(prompt_or_messages, "prompt")
     is_chat = len(items) > 0 and isinstance(items[0], Mapping)
     return replace(_query([items], params, options, are_chats=is_chat), streamed=True)
 
 
-def _query(items: Sequence[Any], params: Params, options: ChatOptions, *, are_chats: bool) -> Query:
+def _query(items: Sequence[Any], params: Params, options: Mapping[str, Any], *, are_chats: bool) -> Query:
     for name, value in options.items():
-        if name not in ChatOptions.__annotations__:
+        if name not in StreamOptions.__annotations__:
             raise TypeError(f"got an unexpected keyword argument {name!r}")
-        if value and not are_chats and name != "cache_salt":
+        if value and not are_chats and name not in TextOptions.__annotations__:
             raise FieldError("", name, " needs messages, not a raw prompt.")
+        if value is not None and are_chats and name not in ChatOptions.__annotations__:
+            raise FieldError("", name, " needs a raw prompt, not messages.")
     each: Sequence[Any] = (
         params
         if isinstance(params, list | tuple)
@@ -69,14 +88,20 @@ def _query(items: Sequence[Any], params: Params, options: ChatOptions, *, are_ch
         name: mended(value, name) if name in HISTORY_FIELDS else map_strings(value, str, name)
         for name, value in options.items()
     }
+    salt, lora, suffix = (
+        optional_text(fields.pop(name, None), name) for name in ("cache_salt", "lora", "suffix")
+    )
     prompts = []
     for index, (item, own) in enumerate(zip(items, each, strict=True)):
         with numbered(index, items):
             if not isinstance(own, SamplingParams):
                 raise FieldError("", "params", f" must be a SamplingParams, not {reprlib.repr(own)}.")
-            prompts.append(_chat(item, fields) if are_chats else _text(item))
-    salt = fields.get("cache_salt")
-    return Query(prompts, list(each), None if salt is None else check_text(salt, "cache_salt"))
+            prompts.append(_chat(item, fields) if are_chats else with_suffix(_text(item), suffix))
+    return Query(prompts, list(each), salt, lora=lora)
+
+
+def optional_text(value: object, name: str) -> str | None:
+    return None if value is None else check_text(value, name)
 
 
 def _chat(messages: object, fields: dict[str, Any]) -> Chat:

@@ -81,10 +81,11 @@ UNSUPPORTED: dict[str, tuple[object, ...] | Callable[[object], bool]] = {
     "instructions": (),
     "previous_response_id": (),
     "add_special_tokens": (False,),
+    **dict.fromkeys(("suffix", "input_prefix", "input_suffix", "input_extra"), ()),
     # OpenAI and Anthropic.
     **dict.fromkeys(("audio", "web_search_options", "moderation", "conversation"), ()),
     **dict.fromkeys(("container", "compaction", "thread"), ()),
-    **dict.fromkeys(("functions", "mcp_servers", "suffix"), ()),
+    **dict.fromkeys(("functions", "mcp_servers"), ()),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "verbosity": ("medium",),

@@ -17,6 +17,7 @@ from longstride.protocols.chat import ChatBody
 from longstride.protocols.completions import CompletionBody
 from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
+from longstride.protocols.infill import InfillBody
 from longstride.protocols.messages import CountTokensBody, MessagesBody
 from longstride.protocols.responses import ResponsesBody
 from longstride.protocols.responses_store import ResponseStore
@@ -35,6 +36,7 @@ def make_app(service: Service) -> ASGIApp:
     posts: dict[str, ASGIApp] = {
         "/v1/chat/completions": Endpoint(service, ChatBody, generate),
         "/v1/completions": Endpoint(service, CompletionBody, generate),
+        "/infill": Endpoint(service, InfillBody, generate, needs="infill"),
         "/v1/responses": Endpoint(service, ResponsesBody, _respond),
         "/v1/messages": Endpoint(service, MessagesBody, generate),
         "/v1/messages/count_tokens": Endpoint(service, CountTokensBody, _count_tokens),

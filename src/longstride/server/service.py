@@ -86,7 +86,7 @@ class Service:
     async def generate(self, lease: Lease, query: Query, share: Share) -> AsyncIterator[Generation]:
         """The backend's answer, under the limits on the queue and on memory, and measured."""
         accepted = time.perf_counter()
-        query = replace(query, max_sampled_tokens=limits.SAMPLED_PROMPT_TOKENS)
+        query = replace(query, max_sampled_tokens=limits.SAMPLED_PROMPT_TOKENS, lora=lease.lora)
         filled = replace(query, params=[with_defaults(each, self.settings.sampling) for each in query.params])
         with self.places(query.choices):
             async with backend_of(lease).generate(filled) as (started, batches):

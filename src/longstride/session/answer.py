@@ -18,6 +18,7 @@ from longstride.sampling.logprobs import count_characters, described
 from longstride.session.events import Completion, Failure, FinishReason, Piece, Speculation, TokenSource
 from longstride.speculation.drafters.prediction import count_accepted
 from longstride.text import TextStream
+from longstride.text.infill import IndentLimit
 from longstride.text.parts import Part, Reasoning, Text, ToolCall, join_parts, text_of
 from longstride.text.reasoning import Phase, ReasoningText
 
@@ -50,6 +51,7 @@ class AnswerParser:
             starts_text=request.starts_text and not params.constrained,  # a grammar has judged every byte
             keep={tokenizer.token_id(marker) for marker in form.markers} if request.tools else (),
         )
+        self._indent_limit = IndentLimit(request.min_indent) if request.min_indent else None
         self._reasoning_stream = TextStream(tokenizer)
         self._reasoning_text = ReasoningText(request.style.label if request.style else "")
         self._tool_parser = form.parser(request.tools) if request.tools else None
@@ -95,19 +97,23 @@ class AnswerParser:
                 self._stop_reason = self._stream.stopped_by
             else:
                 reasoning = self._reasoned(settled if part else earlier, at_marker=not part)
-        self._content.append(content)
+        self._content.append(self._within_indent(content))
         self._reasoning.append(reasoning)
         self._logprobs += [logprob] if logprob else []
         is_full = len(self._content) == self._request.max_tokens
-        if self._stop_reason is not None or is_full or (constraint and constraint.must_end):
+        has_dedented = self._indent_limit is not None and self._indent_limit.reached
+        if self._stop_reason is not None or is_full or has_dedented or (constraint and constraint.must_end):
             self.finish()
 
     def finish(self) -> None:
         self.finished = True
         if self._content:
-            self._content[-1] += self._stream.flush()
+            self._content[-1] += self._within_indent(self._stream.flush())
             self._reasoning[-1] += self._reasoned(self.constraint.held if self.constraint else ())
             self._reasoning[-1] += self._reasoning_text.push(self._reasoning_stream.flush())
+
+    def _within_indent(self, text: str) -> str:
+        return self._indent_limit.push(text) if self._indent_limit else text
 
     def _reasoned(self, tokens: tuple[int, ...], *, at_marker: bool = False) -> str:
         """The text that some tokens of reasoning add, and the marker after them if there is one."""

@@ -25,6 +25,7 @@ from longstride import _native, machine
 from longstride.checkpoints import downloads
 from longstride.checkpoints.ollama_store import PREFIX, full_name
 from longstride.errors import LongstrideError, ModelError, OptionError, RequestError
+from longstride.loading.adapter_bases import share_adapters
 from longstride.loading.automatic import say
 from longstride.loading.budget import Room
 from longstride.loading.load import Host
@@ -80,6 +81,11 @@ class Lease:
     model: Served
     session: Loaded
 
+    @property
+    def lora(self) -> str | None:
+        """The adapter that the request named, if any."""
+        return self.name if self.name in self.model.card.adapters else None
+
 
 class Models:
     """The served models. It is opened and closed from any thread, and used from one event loop."""
@@ -89,9 +95,10 @@ class Models:
     ) -> None:
         """`memory` is the budget in bytes: by default, what is free now. `keep_alive` is in seconds."""
         self.served: list[Served] = []
-        self.names: dict[str, Served] = {}  # aliases too
+        self.names: dict[str, Served] = {}  # aliases and adapters too
         self.memory = machine.available_memory() if memory is None else memory
         self._options, self._keep_alive = options, keep_alive
+        self._own_options: dict[str, EngineOptions] = {}  # each model's, with its adapters alone
         self._room = Room(self.memory)
         self._runtime: _native.Runtime | None = None
         self._threads = ThreadPoolExecutor(2, "longstride-loader")  # an unload never waits for a load
@@ -117,12 +124,16 @@ class Models:
         given = dict.fromkeys(names)
         known = {*aliases, *given, *(PREFIX + _tag(name) for name in given if name.startswith(PREFIX))}
         others = [name for name in dict.fromkeys(found) if known.isdisjoint((name, name.lower()))]
+        adapters = list(filter(None, self._options.adapter_sources()))
+        if taken := next((name for name in adapters if name in (*given, *others, *aliases)), None):
+            raise OptionError(f"The adapter's name {taken} is already that of a model.")
+        self._own_options = share_adapters(self._options, list(given), others)
         self._runtime = self._options.make_runtime()
         self._room = Room(self.memory, len(given) + len(others))
         for name in given:
             memo: Memo = {}
             with remembering(memo):
-                plan = plan_model(name, self._options, self._room, progress=True)
+                plan = plan_model(name, self._own_options[name], self._room, progress=True)
             self._add(model := Served(name, plan.card, memo=memo))
             if self._room.models == 1 and self._keep_alive == math.inf:
                 model.reserved = plan.card.memory_bytes
@@ -134,17 +145,20 @@ class Models:
                 say(True, f"Leaving out {name}. {error}")
         if not self.served:
             raise ModelError("No model on this machine can be run. Get one with `longstride pull MODEL`.")
+        if lost := next((name for name in adapters if name not in self.names), None):
+            raise OptionError(f"The adapter {lost} has no base here that can run it.")
         self.names |= {alias: self.names[name] for alias, name in aliases.items()}
 
     def find(self, name: object, needs: Capability | None = None) -> Served:
         """Returns the model that a request's `model` field names, if it can do what the request `needs`.
 
-        A model that is alone answers to any name. No name stands for the only model that is able.
+        A model that is alone answers to any name, unless it has adapters, whose names may be mistyped.
+        No name stands for the only model that is able.
         """
         able = [model for model in self.served if needs is None or needs in model.card.capabilities]
         if known := self.resolve(name):
             model = self.names[known]
-        elif len(self.served) == 1:
+        elif len(self.served) == 1 and not (name and self.served[0].card.adapters):
             model = self.served[0]
         elif not name and len(able) == 1:
             model = able[0]
@@ -218,7 +232,7 @@ class Models:
 
     def _add(self, model: Served) -> None:
         self.served.append(model)
-        self.names[model.name] = model
+        self.names |= dict.fromkeys((model.name, *model.card.adapters), model)
 
     def _admit(self, model: Served) -> None:
         """Lets in the requests that wait for a model, if it takes any. From now on they keep it loaded."""
@@ -336,7 +350,7 @@ class Models:
 
     def _plan(self, name: str, memo: Memo) -> Plan:
         with downloads.forbidden(), remembering(memo):
-            return plan_model(name, self._options, self._room, progress=False)
+            return plan_model(name, self._own_options[name], self._room, progress=False)
 
     def _pack(self, model: Served, plan: Plan) -> None:
         assert self._runtime is not None

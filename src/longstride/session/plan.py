@@ -10,6 +10,7 @@ from longstride.loading.options import EngineOptions
 from longstride.session.about import About
 from longstride.session.backend import Stats
 from longstride.session.session import Session
+from longstride.text.infill import InfillFormat
 
 Capability: TypeAlias = Literal["chat", "completion", "infill", "embedding", "rerank", "vision"]
 
@@ -34,6 +35,7 @@ class Card:
     weight_bytes: int = 0
     memory_bytes: int = 0  # the most that it will take: weights, working memory and a full cache
     about: About = field(default_factory=About)
+    adapters: tuple[str, ...] = ()  # the names that requests may give in its place
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,20 @@ class Plan:
 
 def plan_model(name: str, options: EngineOptions, room: Room, *, progress: bool) -> Plan:
     sized = size_model(name, options, room, progress=progress)
+    tokenizer = sized.recording.tokenizer
     card = Card(
-        capabilities=generating(sized.recording.tokenizer.has_chat_template),
+        capabilities=generating(tokenizer.has_chat_template, InfillFormat.find(tokenizer) is not None),
         context=sized.budget.context,
         weight_bytes=sized.footprint.weight_bytes,
         # The total overstates a draft model that was given fewer pages so as to fit.
         memory_bytes=min(sized.footprint.total(sized.budget), room.available),
         about=About.of_writer(sized.recording),
+        adapters=tuple(name for name in sized.recording.target.adapters if name is not None),
     )
     return Plan(card, lambda host: Session(load_sized(sized, host, progress=progress), sized.options))
 
 
-def generating(has_chat_template: bool) -> tuple[Capability, ...]:
+def generating(has_chat_template: bool, can_infill: bool) -> tuple[Capability, ...]:
     """Returns the capabilities of a model that writes text."""
-    return ("chat", "completion") if has_chat_template else ("completion",)
+    able: dict[Capability, bool] = {"chat": has_chat_template, "completion": True, "infill": can_infill}
+    return tuple(name for name in able if able[name])

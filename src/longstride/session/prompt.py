@@ -11,6 +11,7 @@ from numbers import Integral
 
 from longstride.engine.request import Request
 from longstride.errors import ContextError, FieldError, RequestError
+from longstride.graph import LoadedAdapter
 from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
 from longstride.sampling.grammar import grammar_source
@@ -18,8 +19,9 @@ from longstride.sampling.params import CONSTRAINTS
 from longstride.sampling.sampler import check_token_ids
 from longstride.sampling.usual import with_usual_sampling
 from longstride.session.history import fit, template_messages, with_presets
-from longstride.session.query import Chat, Prompt, Query, RawText
+from longstride.session.query import Chat, Infill, Prompt, Query, RawText
 from longstride.session.tool_grammar import ToolUse, tool_constraint
+from longstride.text.infill import InfillFormat
 from longstride.text.messages import check_text
 from longstride.text.reasoning import Phase
 from longstride.text.template_traits import nearest_effort
@@ -31,6 +33,10 @@ BAN = -100.0  # the strongest logit bias
 def encode(model: Model, prompt: Prompt) -> list[int]:
     if isinstance(prompt, RawText):
         return model.tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
+    if isinstance(prompt, Infill):
+        return _infill_format(model).encode(
+            prompt.prefix, prompt.suffix, prompt.files, add_special_tokens=prompt.add_special_tokens
+        )
     if not isinstance(prompt, Chat):
         return [token if type(token) is int else _as_token(token) for token in prompt]
     check_token_ids(prompt.context, model.program.vocabulary, "context")
@@ -85,8 +91,11 @@ def make_requests(model: Model, query: Query, encoded: list[list[int]] | None = 
                 with_usual_sampling(params, model.defaults.params) if query.usual_sampling else params,
                 starts_text=chat is not None and not (chat.continues and any(chat.messages[-1].parts)),
                 cache_salt=query.cache_salt,
+                lora=query.lora,
                 use=_tool_use(chat) if chat else None,
             )
+        if isinstance(prompt, Infill):
+            request = _as_infill(request, prompt, _infill_format(model))
         if query.echo:
             text = prompt.text if isinstance(prompt, RawText) else model.tokenizer.decode(tokens)
             request = replace(request, echo=text)
@@ -101,6 +110,7 @@ def make_request(
     *,
     starts_text: bool = False,
     cache_salt: str | None = None,
+    lora: str | None = None,
     use: ToolUse | None = None,
 ) -> Request:
     if not tokens:
@@ -132,6 +142,7 @@ def make_request(
         prediction=_encode_prediction(model, params.prediction) if params.prediction else [],
         style=style,
         phase=style.phase_after(tokens, model.tokenizer) if style else Phase.CONTENT,
+        adapter=_adapter(model, lora),
     )
 
 
@@ -142,6 +153,32 @@ def numbered(index: int, prompts: Sequence[object]) -> Iterator[None]:
         yield
     except RequestError as error:
         raise error.located(f"Prompt {index}") if len(prompts) > 1 else error from None
+
+
+def _infill_format(model: Model) -> InfillFormat:
+    if model.infill is None:
+        problem = f" needs a model that can fill in the middle, and {model.name} has no tokens for that."
+        raise FieldError("", "suffix", problem, "model_not_supported")
+    return model.infill
+
+
+def _as_infill(request: Request, prompt: Infill, form: InfillFormat) -> Request:
+    params = request.params
+    if not params.ignore_eos:
+        params = replace(params, stop_token_ids=sorted({*(params.stop_token_ids or ()), *form.markers}))
+    return replace(
+        request, params=params, lead_in=form.prefix_last(request.prompt), min_indent=prompt.min_indent
+    )
+
+
+def _adapter(model: Model, name: str | None) -> LoadedAdapter | None:
+    """A request that names no adapter gets the one that has no name, if there is one."""
+    if name is not None and name not in model.adapters:
+        known = ", ".join(map(repr, model.adapters)) or "none"
+        raise RequestError(
+            f"There is no adapter {reprlib.repr(name)}. This model has {known}.", "lora", "model_not_found"
+        )
+    return model.program.adapters.get(name)
 
 
 def _tool_use(chat: Chat) -> ToolUse | None:

@@ -77,7 +77,18 @@ class RawText:
     add_special_tokens: bool = True
 
 
-Prompt: TypeAlias = Chat | RawText | Sequence[int]
+@dataclass(frozen=True)
+class Infill:
+    """A gap to fill, between two texts. Nothing in any of its texts is read as a control token."""
+
+    prefix: str
+    suffix: str
+    files: Sequence[tuple[str, str]] = ()  # the names and texts of other files, for context
+    min_indent: int = 0  # the answer ends where a new line has less
+    add_special_tokens: bool = True
+
+
+Prompt: TypeAlias = Chat | RawText | Infill | Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,7 @@ class Query:
     call: str | None = None  # queries that name the same share one turn in the engine's queue
     reports_progress: bool = False  # pieces with no tokens tell how much of the prompt has been read
     usual_sampling: bool = False  # if neither it nor the model says how to sample, it does as `chat` does
+    lora: str | None = None  # the name of one of the model's adapters
 
     @property
     def choices(self) -> int:

@@ -40,6 +40,10 @@ class DraftSubject(Protocol):
         """What the caller expects the answer to be."""
 
     @property
+    def lead_in(self) -> Sequence[int]:
+        """The prompt reordered to end in the text that the answer continues. Empty if it ends so already."""
+
+    @property
     def sampler(self) -> Sampler:
         """The sampler, whose noise a drafter can share."""
 

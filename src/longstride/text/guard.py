@@ -56,6 +56,10 @@ class SpecialTokenGuard:
                 genuine.append((start, token))
         return ids if len(genuine) == len(specials) else self._twin.encode(prompt, genuine)
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Encodes a text in which nothing is a special token."""
+        return self._twin.encode(text, [])
+
     @cached_property
     def _twin(self) -> "_AliasedTokenizer":
         return _AliasedTokenizer(self._backend, self._special_texts)
@@ -73,8 +77,8 @@ class _AliasedTokenizer:
             self._backend.pre_tokenizer = original.pre_tokenizer
 
         secret = new_marker()
-        self._aliases = {token: f"<{secret}:{token}>" for token in special_texts}
         added = original.get_added_tokens_decoder()
+        self._aliases = {token: f"<{secret}:{token}>" for token in special_texts if token in added}
         for token, alias in self._aliases.items():
             real = added[token]
             added[token] = tokenizers.AddedToken(

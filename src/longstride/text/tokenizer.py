@@ -44,6 +44,7 @@ class Tokenizer:
         self._special_texts = {token: entry.content for token, entry in added.items() if entry.special}
         self._added = frozenset(added)
         self._bytes: dict[int, bytes] = {}
+        self._plain_guards: dict[tuple[int, ...], SpecialTokenGuard] = {}
 
         names = special_tokens or {}
         sources = {"default": chat_template} if isinstance(chat_template, str) else chat_template
@@ -67,10 +68,12 @@ class Tokenizer:
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, chat_template: str | None = None) -> "Tokenizer":
         """Reads a model's tokenizer. A `chat_template` takes the place of all the model's own."""
+        adapter = checkpoint.adapter  # it may have been trained with another template or stop token
+        tuned = adapter.folder if adapter and adapter.has_tokenizer else None
         backend, special_tokens, templates = (
             read_gguf(checkpoint.vocabulary)
-            if isinstance(checkpoint, GgufCheckpoint)
-            else read_folder(checkpoint.folder)
+            if isinstance(checkpoint, GgufCheckpoint) and not tuned
+            else read_folder(tuned or checkpoint.folder)
         )
         chosen = chat_template or templates or checkpoint.presets.fallback_template
         return cls(backend, special_tokens=special_tokens, chat_template=chosen)
@@ -89,6 +92,22 @@ class Tokenizer:
         if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]:
             del ids[0]
         return ids
+
+    def encode_plain(self, text: str, markers: tuple[int, ...]) -> list[int]:
+        """Encodes text from the middle of a document: with no BOS, no dummy space, and no control token.
+
+        `markers` are control tokens that may not be flagged as special, as Qwen's for infill are not.
+        """
+        if (guard := self._plain_guards.get(markers)) is None:
+            texts = {token: self._backend.id_to_token(token) or "" for token in (*self._added, *markers)}
+            controls = {t: text for t, text in texts.items() if t in markers or _ROLE_MARKER.fullmatch(text)}
+            guard = self._plain_guards[markers] = SpecialTokenGuard(
+                self._backend, self._guarded_texts | controls
+            )
+        if not self.strips_leading_space:
+            return guard.encode_plain(text)
+        # The dummy space goes before a control character, which merges with nothing, and both are cut off.
+        return guard.encode_plain(f"\x01{text}")[len(guard.encode_plain("\x01")) :]
 
     def encode_chat(
         self,

@@ -25,6 +25,7 @@ class LookupDrafter(Drafter):
             subject = draft.subject
             if (index := self._indexes.get(subject)) is None:
                 index = self._indexes[subject] = _native.SuffixIndex()
+                index.extend(subject.lead_in)  # in the prompt's place
             index.extend(subject.tokens[len(index) :])
             guesses = index.guess(
                 subject.prompt_length,
