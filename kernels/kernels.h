@@ -30,6 +30,7 @@ struct Query {
   float* output;
   int slot;
   int position;
+  const float* sink = nullptr;  // a score with no value, which only adds to the softmax's denominator
 };
 
 constexpr int kQueryBlock = 32;  // queries that share one read of the keys: their sums, 16 KB, stay in L1
@@ -151,13 +152,16 @@ struct Kernels {
   void (*swiglu)(const float* gate, const float* up, int n, float* out);
   void (*geglu)(const float* gate, const float* up, int n, float* out);
   void (*sigmoid_gate)(const float* gate, const float* up, int n, float* out);
+  // gpt-oss's: gate * sigmoid(1.702 * gate) * (up + 1), with `gate` capped at 7 and `up` within 7 of zero.
+  void (*clamped_swiglu)(const float* gate, const float* up, int n, float* out);
+  void (*product)(const float* a, const float* b, int n, float* out);
   // Saturates, as the cache does. `out` has room for whole vectors.
   void (*to_halves)(const float* x, int n, Half* out);
   void (*from_halves)(const Half* x, int n, float* out);
 
-  // SiLU of the sum over taps of inputs[tap][i] * weights[tap * stride + i].
-  void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps, int n,
-                   float* out);
+  // The sum over taps of inputs[tap][i] * weights[tap * stride + i], or the SiLU of that.
+  void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps, bool then_silu,
+                   int n, float* out);
   // state = decay * state; state += key x beta * (value - key . state); out = query . state
   void (*delta_step)(const DeltaStep& step, float* out);
 
@@ -166,7 +170,8 @@ struct Kernels {
                           float* scratch);
   void (*attend)(const AttentionTask& task, float* scratch);
   // Writes one query's output from its partial results, which lie `stride` floats apart, and spoils them.
-  void (*merge_chunks)(const HeadCache& cache, float* partials, size_t stride, int chunks, float* output);
+  void (*merge_chunks)(const HeadCache& cache, float* partials, size_t stride, int chunks,
+                       const Query& query);
 
   // NaN if any element is.
   float (*maximum)(const float* x, int n);

@@ -63,7 +63,10 @@ void bind_program(nb::module_& m) {
   nb::enum_<Gate>(m, "Gate")
       .value("silu", Gate::silu)
       .value("gelu", Gate::gelu)
-      .value("sigmoid", Gate::sigmoid);
+      .value("sigmoid", Gate::sigmoid)
+      .value("clamped_silu", Gate::clamped_silu)
+      .value("identity", Gate::identity);
+  nb::class_<Routing>(m, "Routing").def(nb::init<int, std::vector<float>, bool, bool, std::vector<float>>());
 
   using SharedMatrix = std::shared_ptr<Matrix>;
   nb::class_<Program>(m, "Program")
@@ -90,23 +93,32 @@ void bind_program(nb::module_& m) {
            })
       .def("add", &Program::add)
       .def("scale", &Program::scale)
+      .def("scale_by_position", &Program::scale_by_position)
       .def("soft_cap", &Program::soft_cap)
       .def("gated", &Program::gated)
       .def("pick_columns", &Program::pick_columns)
       .def("narrow", &Program::narrow)
       .def("store_kv", &Program::store_kv)
-      .def("attend", &Program::attend)
+      .def("attend",
+           [](Program& self, View queries, int layer, Reach reach, float scale, std::vector<float> sinks,
+              View out) { self.attend(queries, layer, reach, scale, out, std::move(sinks)); })
       .def("store_vector", &Program::store_vector)
       .def("previous_vector", &Program::previous_vector)
-      .def("convolve", [](Program& self, View x, const Array<float>& weights,
-                          View out) { self.convolve(x, copy_of(weights), out); })
+      .def("convolve", [](Program& self, View x, const Array<float>& weights, bool then_silu,
+                          View out) { self.convolve(x, copy_of(weights), out, then_silu); })
       .def("delta_rule", &Program::delta_rule)
       .def("mix_experts",
-           [](Program& self, View x, View scores, int chosen, std::vector<float> gains,
-              const std::vector<std::pair<SharedMatrix, SharedMatrix>>& pairs, Gate function, View out) {
+           [](Program& self, View x, View scores, Routing routing,
+              const std::vector<std::vector<SharedMatrix>>& matrices, const Array<float>& biases,
+              Gate function, View out) {
              std::vector<Expert> experts;
-             for (const auto& [gate_up, down] : pairs) experts.push_back({gate_up, down});
-             self.mix_experts(x, scores, chosen, std::move(gains), std::move(experts), function, out);
+             for (const auto& its : matrices) {  // in the order of their products
+               const size_t each = biases.size() / matrices.size();
+               const float* bias = biases.data() + experts.size() * each;
+               experts.push_back(
+                   {its.at(0), its.back(), its.size() > 2 ? its[1] : nullptr, {bias, bias + each}});
+             }
+             self.mix_experts(x, scores, std::move(routing), std::move(experts), function, out);
            })
       .def("shortlisted", &Program::shortlisted)
       .def("clustered", &Program::clustered)

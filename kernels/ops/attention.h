@@ -49,15 +49,20 @@ LS_INLINE void merge(Partial merged, Partial next, MergeFactors factors) {
   merged.total() = next.total() * factors.later + merged.total() * factors.earlier;
 }
 
-void write_output(const HeadCache& cache, Partial merged, float* output) {
+void write_output(const HeadCache& cache, Partial merged, const Query& query) {
   float total = merged.total();
+  if (query.sink) {
+    // A sink far above every score makes the total infinite, and so the output zero.
+    const float lead = *query.sink - merged.top(), decay = exp_nonpositive(-abs(splat(lead)))[0];
+    total += lead < 0 ? decay : 1 / decay;
+  }
   if (cache.format == KvFormat::q8) {
     ByteAttention::rotate_back(merged.sums, merged.padded_size);
     total *= float(hadamard_order(merged.padded_size));
   }
   for (int d = 0; d < cache.head_size; d += kLanes) {
     // Masked slots can flip the sign of a zero; adding +0 settles it.
-    store_some(output + d, cache.head_size - d, load(merged.sums + d) / total + 0.0f);
+    store_some(query.output + d, cache.head_size - d, load(merged.sums + d) / total + 0.0f);
   }
 }
 
@@ -85,7 +90,7 @@ void attend_with(const AttentionTask& task, float* memory) {
     }
   }
   for (int q = 0; !task.partials && q < task.count; ++q) {
-    write_output(task.cache, scratch.partial(scratch.merged, q), task.queries[q].output);
+    write_output(task.cache, scratch.partial(scratch.merged, q), task.queries[q]);
   }
 }
 
@@ -98,14 +103,14 @@ void attend(const AttentionTask& task, float* scratch) {
   }
 }
 
-void merge_chunks(const HeadCache& cache, float* partials, size_t stride, int chunks, float* output) {
+void merge_chunks(const HeadCache& cache, float* partials, size_t stride, int chunks, const Query& query) {
   const int padded_size = round_up(cache.head_size, kPanel);
   const Partial merged{partials, padded_size};
   for (int i = 1; i < chunks; ++i) {
     const Partial next{partials + i * stride, padded_size};
     merge(merged, next, merge_factors(merged, next));
   }
-  write_output(cache, merged, output);
+  write_output(cache, merged, query);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// One token's work in a gated delta net. A lane is a channel or a column of the state, so sums have one
+// One token's work in a recurrent layer. A lane is a channel or a column of the state, so sums have one
 // order.
 #pragma once
 
@@ -8,13 +8,14 @@
 namespace longstride {
 namespace {
 
-void convolve(const float* const* inputs, const float* weights, size_t stride, int taps, int n, float* out) {
+void convolve(const float* const* inputs, const float* weights, size_t stride, int taps, bool then_silu,
+              int n, float* out) {
   for (int i = 0; i < n; i += kLanes) {
     Floats sum{};
     for (int tap = 0; tap < taps; ++tap) {
       sum = fma(load_some(inputs[tap] + i, n - i), load_some(weights + tap * stride + i, n - i), sum);
     }
-    store_some(out + i, n - i, times_sigmoid(sum, sum));
+    store_some(out + i, n - i, then_silu ? times_sigmoid(sum, sum) : sum);
   }
 }
 

@@ -65,6 +65,20 @@ void sigmoid_gate(const float* gate, const float* up, int n, float* out) {
   elementwise(gate, up, n, out, [](Floats x, Floats y) { return times_sigmoid(y, x); });
 }
 
+void clamped_swiglu(const float* gate, const float* up, int n, float* out) {
+  elementwise(gate, up, n, out, [](Floats x, Floats y) {
+    // Written as comparisons, which NaN fails, so that it stays visible.
+    x = x > 7.0f ? splat(7.0f) : x;
+    y = y > 7.0f ? splat(7.0f) : y;
+    y = y < -7.0f ? splat(-7.0f) : y;
+    return times_sigmoid(x, x * 1.702f) * (y + 1.0f);
+  });
+}
+
+void product(const float* a, const float* b, int n, float* out) {
+  elementwise(a, b, n, out, [](Floats x, Floats y) { return x * y; });
+}
+
 void to_halves(const float* x, int n, Half* out) {
   for (int i = 0; i < n; i += kLanes) store_halves(out + i, saturate(load_some(x + i, n - i)));
 }

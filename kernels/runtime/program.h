@@ -10,6 +10,7 @@
 #include "runtime/batch.h"
 #include "runtime/low_rank.h"
 #include "runtime/matrix.h"
+#include "runtime/routing.h"
 
 namespace longstride {
 
@@ -31,12 +32,17 @@ struct Reach {
   bool anchored = false;
 };
 
-enum class Gate { silu, gelu, sigmoid };
+// kernels.h has the formulas.
+enum class Gate { silu, gelu, sigmoid, clamped_silu, identity };
 
-// The two matrices of one expert. `gate_up` is the gate's rows and then, from a new panel, the others.
+// The matrices of one expert. `gate_up` is the gate's rows and then, from a new panel, the others.
 struct Expert {
   std::shared_ptr<Matrix> gate_up;
   std::shared_ptr<Matrix> down;
+  // Where the two differ in layout, this holds the others, in every expert of a layer, and `gate_up` the
+  // gate.
+  std::shared_ptr<Matrix> up = nullptr;
+  std::vector<float> bias = {};  // empty, or the gate's, then up's, then down's
 };
 
 class Program {
@@ -65,6 +71,8 @@ class Program {
               std::vector<Update> updates = {});
   void add(View a, View b, View out);
   void scale(View x, float factor, View out);
+  // Multiplies by 1 + rate * log(1 + floor(position / period)).
+  void scale_by_position(View x, float rate, int period, View out);
   void soft_cap(View x, float cap, View out);
   // A function of `gate`, times `up`. A gate of one column serves them all.
   void gated(View gate, View up, Gate function, View out);
@@ -73,21 +81,22 @@ class Program {
   void narrow(View x, View out);
 
   void store_kv(View keys, View values, int layer);
-  void attend(View queries, int layer, Reach reach, float scale, View out);
+  // `sinks` is empty, or has one more score for each head, which takes weight from the values.
+  void attend(View queries, int layer, Reach reach, float scale, View out, std::vector<float> sinks = {});
   // Puts each row in its slot of a layer of plain vectors; fetches that of the slot which each row follows.
   void store_vector(View x, int layer);
   void previous_vector(int layer, View out);
 
-  // A causal convolution of each column by itself, then SiLU. `weights` is [tap][column], oldest first.
-  void convolve(View x, std::vector<float> weights, View out);
+  // A causal convolution of each column by itself. `weights` is [tap][column], oldest first.
+  void convolve(View x, std::vector<float> weights, View out, bool then_silu = true);
   // The gated delta rule. For each value head, beta = sigmoid(b) and decay = exp(-exp(log_rate) * softplus(a
   // + bias)).
   void delta_rule(View queries, View keys, View values, View b, View a, std::vector<float> log_rates,
                   std::vector<float> biases, int key_size, View out);
 
-  // Each row's `chosen` best-scoring experts, weighted by the softmax of those scores and by `gains`.
-  void mix_experts(View x, View scores, int chosen, std::vector<float> gains, std::vector<Expert> experts,
-                   Gate function, View out);
+  // The weighted sum of the experts that each row's scores route it to.
+  void mix_experts(View x, View scores, Routing routing, std::vector<Expert> experts, Gate function,
+                   View out);
   // Two output heads that score some tokens, and give the rest minus infinity. The first scores the leading
   // `common` panels and the span's shortlist. In the second, row i of the matrix is token `order[i]`, and
   // the rows fall into as many equal clusters as there are scores, of which the `chosen` best are scored.

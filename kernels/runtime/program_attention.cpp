@@ -76,7 +76,8 @@ void Program::previous_vector(int layer, View out_view) {
   });
 }
 
-void Program::attend(View queries_view, int number, Reach reach, float scale, View out_view) {
+void Program::attend(View queries_view, int number, Reach reach, float scale, View out_view,
+                     std::vector<float> sinks) {
   const Rows out = rows_of(out_view), queries = rows_like(queries_view, out);
   const Layer layer = layer_of(number);
   const KvShape shape = layer.store->shape(layer.index);
@@ -85,6 +86,7 @@ void Program::attend(View queries_view, int number, Reach reach, float scale, Vi
           "attend: the queries do not fit the layer");
   require(reach.window >= 1 && reach.first >= 0 && scale > 0,
           "attend: the window and the scale must be positive");
+  require(sinks.empty() || int(sinks.size()) == out.width / shape.head_size, "attend: the sinks do not fit");
   const int group = out.width / shape.heads / shape.head_size;
   append(kAttention, [=, this](const Batch& batch) {
     // Queries count through a span's rows, and within a row through the heads of one group.
@@ -93,7 +95,8 @@ void Program::attend(View queries_view, int number, Reach reach, float scale, Vi
       const int column = (head * group + index % group) * shape.head_size;
       const Row& source = out.source(batch, row);
       return Query{queries[row] + column, out[row] + column, reach.anchored ? anchor : source.slot,
-                   reach.anchored ? anchor : source.position};
+                   reach.anchored ? anchor : source.position,
+                   sinks.empty() ? nullptr : &sinks[column / shape.head_size]};
     };
     AttentionPlan& plan = attention_plan_;
     plan.rows.clear();
@@ -128,7 +131,7 @@ void Program::attend(View queries_view, int number, Reach reach, float scale, Vi
       const AttentionPlan::Block& block = plan.blocks[number];
       kernels_.merge_chunks(layer.head(block.head, batch.spans[block.span]),
                             partial(block, block.first_chunk, query), block.count * floats, block.chunks(),
-                            query_of(block.span, block.head, block.first + query).output);
+                            query_of(block.span, block.head, block.first + query));
     });
   });
 }

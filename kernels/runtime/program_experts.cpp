@@ -1,7 +1,7 @@
 // A mixture of experts. Rows are grouped by expert, so that each expert's weights are read once a pass.
 // A row then adds its experts' results in its own order of preference, whoever else chose them.
-#include "runtime/best.h"
-#include "runtime/exact_math.h"
+#include <numeric>
+
 #include "runtime/program.h"
 #include "runtime/require.h"
 
@@ -15,14 +15,15 @@ struct ExpertScratch {
     int count;
   };
 
-  std::vector<int> order;  // for each thread, room to rank the experts
+  std::vector<int> order;   // for each thread, room to rank the experts
+  std::vector<float> keys;  // and to hold what they are ranked by
   std::vector<int> experts;
   std::vector<float> weights;
   std::vector<int> sorted;  // picks, by expert
   std::vector<int> places;  // of each pick in `sorted`
   std::vector<Block> blocks;
   std::vector<uint8_t> prepared;
-  std::vector<float> inner, results;  // a row for each of `sorted`
+  std::vector<float> inner, ups, results;  // a row for each of `sorted`
 
   void group_picks() {
     sorted.resize(experts.size());
@@ -69,19 +70,24 @@ struct ExpertScratch {
   }
 };
 
-void Program::mix_experts(View x_view, View scores_view, int chosen, std::vector<float> gains,
-                          std::vector<Expert> experts, Gate function, View out_view) {
+void Program::mix_experts(View x_view, View scores_view, Routing routing, std::vector<Expert> experts,
+                          Gate function, View out_view) {
   const Rows out = rows_of(out_view), x = rows_like(x_view, out), scores = rows_like(scores_view, out);
-  const int count = scores.width;
-  require(chosen >= 1 && chosen <= count && int(experts.size()) == count && int(gains.size()) == count,
+  const int count = scores.width, chosen = routing.chosen;
+  require(routing.is_sound() && int(experts.size()) == count && routing.count() == count,
           "mix_experts: the counts of experts disagree");
   for (const Expert& expert : experts)
     require(expert.gate_up && expert.down, "mix_experts: a matrix is missing");
-  const int inner = experts[0].down->columns(), up = round_up(inner, kPanel);
+  const bool apart = experts[0].up != nullptr;
+  const int inner = experts[0].down->columns(), up = apart ? 0 : round_up(inner, kPanel);
   for (const Expert& expert : experts) {
     require(expert.gate_up->columns() == x.width && expert.gate_up->rows() == up + inner &&
                 expert.down->columns() == inner && expert.down->rows() == out.width,
             "mix_experts: widths disagree");
+    require(expert.up ? apart && expert.up->columns() == x.width && expert.up->rows() == inner : !apart,
+            "mix_experts: the up projections disagree");
+    require(expert.bias.empty() || int(expert.bias.size()) == 2 * inner + out.width,
+            "mix_experts: a bias does not fit");
   }
   const Binary gate = gate_kernel(function);
   if (!expert_scratch_) expert_scratch_ = std::make_shared<ExpertScratch>();
@@ -91,31 +97,30 @@ void Program::mix_experts(View x_view, View scores_view, int chosen, std::vector
     ThreadPool& pool = runtime_->pool;
     const int rows = out.count(batch);
     s.order.resize(size_t(pool.threads()) * count);
+    s.keys.resize(s.order.size());
     s.experts.resize(size_t(rows) * chosen);
     s.weights.resize(s.experts.size());
     pool.run(rows, [&](int row, int thread) {
-      int* order = &s.order[size_t(thread) * count];
-      choose_best(scores[row], count, chosen, order);
-      const auto weight = [&](int rank) {
-        return exact::exp(double(scores[row][order[rank]]) - scores[row][order[0]]);
-      };
-      double total = 0;
-      for (int rank = 0; rank < chosen; ++rank) total += weight(rank);
-      for (int rank = 0; rank < chosen; ++rank) {
-        s.experts[row * chosen + rank] = order[rank];
-        s.weights[row * chosen + rank] = float(weight(rank) / total) * gains[order[rank]];
-      }
+      routing.route(scores[row], &s.order[size_t(thread) * count], &s.keys[size_t(thread) * count],
+                    &s.experts[row * chosen], &s.weights[row * chosen]);
     });
     s.group_picks();
 
+    const auto input = [&](int place) { return x[s.sorted[place] / chosen]; };
     const size_t inner_stride = s.multiply(
-        pool, [&](int expert) -> const Matrix& { return *experts[expert].gate_up; },
-        [&](int place) { return x[s.sorted[place] / chosen]; }, s.inner);
+        pool, [&](int expert) -> const Matrix& { return *experts[expert].gate_up; }, input, s.inner);
+    if (apart)
+      s.multiply(pool, [&](int expert) -> const Matrix& { return *experts[expert].up; }, input, s.ups);
     const size_t stride = s.multiply(
         pool, [&](int expert) -> const Matrix& { return *experts[expert].down; },
         [&](int place) {
           float* values = &s.inner[place * inner_stride];
-          gate(values, values + up, inner, values);
+          float* ups = apart ? &s.ups[place * inner_stride] : values + up;
+          if (const std::vector<float>& bias = experts[s.experts[s.sorted[place]]].bias; !bias.empty()) {
+            kernels_.add(values, &bias[0], inner, values);
+            kernels_.add(ups, &bias[inner], inner, ups);
+          }
+          gate(values, ups, inner, values);
           return values;
         },
         s.results);
@@ -123,6 +128,8 @@ void Program::mix_experts(View x_view, View scores_view, int chosen, std::vector
     for_rows(rows, out.width * chosen, [&](int row) {
       for (int pick = row * chosen; pick < (row + 1) * chosen; ++pick) {
         float* result = &s.results[s.places[pick] * stride];
+        if (const std::vector<float>& bias = experts[s.experts[pick]].bias; !bias.empty())
+          kernels_.add(result, &bias[2 * inner], out.width, result);
         kernels_.scale(result, s.weights[pick], out.width, pick == row * chosen ? out[row] : result);
         if (pick > row * chosen) kernels_.add(out[row], result, out.width, out[row]);
       }

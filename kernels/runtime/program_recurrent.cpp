@@ -109,7 +109,7 @@ void Program::write_state(int state, std::span<const uint8_t> bytes) {
 }
 
 // The state is the last taps - 1 inputs, oldest first.
-void Program::convolve(View x_view, std::vector<float> weights, View out_view) {
+void Program::convolve(View x_view, std::vector<float> weights, View out_view, bool then_silu) {
   const Rows out = rows_of(out_view), x = rows_like(x_view, out);
   const size_t width = out.width;
   const int taps = int(weights.size() / width), kept = taps - 1,
@@ -151,7 +151,7 @@ void Program::convolve(View x_view, std::vector<float> weights, View out_view) {
       };
       for (int row = first; row < first + int(span.tokens.size()); ++row) {
         look_back(row);
-        kernels_.convolve(inputs, weights.data() + at, width, taps, count, out[row] + at);
+        kernels_.convolve(inputs, weights.data() + at, width, taps, then_silu, count, out[row] + at);
         if (row >= first_node) {
           std::copy_n(x[row] + at, count,
                       floats_of(journal) + (nodes_[index].first + row - first_node) * width + at);

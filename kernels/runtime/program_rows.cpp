@@ -83,6 +83,17 @@ void Program::scale(View x_view, float factor, View out_view) {
   });
 }
 
+void Program::scale_by_position(View x_view, float rate, int period, View out_view) {
+  const Rows out = rows_of(out_view), x = rows_like(x_view, out);
+  require(x.width == out.width && period >= 1, "scale_by_position: widths disagree, or there is no period");
+  append(kOther, [=, this](const Batch& batch) {
+    for_rows(out.count(batch), out.width, [&](int row) {
+      const double factor = 1 + rate * exact::log(1.0 + out.source(batch, row).position / period);
+      kernels_.scale(x[row], float(factor), out.width, out[row]);
+    });
+  });
+}
+
 void Program::soft_cap(View x_view, float cap, View out_view) {
   constexpr int kPart = 8192;  // a row of logits is long enough to share among threads
   const Rows out = rows_of(out_view), x = rows_like(x_view, out);
@@ -97,9 +108,19 @@ void Program::soft_cap(View x_view, float cap, View out_view) {
 }
 
 Program::Binary Program::gate_kernel(Gate function) const {
-  return function == Gate::silu   ? kernels_.swiglu
-         : function == Gate::gelu ? kernels_.geglu
-                                  : kernels_.sigmoid_gate;
+  switch (function) {
+    case Gate::silu:
+      return kernels_.swiglu;
+    case Gate::gelu:
+      return kernels_.geglu;
+    case Gate::sigmoid:
+      return kernels_.sigmoid_gate;
+    case Gate::clamped_silu:
+      return kernels_.clamped_swiglu;
+    case Gate::identity:
+      return kernels_.product;
+  }
+  __builtin_unreachable();
 }
 
 void Program::gated(View gate_view, View up_view, Gate function, View out_view) {
@@ -107,6 +128,7 @@ void Program::gated(View gate_view, View up_view, Gate function, View out_view) 
   if (gate_view.width != 1) return elementwise(kernel, gate_view, up_view, out_view);
   const Rows out = rows_of(out_view), gate = rows_like(gate_view, out), up = rows_like(up_view, out);
   require(up.width == out.width, "gated: widths disagree");
+  require(function != Gate::clamped_silu, "gated: a gate of one column must be a factor");
   append(kOther, [=, this](const Batch& batch) {
     for_rows(out.count(batch), out.width, [&](int row) {
       float factor = 1;

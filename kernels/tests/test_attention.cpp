@@ -50,7 +50,7 @@ struct Head {
     std::vector<int> seen = history(slot);
     seen.erase(seen.begin(), seen.end() - std::min<size_t>(window, seen.size()));
     std::vector<double> sums(size);
-    double total = 0;
+    double total = sink ? std::exp(double(*sink)) : 0;
     for (int other : seen) {
       double score = 0;
       for (int d = 0; d < size; ++d) score += double(query[d]) * from_half(to_half(keys[other * size + d]));
@@ -72,6 +72,7 @@ struct Head {
   int size, chain, window;
   std::vector<int32_t> parents;
   std::vector<float> queries, keys, values;
+  const float* sink = nullptr;
 };
 
 // The outputs of the slots from `first`, `each` queries at a time. With `split`, each chunk is a task of its
@@ -94,7 +95,7 @@ std::vector<float> attended(const Kernels& kernels, const Head& head, int first,
     int chunks = 0;
     for (int slot = begin; slot < begin + count; ++slot) {
       const int position = int(head.history(slot).size()) - 1;
-      queries.push_back({&head.queries[slot * size], &out[(slot - first) * size], slot, position});
+      queries.push_back({&head.queries[slot * size], &out[(slot - first) * size], slot, position, head.sink});
       chunks = std::max(chunks, position / kChunkSlots + 1);
     }
     const auto attend = [&](int first_chunk, int end_chunk, float* partials) {
@@ -111,7 +112,7 @@ std::vector<float> attended(const Kernels& kernels, const Head& head, int first,
     std::vector<float> partials(chunks * stride, NAN);
     for (int chunk = chunks - 1; chunk >= 0; --chunk) attend(chunk, chunk + 1, &partials[chunk * stride]);
     for (int q = 0; q < count; ++q)
-      kernels.merge_chunks(cache, &partials[q * floats], stride, chunks, queries[q].output);
+      kernels.merge_chunks(cache, &partials[q * floats], stride, chunks, queries[q]);
   }
   return out;
 }
@@ -170,6 +171,22 @@ TEST_EACH_SET(attention_matches_double_precision) {
     const std::vector<float> got = attended(kernels, head, first, kQueryBlock);
     for (int slot = first; slot < head.slots(); ++slot) {
       head.check_close(slot, &head.queries[slot * head.size], &got[(slot - first) * head.size]);
+    }
+  }
+}
+
+TEST_EACH_SET(a_sink_takes_its_share_once_however_many_chunks_there_are) {
+  Random random(91);
+  for (KvFormat format : kKvFormats) {
+    Head head(random, format, 12, kChunkSlots + 5, random.tree(6), kNoWindow);
+    const int first = first_checked(head);
+    for (const float sink : {-200.0f, 0.0f, 6.0f, 200.0f}) {
+      describe("%s, sink %g", name_of(format), sink);
+      head.sink = &sink;
+      const std::vector<float> got = attended(kernels, head, first, kQueryBlock);
+      CHECK(same_bits(got, attended(portable(), head, first, 3, true)));
+      for (int slot = first; slot < head.slots(); ++slot)
+        head.check_close(slot, &head.queries[slot * head.size], &got[(slot - first) * head.size]);
     }
   }
 }

@@ -95,6 +95,7 @@ TEST(bad_views_and_shapes_are_refused) {
   CHECK_REFUSED(program.attend(odd, 0, {1}, 1, odd));
   CHECK_REFUSED(program.attend(a, 0, {0}, 1, b));
   CHECK_REFUSED(program.attend(a, 0, {1}, NAN, b));
+  CHECK_REFUSED(program.attend(a, 0, {1}, 1, b, std::vector<float>(99)));
   CHECK_REFUSED(program.rotations(std::vector<float>(16, NAN), 1, a));
   CHECK_REFUSED(program.rms_norm(a, {}, 1, b));
   CHECK_REFUSED(program.rms_norm(a, std::vector<float>(5), 1, b));
@@ -189,16 +190,24 @@ TEST(bad_experts_and_shortlists_are_refused) {
   const Expert good{tall, square};
   const std::vector<int32_t> order = Random(0).permutation(32);
   for (int chosen : {0, -1, 3}) {
-    CHECK_REFUSED(program.mix_experts(a, two, chosen, {1, 1}, {good, good}, Gate::silu, b));
+    CHECK_REFUSED(program.mix_experts(a, two, {chosen, {1, 1}}, {good, good}, Gate::silu, b));
     CHECK_REFUSED(program.clustered(a, two, chosen, square, order, b));
   }
-  CHECK_REFUSED(program.mix_experts(a, two, 1, {1}, {good, good}, Gate::silu, b));
-  CHECK_REFUSED(program.mix_experts(a, two, 1, {1, 1}, {good}, Gate::silu, b));
-  for (const Expert& bad : {Expert{}, {tall, nullptr}, {square, square}, {tall, tall}}) {
-    CHECK_REFUSED(program.mix_experts(a, two, 1, {1, 1}, {good, bad}, Gate::silu, b));
+  CHECK_REFUSED(program.mix_experts(a, two, {1, {1}}, {good, good}, Gate::silu, b));
+  CHECK_REFUSED(program.mix_experts(a, two, {1, {1, 1}}, {good}, Gate::silu, b));
+  CHECK_REFUSED(program.mix_experts(a, two, {1, {1, 1}, true, true, {0}}, {good, good}, Gate::silu, b));
+  CHECK_REFUSED(program.mix_experts(a, two, {1, {1, 1}, true, false, {0, 0}}, {good, good}, Gate::silu, b));
+  CHECK_REFUSED(program.scale_by_position(a, 0.1f, 0, b));
+  for (const Expert& bad : {Expert{},
+                            {tall, nullptr},
+                            {square, square},
+                            {tall, tall},
+                            {square, square, square},
+                            {tall, square, nullptr, {1, 2}}}) {
+    CHECK_REFUSED(program.mix_experts(a, two, {1, {1, 1}}, {good, bad}, Gate::silu, b));
   }
   for (auto [x, out] : {std::pair{odd, b}, {b, odd}, {narrowed, b}}) {
-    CHECK_REFUSED(program.mix_experts(x, two, 1, {1, 1}, {good, good}, Gate::silu, out));
+    CHECK_REFUSED(program.mix_experts(x, two, {1, {1, 1}}, {good, good}, Gate::silu, out));
     CHECK_REFUSED(program.shortlisted(x, square, 0, out));
     CHECK_REFUSED(program.clustered(x, two, 1, square, order, out));
   }

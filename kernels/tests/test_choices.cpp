@@ -40,7 +40,7 @@ struct Mixture : Workbench {
       experts.push_back(
           {gate_up, matrix(kFormats[expert / 2], kChoiceWidth, random.floats(kChoiceWidth * kInner, 0.4f))});
     }
-    program.mix_experts(x, scores, kChosen, gains, experts, Gate::gelu, out);
+    program.mix_experts(x, scores, {kChosen, gains}, experts, Gate::gelu, out);
   }
 
   std::vector<float> run(std::span<const float> inputs, std::span<const float> all_scores) {
@@ -104,6 +104,50 @@ TEST_EACH_SET(a_score_that_is_not_a_number_spoils_its_own_row_only) {
   const std::vector<float> got = mixture.run(x, scores);
   for (float value : rows_in(got, kChoiceWidth, 0, 3)) CHECK(std::isnan(value));
   CHECK(same_bits(rows_in(got, kChoiceWidth, 3), rows_in(expected, kChoiceWidth, 3)));
+}
+
+TEST(each_kind_of_routing_weighs_its_choice) {
+  const auto check = [](const Routing& routing, int first, int second, double weight, double next) {
+    const float scores[] = {0, std::log(3.0f), std::log(4.0f)};  // sigmoids of 1/2, 3/4 and 4/5
+    int order[3], experts[2];
+    float keys[3], weights[2];
+    routing.route(scores, order, keys, experts, weights);
+    CHECK(experts[0] == first && experts[1] == second);
+    CHECK(within(1e-6, weights[0], weight) && within(1e-6, weights[1], next));
+  };
+  check({2, {1, 1, 2}}, 2, 1, 2 * 4.0 / 7, 3.0 / 7);
+  check({2, {1, 1, 1}, false}, 2, 1, 4.0 / 8, 3.0 / 8);
+  check({2, {1, 1, 1}, false, true}, 2, 1, 0.8, 0.75);
+  check({2, {1, 1, 1}, true, true, {0.4f, 0, 0}}, 0, 2, 0.5 / 1.3, 0.8 / 1.3);
+}
+
+TEST_EACH_SET(an_expert_may_have_biases_and_its_up_projection_apart) {
+  constexpr int kInner = 21;
+  Workbench bench(kernels, 2);
+  Random random(92);
+  const auto matrix = [&](Format format, int rows, int columns) {
+    return bench.matrix(format, rows, random.floats(rows * columns, 0.4f));
+  };
+  const Expert expert{matrix(Format::q4, kInner, kChoiceWidth), matrix(Format::q8, kChoiceWidth, kInner),
+                      matrix(Format::q8, kInner, kChoiceWidth), random.floats(2 * kInner + kChoiceWidth)};
+  const View x = bench.buffer(kChoiceWidth), out = bench.buffer(kChoiceWidth);
+  bench.program.mix_experts(x, {x.buffer, 0, 1}, {1, {1}}, {expert}, Gate::clamped_silu, out);
+  const std::vector<float> inputs = random.floats(3 * kChoiceWidth);
+  bench.write(x, inputs);
+  CHECK(bench.program.run({span_of(3, 3)}));
+  const std::vector<float> got = bench.read(out, 3);
+  const auto biased = [&](const Matrix& weights, const float* input, int first) {
+    std::vector<float> sums = times(weights, input);
+    sums.resize(weights.rows());
+    for (int i = 0; i < weights.rows(); ++i) sums[i] += expert.bias[first + i];
+    return sums;
+  };
+  for (int row = 0; row < 3; ++row) {
+    const float* input = &inputs[row * kChoiceWidth];
+    std::vector<float> inner = biased(*expert.gate_up, input, 0);
+    portable().clamped_swiglu(inner.data(), biased(*expert.up, input, kInner).data(), kInner, inner.data());
+    CHECK(same_bits(biased(*expert.down, inner.data(), 2 * kInner), rows_in(got, kChoiceWidth, row)));
+  }
 }
 
 TEST_EACH_SET(a_shortlist_scores_the_common_panels_and_its_own_spans) {

@@ -9,20 +9,21 @@ double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 TEST_EACH_SET(convolve_matches_double_precision) {
   Random random(50);
   for (int n : {1, 7, 16, 17, 100}) {
-    for (int taps : {2, 4, 8}) {
+    for (int taps : {2, 3, 4, 8}) {
       describe("n = %d, %d taps", n, taps);
       const int stride = n + 3;
       const std::vector<float> x = random.floats(taps * n, 3), weights = random.floats(taps * stride - 3);
       const float* inputs[8];
       for (int tap = 0; tap < taps; ++tap) inputs[tap] = &x[tap * n];
       std::vector<float> got(n + 1, kUntouched), expected = got;
-      kernels.convolve(inputs, weights.data(), stride, taps, n, got.data());
-      portable().convolve(inputs, weights.data(), stride, taps, n, expected.data());
+      const bool then_silu = taps != 3;
+      kernels.convolve(inputs, weights.data(), stride, taps, then_silu, n, got.data());
+      portable().convolve(inputs, weights.data(), stride, taps, then_silu, n, expected.data());
       CHECK(got[n] == kUntouched && same_bits(got, expected));
       for (int i = 0; i < n; ++i) {
         double sum = 0;
         for (int tap = 0; tap < taps; ++tap) sum += double(inputs[tap][i]) * weights[tap * stride + i];
-        CHECK(within(5e-6, got[i], sum * logistic(sum)));
+        CHECK(within(5e-6, got[i], then_silu ? sum * logistic(sum) : sum));
       }
     }
   }

@@ -117,6 +117,25 @@ TEST_EACH_SET(sigmoid_gate_matches_double_precision) {
   check_gate(kernels, &Kernels::sigmoid_gate, [](double x) { return 1 / (1 + std::exp(-x)); }, 10, 1e-32);
 }
 
+TEST_EACH_SET(a_product_is_rounded_once) {
+  check_gate(kernels, &Kernels::product, [](double x) { return x; }, 1, 1e-44);
+}
+
+TEST_EACH_SET(clamped_swiglu_matches_double_precision) {
+  Random random(90);
+  for (int n : kWidths) {
+    describe("n = %d", n);
+    const std::vector<float> gate = random.floats(n, 12), up = random.floats(n, 12);
+    const auto got = checked_output(kernels, gate, [&](const Kernels& set, const float* in, float* out) {
+      set.clamped_swiglu(in, up.data(), n, out);
+    });
+    for (int i = 0; i < n; ++i) {
+      const double x = std::min(gate[i], 7.0f), y = std::clamp(up[i], -7.0f, 7.0f);
+      CHECK(within(3e-5, got[i], x / (1 + std::exp(-1.702 * x)) * (y + 1)));
+    }
+  }
+}
+
 TEST_EACH_SET(geglu_matches_double_precision) {
   const auto gelu = [](double x) {
     return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
@@ -166,7 +185,8 @@ TEST_EACH_SET(nan_survives_the_rowwise_ops) {
   const std::vector<float> ones(19, 1);
   std::vector<float> x = ones, out(19);
   x[17] = NAN;
-  for (auto gated : {kernels.swiglu, kernels.geglu, kernels.sigmoid_gate}) {
+  for (auto gated :
+       {kernels.swiglu, kernels.geglu, kernels.sigmoid_gate, kernels.clamped_swiglu, kernels.product}) {
     gated(x.data(), ones.data(), 19, out.data());
     CHECK(std::isnan(out[17]) && std::isfinite(out[16]) && std::isfinite(out[18]));
   }

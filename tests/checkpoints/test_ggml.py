@@ -1,7 +1,5 @@
 """GGUF's tensor types, against the gguf package's own decoding."""
 
-from functools import partial
-
 import gguf
 import numpy as np
 import pytest
@@ -136,20 +134,14 @@ def test_a_requested_format_rounds_only_a_scheme_that_does_not_fit(name, request
     assert bits_per_weight(random_tensor(name, rows=32)[0], Format[requested]) == bits
 
 
-@pytest.mark.parametrize(
-    ("requested", "rounded_to", "widened"),
-    [(None, Format.q8, {"Q4_K", "Q5_K"}), (Format.q4, Format.q4, set())],
-)
-def test_an_expert_whose_gate_and_up_differ_in_type_is_rounded_again(requested, rounded_to, widened):
-    parts = {
-        f"e.0.{part}_proj.weight": partial(lambda kind: random_tensor(kind, rows=256, blocks=1)[0], kind)
-        for part, kind in (("gate", "Q4_K"), ("up", "Q5_K"), ("down", "Q4_K"))
-    }
-    weights = Weights(Checkpoint("m", None, None, None, parts), requested)
-    ((gate_up, down),) = weights.experts("e", 1, 256, 256)
-    assert (gate_up.shape, gate_up.format, down.format) == ((512, 256), rounded_to, Format.q4)
-    assert (gate_up.widened_types, down.widened_types) == (widened, set())
-    gate_up.pack(RUNTIME, lambda _: None)
+@pytest.mark.parametrize(("requested", "up_format"), [(None, Format.q5), (Format.q4, Format.q4)])
+def test_experts_whose_gate_and_up_differ_in_type_keep_their_sizes(requested, up_format):
+    kinds = ("Q4_K", "Q5_K", "Q4_K"), ("Q4_K", "Q4_K", "Q4_K")
+    tensors = [[random_tensor(kind, rows=256, blocks=1)[0] for kind in own] for own in kinds]
+    mixed, plain = Weights(Checkpoint("m", None, None, None, {}), requested).stack_experts(tensors)
+    assert [stack.format for stack in mixed] == [Format.q4, up_format, Format.q4]
+    assert [stack.format for stack in plain] == [Format.q4] * 3  # a layer's experts are all laid out alike
+    assert not any(stack.widened_types for stack in mixed)
 
 
 def test_only_neighbours_of_one_layout_share_a_stack():

@@ -128,6 +128,10 @@ class Config:
             return Config(value, self.source, prefix=f"{self._prefix}{key}.")
         raise self._invalid(key, "an object", value)
 
+    def with_defaults(self, **defaults: object) -> "Config":
+        """Returns a copy that has these values for the keys that it lacks."""
+        return Config(defaults | self._values, self.source, prefix=self._prefix)
+
     def under(self, prefix: str) -> "Config":
         """Reads a section of a flat file: the keys that start with `prefix`, without it."""
         values = {key[len(prefix) :]: value for key, value in self._values.items() if key.startswith(prefix)}

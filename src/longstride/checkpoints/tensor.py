@@ -45,6 +45,15 @@ class Tensor(ABC):
         kept = range(self.row_count)[chosen] if isinstance(chosen, slice) else chosen
         return _SomeRows(self.name, (len(kept), self.shape[-1]), self, kept)
 
+    def split(self, count: int) -> list["Tensor"]:
+        """Cuts the rows into `count` equal matrices, as for experts that are stored together."""
+        each = self.row_count // count
+        return [self.rows(slice(index * each, (index + 1) * each)) for index in range(count)]
+
+    def transposed(self) -> "Tensor":
+        """The transpose of a matrix of floats. Each read of it reads the whole matrix."""
+        return _Transposed(self.name, self.shape[::-1], self)
+
     def columns(self, order: NDArray[np.intp]) -> "Tensor":
         """The tensor whose column j is this one's column order[j]. Copies nothing, and keeps a scheme."""
         if not np.array_equal(np.sort(order), np.arange(self.shape[-1])):
@@ -166,7 +175,7 @@ class _ReorderedColumns(Tensor):
 
     def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
         dtype, data = self.source.read_floats(rows)
-        return dtype, data.view("<u4" if dtype == "f32" else "<u2").take(self.order, axis=1).view(np.uint8)
+        return dtype, _elements(dtype, data).take(self.order, axis=1).view(np.uint8)
 
     @property
     def scheme(self) -> QuantScheme | None:
@@ -179,6 +188,22 @@ class _ReorderedColumns(Tensor):
 
     def read_quantized(self, rows: Rows) -> tuple[Bytes, Bytes]:
         return self.source.read_quantized(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class _Transposed(Tensor):
+    source: Tensor
+
+    def stored_arrays(self) -> Iterable[StoredArray]:
+        return self.source.stored_arrays()
+
+    def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
+        dtype, data = self.source.read_floats(slice(None))
+        return dtype, np.ascontiguousarray(_elements(dtype, data).T[rows]).view(np.uint8)
+
+
+def _elements(dtype: DType, data: Bytes) -> NDArray[np.unsignedinteger]:
+    return data.view("<u4" if dtype == "f32" else "<u2")
 
 
 def widen(dtype: DType, data: Bytes) -> NDArray[np.float32]:

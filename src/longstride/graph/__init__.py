@@ -2,9 +2,11 @@
 
 from longstride._native import Gate
 from longstride.graph.adapters import LoadedAdapter
-from longstride.graph.ops import Value
+from longstride.graph.ops import Routing, Value
 from longstride.graph.program import Program, Span
 from longstride.graph.recorder import Graph, packed_bytes
 from longstride.graph.weights import Weights
 
-__all__ = ["Gate", "Graph", "LoadedAdapter", "Program", "Span", "Value", "Weights", "packed_bytes"]
+__all__ = [
+    "Gate", "Graph", "LoadedAdapter", "Program", "Routing", "Span", "Value", "Weights", "packed_bytes",
+]  # fmt: skip

@@ -37,7 +37,7 @@ def expected_scores(graph: Graph) -> dict[CacheLayer, float]:
         match op.kind, op.arguments:
             case "store_kv", (Value() as x, _, CacheLayer() as layer):
                 keys[layer] = _head_sizes(_squares(x, writers), layer.head_size)
-            case "attend", (Value() as x, CacheLayer() as layer, _, float() | int() as scale, _):
+            case "attend", (Value() as x, CacheLayer() as layer, _, float() | int() as scale, *_):
                 queries = _head_sizes(_squares(x, writers), layer.head_size)
                 group = len(queries) // layer.heads
                 worst = max(query * keys[layer][head // group] for head, query in enumerate(queries))
@@ -53,7 +53,7 @@ def _squares(x: Value, writers: dict[Buffer, Op]) -> NDArray[np.float64]:
             squares += biases.astype(np.float64) ** 2
         case "rms_norm", (_, np.ndarray() as weights, _, _):
             squares = np.resize(weights.astype(np.float64) ** 2, x.buffer.width)
-        case "rotate" | "narrow", (Value() as source, *_):
+        case "rotate" | "narrow" | "scale_by_position", (Value() as source, *_):
             squares = _squares(source, writers)  # a rotation keeps each head's sum
     return squares[x.start : x.start + x.width]
 

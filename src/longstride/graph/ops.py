@@ -1,6 +1,6 @@
 """The data that a graph is made of: ops, and the values that they read and write. A back end lowers them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -8,7 +8,7 @@ from longstride.checkpoints.packing import StackedWeights
 
 # kernels/runtime/program.h says what each kind computes, and lists its arguments.
 Kind = Literal[
-    "embed", "linear", "mix_experts", "shortlisted", "clustered",
+    "embed", "linear", "mix_experts", "shortlisted", "clustered", "scale_by_position",
     "rms_norm", "rotations", "rotate", "add", "scale", "soft_cap", "gated", "pick_columns", "narrow",
     "store_kv", "attend", "store_vector", "previous_vector", "convolve", "delta_rule",
 ]  # fmt: skip
@@ -40,9 +40,19 @@ class Reach(NamedTuple):
     anchored: bool  # every query stands at the last position that the target model has computed
 
 
+class Routing(NamedTuple):
+    """How a row's scores choose and weigh experts. kernels/runtime/routing.h describes each field."""
+
+    chosen: int
+    gains: Sequence[float] = ()  # none stands for ones
+    normalize: bool = True
+    sigmoid: bool = False
+    biases: Sequence[float] = ()
+
+
 @dataclass(frozen=True)
 class Experts:
-    pairs: list[tuple[StackedWeights, ...]]
+    matrices: list[tuple[StackedWeights, ...]]  # each one's gate and up, stacked or apart, and then its down
     chosen: int
 
 
@@ -59,5 +69,5 @@ class Op:
             if isinstance(argument, StackedWeights):
                 yield argument
             elif isinstance(argument, Experts):
-                for pair in argument.pairs[: argument.chosen if for_one_row else None]:
-                    yield from pair
+                for own in argument.matrices[: argument.chosen if for_one_row else None]:
+                    yield from own

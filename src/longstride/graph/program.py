@@ -12,7 +12,7 @@ from longstride import _native
 from longstride.checkpoints.packing import StackedWeights
 from longstride.graph.adapters import FittedAdapter, LoadedAdapter
 from longstride.graph.cache_layout import CacheLayer, make_store
-from longstride.graph.ops import Buffer, Experts, Reach, Value
+from longstride.graph.ops import Buffer, Experts, Reach, Routing, Value
 from longstride.graph.recorder import Graph, packed_bytes
 
 
@@ -89,8 +89,10 @@ class Program:
                 return [*whole, *windowed].index(argument)
             if isinstance(argument, Reach):
                 return _native.Reach(*argument)
+            if isinstance(argument, Routing):
+                return _native.Routing(*argument)
             if isinstance(argument, Experts):
-                return [tuple(self._matrices[weights] for weights in pair) for pair in argument.pairs]
+                return [[self._matrices[weights] for weights in own] for own in argument.matrices]
             return self._matrices[argument] if isinstance(argument, StackedWeights) else argument
 
         for op in graph.ops:

@@ -11,8 +11,8 @@ from longstride._native import Gate
 from longstride.checkpoints import Tensor
 from longstride.checkpoints.packing import whole_panels
 from longstride.graph.cache_layout import NO_WINDOW, CacheLayer, CacheLayout, page_bytes
-from longstride.graph.ops import Buffer, Experts, Kind, Op, Reach, Value
-from longstride.graph.weights import Weights
+from longstride.graph.ops import Buffer, Experts, Kind, Op, Reach, Routing, Value
+from longstride.graph.weights import ExpertTensors, Weights
 
 
 class Graph:
@@ -114,15 +114,16 @@ class Graph:
         self,
         x: Value,
         scores: Value,
-        name: str,
-        inner: int,
-        chosen: int,
+        routing: Routing,
+        tensors: Sequence[ExpertTensors],
         function: Gate,
-        gains: Sequence[float] = (),
+        biases: NDArray[np.float32] | None = None,
     ) -> Value:
-        experts = Experts(self.weights.experts(name, scores.width, x.width, inner), chosen)
-        gains = gains or [1.0] * scores.width
-        return self._record("mix_experts", _like(x), x, scores, chosen, gains, experts, function)
+        """Mixes the experts that `scores` choose. A row of `biases` has one's gate, up and down biases."""
+        experts = Experts(self.weights.stack_experts(tensors), routing.chosen)
+        routing = routing._replace(gains=routing.gains or [1.0] * scores.width)
+        flat = np.zeros(0, np.float32) if biases is None else biases.ravel()
+        return self._record("mix_experts", _like(x), x, scores, routing, experts, flat, function)
 
     # A row at a time
 
@@ -157,6 +158,9 @@ class Graph:
 
     def scale(self, x: Value, factor: float) -> Value:
         return self._record("scale", _like(x), x, factor)
+
+    def scale_by_position(self, x: Value, rate: float, period: int) -> Value:
+        return self._record("scale_by_position", _like(x), x, rate, period)
 
     def soft_cap(self, x: Value, cap: float) -> Value:
         """Squashes `x` to within `cap` of zero, in place."""
@@ -211,6 +215,7 @@ class Graph:
         first: int = 0,
         anchored: bool = False,
         keep_all: bool = False,
+        sinks: Sequence[float] = (),
     ) -> Value:
         """Attends causally over a layer of the cache. The window counts the query's own position.
 
@@ -219,7 +224,7 @@ class Graph:
         cached, reach = self.layout.layers[layer], Reach(window or NO_WINDOW, first, anchored)
         # One more than most need, for an anchored query.
         cached.reach = max(cached.reach, NO_WINDOW if keep_all else window or NO_WINDOW)
-        return self._record("attend", _like(queries), queries, cached, reach, scale)
+        return self._record("attend", _like(queries), queries, cached, reach, scale, sinks)
 
     def remember(self, layer: str, x: Value) -> None:
         """Keeps each row in the cache, at 16 bits."""
@@ -231,9 +236,9 @@ class Graph:
         cached = self.layout.layers[layer]
         return self._record("previous_vector", Buffer(cached.head_size, narrowed=False), cached)
 
-    def convolve(self, x: Value, name: str, taps: int) -> Value:
+    def convolve(self, x: Value, name: str, taps: int, *, then_silu: bool = True) -> Value:
         weights = self.weights.vector(f"{name}.weight", x.width, 1, taps)[:, 0].T.flatten()
-        return self._record("convolve", _like(x), x, weights, state_floats=(taps - 1) * x.width)
+        return self._record("convolve", _like(x), x, weights, then_silu, state_floats=(taps - 1) * x.width)
 
     def delta_rule(self, q: Value, k: Value, v: Value, b: Value, a: Value, name: str, key_size: int) -> Value:
         heads = b.width

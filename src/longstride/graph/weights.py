@@ -1,7 +1,8 @@
 """A checkpoint's text model, as the matrices and vectors that graphs ask for."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,9 @@ from longstride.checkpoints import Checkpoint, Tensor
 from longstride.checkpoints.packing import StackedWeights, damaged, stack
 from longstride.errors import ModelError
 from longstride.identity import fingerprint
+
+ExpertTensors: TypeAlias = tuple[Tensor, Tensor, Tensor]  # its gate, up and down projections
+PROJECTIONS = "gate_proj", "up_proj", "down_proj"  # their usual names
 
 # Where multimodal checkpoints keep their text model.
 _NESTED = re.compile(r"^(?:model\.language_model|language_model\.model)\.|^language_model\.(?=lm_head\.)")
@@ -93,28 +97,25 @@ class Weights:
         )
         return fingerprint(self.checkpoint.tensor(self._stored_as[name]) for name in sorted(names))
 
-    def experts(self, name: str, count: int, outer: int, inner: int) -> list[tuple[StackedWeights, ...]]:
-        """Returns each expert's gate and up projections, and its down projection, stored fused or apart."""
-        parts: Callable[[int], list[Tensor]]
+    def experts(
+        self, name: str, count: int, outer: int, inner: int, parts: Sequence[str] = PROJECTIONS
+    ) -> list[ExpertTensors]:
+        """Finds each expert's projections, stored fused, or apart under the names in `parts`."""
         if f"{name}.gate_up_proj" in self:
-            both = self.tensor(f"{name}.gate_up_proj", count, 2 * inner, outer)
-            down = self.tensor(f"{name}.down_proj", count, outer, inner)
+            both = self.tensor(f"{name}.gate_up_proj", count, 2 * inner, outer).split(2 * count)
+            downs = self.tensor(f"{name}.down_proj", count, outer, inner).split(count)
+            return list(zip(both[::2], both[1::2], downs, strict=True))
+        gates, ups, downs = (
+            [self.tensor(f"{name}.{index}.{part}.weight", *shape) for index in range(count)]
+            for part, shape in zip(parts, [(inner, outer), (inner, outer), (outer, inner)], strict=True)
+        )
+        return list(zip(gates, ups, downs, strict=True))
 
-            def parts(index: int) -> list[Tensor]:
-                halves = (slice(half * inner, (half + 1) * inner) for half in (2 * index, 2 * index + 1))
-                return [*map(both.rows, halves), down.rows(slice(index * outer, (index + 1) * outer))]
-        else:
-
-            def parts(index: int) -> list[Tensor]:
-                shapes = {"gate": (inner, outer), "up": (inner, outer), "down": (outer, inner)}
-                return [self.tensor(f"{name}.{index}.{part}_proj.weight", *shapes[part]) for part in shapes]
-
-        experts = []
-        for gate, up, down_part in map(parts, range(count)):
-            stacks = self.stack([gate, up])
-            if len(stacks) > 1:  # their quantisation schemes differ, and the kernel wants one matrix
-                stacks = [StackedWeights((gate, up), self._format or _native.Format.q8)]
-            experts.append((*stacks, *self.stack([down_part])))
+    def stack_experts(self, tensors: Sequence[ExpertTensors]) -> list[tuple[StackedWeights, ...]]:
+        """Stacks each expert's gate on its up, unless some expert's two differ in their schemes."""
+        experts = [(*self.stack([gate, up]), *self.stack([down])) for gate, up, down in tensors]
+        if any(len(stacks) > 2 for stacks in experts):
+            experts = [tuple(self.stack([tensor])[0] for tensor in own) for own in tensors]
         return experts
 
     def is_ignored(self, name: str) -> bool:

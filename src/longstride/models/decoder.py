@@ -20,7 +20,9 @@ class Decoder:
     norm: Norm
     max_positions: int
     tied_head: bool
+    final_norm: str = FINAL_NORM  # the name of its weight
     embedding_scale: float | None = None
+    logit_scale: float | None = None  # applied to the final states, so that heads learn from what is scored
     logit_cap: float | None = None
     shared_layers: int = 0  # the last ones, which read the keys and values of earlier layers
 
@@ -40,7 +42,8 @@ class Decoder:
             name = f"model.layers.{index}"
             x = finish(block(g, x, f"{name}.", index >= last_cached and not every_row), index)
             g.hidden_states[name] = x
-        x = g.hidden_states[FINAL_NORM] = self.norm(g, x, FINAL_NORM)
+        x = self.norm(g, x, self.final_norm)
+        x = g.hidden_states[FINAL_NORM] = g.scale(x, self.logit_scale) if self.logit_scale else x
         return x
 
     def logits(self, g: Graph, states: Value, common: int | None = None) -> Value:
@@ -52,6 +55,14 @@ class Decoder:
         """The attention of each layer that has one, by the layer's index."""
         parts = (block.attention for block in self.blocks)
         return {index: part for index, part in enumerate(parts) if isinstance(part, Attention)}
+
+    def with_blocks(self, layers: Container[int] | None = None, **changes: Any) -> Self:
+        """Returns a copy with these fields of `Block` changed, in some layers or in all."""
+        blocks = [
+            replace(block, **changes) if layers is None or index in layers else block
+            for index, block in enumerate(self.blocks)
+        ]
+        return replace(self, blocks=blocks)
 
     def with_attention(self, layers: Container[int] | None = None, **changes: Any) -> Self:
         """Returns a copy with these fields of `Attention` changed, in some layers or in all."""

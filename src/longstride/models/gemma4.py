@@ -8,7 +8,7 @@ import numpy as np
 
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
-from longstride.graph import Gate, Graph, Value
+from longstride.graph import Gate, Graph, Routing, Value
 from longstride.models import gemma, settings
 from longstride.models.block import Attention, Mlp, Norm
 from longstride.models.decoder import Decoder
@@ -34,7 +34,8 @@ class Moe:
         (scores,) = g.linear(routed, f"{layer}router", precise=True, proj=self.count)
         gains = g.weights.vector(f"{layer}router.per_expert_scale", self.count).tolist()
         x = self.norm(g, x, f"{layer}pre_feedforward_layernorm_2")
-        mixed = g.experts(x, scores, f"{layer}experts", self.intermediate, self.chosen, Gate.gelu, gains)
+        experts = g.weights.experts(f"{layer}experts", self.count, x.width, self.intermediate)
+        mixed = g.experts(x, scores, Routing(self.chosen, gains), experts, Gate.gelu)
         return g.add(dense, self.norm(g, mixed, f"{layer}post_feedforward_layernorm_2"))
 
 

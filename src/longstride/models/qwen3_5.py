@@ -7,7 +7,7 @@ import numpy as np
 
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
-from longstride.graph import Gate, Graph, Value
+from longstride.graph import Gate, Graph, Routing, Value
 from longstride.models import settings
 from longstride.models.block import Attention, Block, Mlp, Norm
 from longstride.models.decoder import Decoder
@@ -52,8 +52,8 @@ class Moe:
     def __call__(self, g: Graph, x: Value, layer: str) -> Value:
         scores, gate = g.linear(x, f"{layer}mlp", precise=True, gate=self.count, shared_expert_gate=1)
         shared = g.gated(gate, self.shared(g, x, layer), Gate.sigmoid)
-        mixed = g.experts(x, scores, f"{layer}mlp.experts", self.intermediate, self.chosen, Gate.silu)
-        return g.add(mixed, shared)
+        experts = g.weights.experts(f"{layer}mlp.experts", self.count, x.width, self.intermediate)
+        return g.add(g.experts(x, scores, Routing(self.chosen), experts, Gate.silu), shared)
 
 
 class Qwen35(Decoder):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
 from longstride.graph import Graph, Weights
-from longstride.models import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5, trained_head
+from longstride.models import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_moe, trained_head
 from longstride.models.decoder import Decoder
 from longstride.models.head import Head
 from longstride.models.qwen3_5_mtp import MtpHead
@@ -17,6 +17,7 @@ _READERS: dict[str, Callable[[Config], Decoder]] = {
     "ministral": mistral.read,
     "qwen2": qwen2.read,
     "qwen3": qwen3.read,
+    "qwen3_moe": qwen3_moe.read,
     "qwen3_5": qwen3_5.read,
     "qwen3_5_moe": qwen3_5.read,
     "gemma3": gemma3.read,

@@ -7,6 +7,7 @@ from longstride.errors import ModelError
 
 SLIDING, GLOBAL = "sliding_attention", "full_attention"  # as `layer_types` names them
 _MAX_LAYERS = 4096
+_MAX_EXPERTS = 65536
 
 
 def text_config(config: Config) -> Config:
@@ -51,6 +52,14 @@ def factor(config: Config, key: str) -> float | None:
     if value is not None and not 1e-9 <= value <= 1e9:
         raise ModelError(f"{config.source}: '{key}' must be from 1e-9 to 1e9, not {value}.")
     return value
+
+
+def expert_count(config: Config, default: int) -> int:
+    """Reads the number of experts in a layer, for which transformers has two names."""
+    count = config.integer("num_local_experts", config.integer("num_experts", default))
+    if count > _MAX_EXPERTS:
+        raise ModelError(f"{config.source}: {count} experts are more than the {_MAX_EXPERTS} supported.")
+    return count
 
 
 def chosen_of(config: Config, key: str, count: int, default: int | None = None) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 from longstride.checkpoints.checkpoint import Checkpoint
 from longstride.checkpoints.config import Config
 from longstride.checkpoints.gguf_model.container import Container
-from longstride.checkpoints.gguf_model.decoder import Decoder, Llama
+from longstride.checkpoints.gguf_model.decoder import Decoder, Llama, Qwen3Moe
 from longstride.checkpoints.gguf_model.dialect import from_ollama
 from longstride.checkpoints.gguf_model.gemma import Gemma3, Gemma4, Gemma4Assistant
 from longstride.checkpoints.gguf_model.header import ARCHITECTURE
@@ -18,6 +18,7 @@ _ARCHITECTURES: dict[str, type[Decoder]] = {
     "llama": Llama,
     "qwen2": Decoder,
     "qwen3": Decoder,
+    "qwen3moe": Qwen3Moe,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
     "gemma3": Gemma3,

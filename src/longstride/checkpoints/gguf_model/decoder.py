@@ -24,6 +24,13 @@ _MAX_TENSORS = 1 << 18
 _T = TypeVar("_T")
 
 
+def expert_names(module: str, parts: Iterable[str] = ("gate_proj", "up_proj", "down_proj")) -> dict[str, str]:
+    """Returns the entries of `Decoder.layer_names` for a router and its experts."""
+    roles = zip(("gate", "up", "down"), parts, strict=True)
+    experts = {f"ffn_{role}.{{}}": f"{module}.experts.{{}}.{part}" for role, part in roles}
+    return experts | {"ffn_gate_inp": f"{module}.gate"}
+
+
 class Decoder:
     """A GGUF model's config and tensors, as transformers names and arranges them."""
 
@@ -89,6 +96,22 @@ class Decoder:
             "rms_norm_eps": self.settings.number("attention.layer_norm_rms_epsilon"),
             "tie_word_embeddings": "output.weight" not in self.stored.tensors,
         }
+
+    def experts_config(self) -> dict[str, object]:
+        if self.settings.integer("expert_group_count", 0, minimum=0) > 1:
+            raise self.error(f"'{self.architecture}.expert_group_count' is not supported")
+        return {
+            "num_experts": self.settings.integer("expert_count"),
+            "num_experts_per_tok": self.settings.integer("expert_used_count"),
+            "moe_intermediate_size": self.inputs_of("ffn_down_exps.weight"),
+        }
+
+    def inputs_of(self, key: str) -> int | None:
+        """Returns the width of a layer's matrix, if any has it. Some files' settings omit or misstate it."""
+        return next((self.stored.shapes[f"blk.{layer}.{key}"][-1] for layer in self.layers_with(key)), None)
+
+    def layers_with(self, key: str) -> list[int]:
+        return [layer for layer in range(self.layers) if f"blk.{layer}.{key}" in self.stored.tensors]
 
     def kv_heads(self, layer: int) -> int:
         return self._kv_heads[layer]
@@ -230,6 +253,23 @@ class Llama(Decoder):
         if stem not in ("attn_q", "attn_k") or self.head_size % 2 or rows % self.head_size:
             return tensor
         return select(tensor, np.arange(rows).reshape(-1, self.head_size // 2, 2).swapaxes(1, 2).ravel())
+
+
+class Qwen3Moe(Decoder):
+    may_have_experts = True
+    layer_names = Decoder.layer_names | expert_names("mlp")
+
+    def config(self) -> dict[str, object]:
+        # GGUF does not say whether the chosen experts' weights are normalised. In Qwen's models they are.
+        return (
+            super().config()
+            | self.experts_config()
+            | {
+                "model_type": "qwen3_moe",
+                "norm_topk_prob": True,
+                "mlp_only_layers": self.layers_with("ffn_down.weight"),
+            }
+        )
 
 
 def select(tensor: Tensor, chosen: Rows) -> Tensor:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from longstride._native import log
 from longstride.checkpoints.gguf_model.container import Container
-from longstride.checkpoints.gguf_model.decoder import Decoder, less_one, select
+from longstride.checkpoints.gguf_model.decoder import Decoder, expert_names, less_one, select
 from longstride.checkpoints.tensor import FloatTensor, Tensor
 from longstride.errors import ModelError
 
@@ -36,10 +36,9 @@ class Qwen35(Decoder):
         "ssm_conv1d": "linear_attn.conv1d",
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
-        "ffn_gate_inp": "mlp.gate",
         "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
         **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
-        **{f"ffn_{x}.{{}}": f"mlp.experts.{{}}.{x}_proj" for x in ("gate", "up", "down")},
+        **expert_names("mlp"),
     }
 
     def __init__(self, container: Container, architecture: str) -> None:
