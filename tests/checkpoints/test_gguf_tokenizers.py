@@ -163,6 +163,7 @@ def test_gemma_4():
         ("llama-bpe", "don|'T| mixedCase| |123|45| e|\u0301?/\n"),
         ("qwen2", "don|'T| mixedCase| |1|2|3|4|5| é|?/\n"),
         ("tekken", "don|'T| mixed|Case| |1|2|3|4|5| e\u0301|?/\n"),
+        ("gpt-4o", "don'T| mixed|Case| |123|45| e\u0301|?/\n"),
         ("smollm", "don|'|T| mixedCase| |1|2|3|4|5| e|\u0301?/|\n"),
     ],
 )

@@ -25,6 +25,7 @@ class Config:
 
     def __init__(self, values: Mapping[str, object], source: str, *, prefix: str = "") -> None:
         self.source = source
+        self._stated = dict(values)
         self._values = {key: value for key, value in values.items() if value is not None}
         self._prefix = prefix
 
@@ -48,6 +49,10 @@ class Config:
 
     def __len__(self) -> int:
         return len(self._values)
+
+    def is_null(self, key: str) -> bool:
+        """Whether the key is there as a null, for the rare setting where that differs from its absence."""
+        return key in self._stated and key not in self
 
     def get(self, key: str) -> object:
         """Returns a key's value unchecked, or None."""
@@ -130,7 +135,10 @@ class Config:
 
     def with_defaults(self, **defaults: object) -> "Config":
         """Returns a copy that has these values for the keys that it lacks."""
-        return Config(defaults | self._values, self.source, prefix=self._prefix)
+        return self.with_values(**{key: value for key, value in defaults.items() if key not in self})
+
+    def with_values(self, **values: object) -> "Config":
+        return Config(self._stated | values, self.source, prefix=self._prefix)
 
     def under(self, prefix: str) -> "Config":
         """Reads a section of a flat file: the keys that start with `prefix`, without it."""

@@ -50,9 +50,9 @@ class Tensor(ABC):
         each = self.row_count // count
         return [self.rows(slice(index * each, (index + 1) * each)) for index in range(count)]
 
-    def transposed(self) -> "Tensor":
-        """The transpose of a matrix of floats. Each read of it reads the whole matrix."""
-        return _Transposed(self.name, self.shape[::-1], self)
+    def transposed_matrices(self) -> list["Tensor"]:
+        """Returns the transpose of each matrix in a tensor of three dimensions. Copies nothing."""
+        return [TransposedTensor.of(matrix) for matrix in self.split(self.shape[0])]
 
     def columns(self, order: NDArray[np.intp]) -> "Tensor":
         """The tensor whose column j is this one's column order[j]. Copies nothing, and keeps a scheme."""
@@ -191,15 +191,26 @@ class _ReorderedColumns(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class _Transposed(Tensor):
+class TransposedTensor(Tensor):
+    """A tensor with its last two dimensions swapped. Each read of it reads the whole source."""
+
     source: Tensor
+
+    @classmethod
+    def of(cls, source: Tensor) -> "TransposedTensor":
+        *leading, rows, columns = source.shape
+        return cls(source.name, (*leading, columns, rows), source)
+
+    def transposed_matrices(self) -> list[Tensor]:
+        return self.source.split(self.shape[0])  # which keeps the source's scheme
 
     def stored_arrays(self) -> Iterable[StoredArray]:
         return self.source.stored_arrays()
 
     def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
         dtype, data = self.source.read_floats(slice(None))
-        return dtype, np.ascontiguousarray(_elements(dtype, data).T[rows]).view(np.uint8)
+        swapped = _elements(dtype, data).reshape(self.source.shape).swapaxes(-1, -2)
+        return dtype, np.ascontiguousarray(swapped.reshape(-1, self.shape[-1])[rows]).view(np.uint8)
 
 
 def _elements(dtype: DType, data: Bytes) -> NDArray[np.unsignedinteger]:

@@ -66,8 +66,7 @@ def read(outer: Config) -> Qwen35:
     experts = config.integer("num_experts", 256) if "moe" in outer.text("model_type") else 0
     interval = config.integer("full_attention_interval", 4)
     kinds = settings.layer_kinds(config, "linear_attention", interval, 40 if experts else 32)
-    if "full_attention" not in kinds:
-        raise ModelError(f"{config.source}: a model with no full_attention layer is not supported.")
+    settings.require_attention(config, kinds)
     norm, bias = Norm(config.number("rms_norm_eps", 1e-6), plus=1), config.flag("attention_bias", False)
     delta = DeltaNet(
         config.integer("linear_num_key_heads", 16),

@@ -5,7 +5,23 @@ from collections.abc import Callable, Sequence
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
 from longstride.graph import Graph, Weights
-from longstride.models import gemma3, gemma4, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_moe, trained_head
+from longstride.models import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    mistral3,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+    trained_head,
+)
 from longstride.models.decoder import Decoder
 from longstride.models.head import Head
 from longstride.models.qwen3_5_mtp import MtpHead
@@ -15,6 +31,8 @@ _READERS: dict[str, Callable[[Config], Decoder]] = {
     "llama": llama.read,
     "mistral": mistral.read,
     "ministral": mistral.read,
+    "mistral3": mistral3.read,
+    "ministral3": mistral3.read_ministral3,
     "qwen2": qwen2.read,
     "qwen3": qwen3.read,
     "qwen3_moe": qwen3_moe.read,
@@ -23,6 +41,13 @@ _READERS: dict[str, Callable[[Config], Decoder]] = {
     "gemma3": gemma3.read,
     "gemma4": gemma4.read,
     "gemma4_unified": gemma4.read,
+    "gpt_oss": gpt_oss.read,
+    "granite": granite.read,
+    "granitemoehybrid": granite.read_hybrid,
+    "lfm2": lfm2.read,
+    "lfm2_moe": lfm2.read_moe,
+    "phi3": phi3.read,
+    "smollm3": smollm3.read,
 }
 
 

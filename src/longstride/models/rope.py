@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from longstride._native import exp, log
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
+from longstride.models.settings import rope_section
 
 _MAX_HEAD_SIZE = 4096
 
@@ -19,8 +20,7 @@ class Rope:
 
 def read_rope(config: Config, head_size: int, max_positions: int, rotated_share: float | None = None) -> Rope:
     """Reads a config's RoPE. `rotated_share` is the usual part of a head that rotates, if a part may."""
-    # transformers 5 moved theta and the scaling into one section.
-    settings = config.section("rope_scaling") or config.section("rope_parameters")
+    settings = rope_section(config)
     share = settings.number(
         "partial_rotary_factor", config.number("partial_rotary_factor", rotated_share or 1)
     )
@@ -45,12 +45,7 @@ def scaled_rope(settings: Config, default_theta: float, head_size: int, max_posi
         )
     plain = [exp(-log(theta) * pair / head_size) for pair in range(0, head_size, 2)]
     # GGUF stores Llama 3's scaling only as its result, one divisor for each frequency.
-    if (divisors := settings.numbers("frequency_divisors", len(plain))) is not None:
-        plain = [frequency / divisor for frequency, divisor in zip(plain, divisors, strict=True)]
-        if max(plain) > math.tau:
-            raise ModelError(
-                f"{settings.source}: 'frequency_divisors' make a pair turn more than once a token."
-            )
+    plain = divided(plain, settings, "frequency_divisors")
     kind = settings.text("rope_type", settings.text("type", "default"))
     if kind in ("default", "dynamic"):  # dynamic scaling starts only past max_position_embeddings
         return Rope(plain)
@@ -71,6 +66,16 @@ def scaled_rope(settings: Config, default_theta: float, head_size: int, max_posi
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     turns = [trained * frequency / math.tau for frequency in plain]
     return Rope([_slowed(f, factor, 1 - _ramp(n, low, high)) for f, n in zip(plain, turns, strict=True)])
+
+
+def divided(frequencies: list[float], settings: Config, key: str) -> list[float]:
+    """Divides each frequency by its own number in the setting `key`, if there is that setting."""
+    if (divisors := settings.numbers(key, len(frequencies))) is None:
+        return frequencies
+    frequencies = [frequency / divisor for frequency, divisor in zip(frequencies, divisors, strict=True)]
+    if max(frequencies) > math.tau:
+        raise ModelError(f"{settings.source}: '{key}' make a pair turn more than once a token.")
+    return frequencies
 
 
 def _yarn(plain: list[float], settings: Config, theta: float, factor: float, trained: int) -> Rope:

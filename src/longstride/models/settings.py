@@ -15,6 +15,11 @@ def text_config(config: Config) -> Config:
     return config.section("text_config") or config
 
 
+def rope_section(config: Config) -> Config:
+    """Returns RoPE's settings. transformers 5 moved theta and the scaling into one section."""
+    return config.section("rope_scaling") or config.section("rope_parameters")
+
+
 def layer_count(config: Config, default: int | None = None) -> int:
     layers = _integer(config, "num_hidden_layers", default)
     if layers > _MAX_LAYERS:
@@ -33,6 +38,12 @@ def layer_kinds(config: Config, usual: str, full_every: int, default_layers: int
             f"{config.source}: 'layer_types' must be full_attention or {usual} for each of {layers} layers."
         )
     return kinds
+
+
+def require_attention(config: Config, kinds: Collection[str]) -> None:
+    """Refuses a model whose layers are all recurrent: the prefix cache is a trie of attention's pages."""
+    if GLOBAL not in kinds:
+        raise ModelError(f"{config.source}: a model with no full_attention layer is not supported.")
 
 
 def require_shared_heads(config: Config, heads: int, shared: int, kind: str = "attention") -> None:

@@ -6,6 +6,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from longstride.checkpoints import Config
+from longstride.checkpoints.gguf_model.header import ARCHITECTURE
 from longstride.checkpoints.gguf_model.vocabulary import Kind, Vocabulary
 from longstride.errors import ModelError
 
@@ -25,6 +26,8 @@ _GEMMA_MARKERS = frozenset(
         '<|"|>',
     }
 )
+# Phi-3's other markers swallow the white space after them, which GGUF has no way to say.
+_PHI3_KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,11 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = _CONTRACTION + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
-)
+
+
+def _cased_words(suffix: str, digits: int) -> tuple[str]:
+    words = rf"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
+    return (rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}",)
 
 
 def _words(letters: str, digits: int) -> tuple[str]:
@@ -55,11 +60,12 @@ def _words(letters: str, digits: int) -> tuple[str]:
 _PRE_TOKENIZERS = {
     name: rules
     for names, rules in {
-        "llama-bpe llama3 llama-v3": _ByteLevel(_words(r"\p{L}", 3), whole_words=True, adds_bos=True),
+        "llama-bpe llama3 llama-v3 lfm2": _ByteLevel(_words(r"\p{L}", 3), whole_words=True, adds_bos=True),
         "smaug-bpe dbrx": _ByteLevel(_words(r"\p{L}", 3)),
         "qwen2 deepseek-r1-qwen": _ByteLevel(_words(r"\p{L}", 1), composes=True),
         "qwen35": _ByteLevel(_words(r"\p{L}\p{M}", 1), composes=True),
-        "tekken pixtral": _ByteLevel((_TEKKEN,), whole_words=True, adds_bos=True),
+        "tekken pixtral": _ByteLevel(_cased_words("", 1), whole_words=True, adds_bos=True),
+        "gpt-4o": _ByteLevel(_cased_words(f"(?i:{_CONTRACTION})?", 3), whole_words=True),
         "smollm starcoder refact": _ByteLevel((r"\p{N}", _GPT2)),
         "gpt-2": _ByteLevel((_GPT2,)),
         "deepseek-coder": _ByteLevel(
@@ -218,13 +224,15 @@ class _Builder:
         special = {*self._vocabulary.stop_tokens(), self._vocabulary.token_id("bos")}
         if self._family != "gpt2":
             special.update(self._ids.get(text) for text in _GEMMA_MARKERS)
+        is_phi3 = self._family == "llama" and self._vocabulary.metadata.get(ARCHITECTURE) == "phi3"
         added = []
         for token, kind in enumerate(self._vocabulary.kinds):
             if kind != Kind.NORMAL or token in special:
                 is_special = token in special or kind in (Kind.CONTROL, Kind.UNKNOWN)
                 if is_special or kind == Kind.USER_DEFINED:
-                    normalized = token in self._respelled
-                    added.append(AddedToken(self._tokens[token], special=is_special, normalized=normalized))
+                    text, normalized = self._tokens[token], token in self._respelled
+                    strips = is_phi3 and text not in _PHI3_KEEP_SPACES
+                    added.append(AddedToken(text, special=is_special, normalized=normalized, rstrip=strips))
         return added
 
     def _frame(self, backend: tokenizers.Tokenizer, *, bos: bool, eos: bool) -> None:

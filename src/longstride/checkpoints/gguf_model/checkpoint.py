@@ -8,7 +8,11 @@ from longstride.checkpoints.gguf_model.container import Container
 from longstride.checkpoints.gguf_model.decoder import Decoder, Llama, Qwen3Moe
 from longstride.checkpoints.gguf_model.dialect import from_ollama
 from longstride.checkpoints.gguf_model.gemma import Gemma3, Gemma4, Gemma4Assistant
+from longstride.checkpoints.gguf_model.gpt_oss import GptOss
 from longstride.checkpoints.gguf_model.header import ARCHITECTURE
+from longstride.checkpoints.gguf_model.lfm2 import Lfm2
+from longstride.checkpoints.gguf_model.llama_like import Granite, Mistral3, SmolLm3
+from longstride.checkpoints.gguf_model.phi3 import Phi3
 from longstride.checkpoints.gguf_model.qwen35 import Qwen35
 from longstride.checkpoints.gguf_model.vocabulary import Vocabulary
 from longstride.checkpoints.tensor import Tensor
@@ -21,6 +25,14 @@ _ARCHITECTURES: dict[str, type[Decoder]] = {
     "qwen3moe": Qwen3Moe,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
+    "gpt-oss": GptOss,
+    "gptoss": GptOss,
+    "granite": Granite,
+    "lfm2": Lfm2,
+    "lfm2moe": Lfm2,
+    "mistral3": Mistral3,
+    "phi3": Phi3,
+    "smollm3": SmolLm3,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
     "gemma4-assistant": Gemma4Assistant,

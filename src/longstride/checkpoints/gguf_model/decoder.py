@@ -139,11 +139,8 @@ class Decoder:
         for key in ("attn_factor", "yarn_ext_factor"):
             if scaling.number(key, 1, minimum=-1) not in (1, -1):
                 raise self.error(f"'{self.architecture}.rope.scaling.{key}' is not supported")
-        rotated = self.settings.integer("rope.dimension_count", self.head_size)
-        return {
+        return self.plain_rope() | {
             "rope_type": "default" if kind == "none" or (kind == "linear" and not factor) else kind,
-            "rope_theta": self.settings.number("rope.freq_base", 10_000.0),
-            "partial_rotary_factor": rotated / max(self.head_size, 1),
             "frequency_divisors": self.rope_divisors(),
             "factor": factor,
             "original_max_position_embeddings": scaling.integer("original_context_length", None),
@@ -152,12 +149,19 @@ class Decoder:
             "truncate": scaling.flag("yarn_truncate", None),
         }
 
-    def rope_divisors(self) -> list[float] | None:
-        if ROPE_DIVISORS not in self.stored.tensors:
+    def plain_rope(self) -> dict[str, object]:
+        rotated = self.settings.integer("rope.dimension_count", self.head_size)
+        return {
+            "rope_theta": self.settings.number("rope.freq_base", 10_000.0),
+            "partial_rotary_factor": rotated / max(self.head_size, 1),
+        }
+
+    def rope_divisors(self, name: str = ROPE_DIVISORS, rotated: int | None = None) -> list[float] | None:
+        if name not in self.stored.tensors:
             return None
-        if self.stored.shapes[ROPE_DIVISORS] != (self.head_size // 2,):
-            raise self.error(f"'{ROPE_DIVISORS}' does not fit heads of {self.head_size}")
-        divisors: list[float] = self.stored.tensors[ROPE_DIVISORS]().to_float32().tolist()
+        if self.stored.shapes[name] != ((rotated or self.head_size) // 2,):
+            raise self.error(f"'{name}' does not fit heads of {self.head_size}")
+        divisors: list[float] = self.stored.tensors[name]().to_float32().tolist()
         return divisors
 
     def tensors(self) -> dict[str, Callable[[], Tensor]]:

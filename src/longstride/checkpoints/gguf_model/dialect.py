@@ -26,6 +26,7 @@ _HEAD_NAMES = {
 _HEAD_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(gate|up|down)_proj")
 _GEMMA3_SIGNS = ("gemma3.rope.local.freq_base", "gemma3.rope.global.freq_base", "gemma3.mm.tokens_per_image")
 _GEMMA3_DEPTHS = (26, 34, 48, 62)  # of the 1B, 4B, 12B and 27B
+_PRE_TOKENIZERS = {"gptoss": "gpt-4o", "lfm2": "lfm2", "mistral3": "tekken"}  # which Ollama leaves unnamed
 _PER_TOKEN = ("tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type")
 
 
@@ -50,6 +51,8 @@ def from_ollama(container: Container) -> None:
         tokens = metadata.get("tokenizer.ggml.tokens")
         if isinstance(tokens, list) and tokens[128009:128010] == ["<|eot_id|>"]:  # Llama 3's vocabulary
             changes = {"tokenizer.ggml.pre": "llama-bpe"}
+    elif str(architecture) in _PRE_TOKENIZERS and metadata.get("tokenizer.ggml.pre") in (None, "default"):
+        changes = {"tokenizer.ggml.pre": _PRE_TOKENIZERS[str(architecture)]}
     if changes:
         container.metadata = Config({key: metadata.get(key) for key in metadata} | changes, metadata.source)
 

@@ -12,6 +12,7 @@ _STOP_TEXTS = frozenset(
         *("<|endoftext|>", "<|im_end|>", "<|end|>"),  # ChatML and Phi
         *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
         *("<｜end▁of▁sentence｜>", "<|EOT|>"),  # DeepSeek
+        *("<|return|>", "<|call|>"),  # gpt-oss
     }
 )
 
@@ -71,10 +72,12 @@ class Vocabulary:
     def stop_tokens(self) -> list[int]:
         """Returns the tokens that end an answer, less ordinary look-alikes such as Gemma's `</s>`."""
         template = self.templates().get("default", "")
+        # In gpt-oss `<|end|>` closes one message, such as the reasoning, and the answer goes on.
+        texts = _STOP_TEXTS - {"<|end|>"} if "<|return|>" in self.tokens else _STOP_TEXTS
         others = [
             token
             for token, text in enumerate(self.tokens)
-            if text in _STOP_TEXTS and (self.kinds[token] == Kind.CONTROL or text in template)
+            if text in texts and (self.kinds[token] == Kind.CONTROL or text in template)
         ]
         declared = (self.token_id(role) for role in ("eos", "eot", "eom"))
         listed = self.metadata.integers("tokenizer.ggml.eos_token_ids", minimum=-1)  # by Ollama's converter

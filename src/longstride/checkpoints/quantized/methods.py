@@ -10,20 +10,22 @@ from longstride.checkpoints.quantized.compressed_tensors import read_compressed_
 from longstride.checkpoints.quantized.float8 import Float8
 from longstride.checkpoints.quantized.gptq import Gptq
 from longstride.checkpoints.quantized.module import Module, QuantMethod, unsupported
+from longstride.checkpoints.quantized.mxfp4 import Mxfp4
 from longstride.checkpoints.safetensors_file import SafetensorsFile
 from longstride.checkpoints.tensor import Tensor
 
 # Where older checkpoints keep what is not in config.json, and the method that each file implies.
 QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
-# How a checkpoint stores its packed integers and its FP8 weights. It may have either, both or neither.
-Methods = tuple[QuantMethod | None, Float8 | None]
+# How a checkpoint stores its packed integers and its small floats. It may have either, both or neither.
+Methods = tuple[QuantMethod | None, Float8 | Mxfp4 | None]
 
 _READERS: dict[str, Callable[[Config], Methods]] = {
     "gptq": lambda settings: (Gptq.read(settings), None),
     "awq": lambda settings: (Awq.read(settings), None),
     "compressed-tensors": read_compressed_tensors,
     "fp8": lambda settings: (None, Float8.read(settings)),
+    "mxfp4": lambda _: (None, Mxfp4()),
     "fbgemm_fp8": lambda settings: (None, Float8.read(settings)),
 }
 _CACHE_SCALES = (

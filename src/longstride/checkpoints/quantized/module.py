@@ -87,7 +87,8 @@ class QuantMethod(Protocol):
 def unsupported(settings: Config, what: str) -> ModelError:
     return ModelError(
         f"{settings.source}: the model is quantised with {what}, which is not supported. "
-        "Use GPTQ, AWQ (GEMM), compressed-tensors' packed integers, FP8, GGUF, or the unquantised model."
+        "Use GPTQ, AWQ (GEMM), compressed-tensors' packed integers, FP8, MXFP4, GGUF, "
+        "or the unquantised model."
     )
 
 
