@@ -41,7 +41,11 @@ FILES = {
     ),
     "phi3": (
         "phi3",
-        {"rope.dimension_count": 12, "rope.scaling.original_context_length": 32, "attention.sliding_window": 50},
+        {
+            "rope.dimension_count": 12,
+            "rope.scaling.original_context_length": 32,
+            "attention.sliding_window": 50,
+        },
     ),
     "lfm2": ("lfm2", LFM2),
     "lfm2_moe": ("lfm2moe", LFM2 | EXPERTS | {"leading_dense_block_count": 1, "expert_gating_func": 2}),
@@ -140,7 +144,10 @@ def test_ollamas_mistral3_equals_its_source(tmp_path):
 
 def test_experts_whose_gate_and_up_differ_in_type_give_the_answer_of_their_values(tmp_path):
     architecture, settings, tensors = contents("qwen3_moe", tmp_path)
-    kinds, exact = {"gate": gguf.GGMLQuantizationType.Q4_0, "up": gguf.GGMLQuantizationType.Q5_0}, dict(tensors)
+    kinds, exact = (
+        {"gate": gguf.GGMLQuantizationType.Q4_0, "up": gguf.GGMLQuantizationType.Q5_0},
+        dict(tensors),
+    )
     for name in exact:
         if match := re.search("ffn_(gate|up)_exps", name):
             tensors[name] = gguf.quantize(exact[name], kinds[match[1]]), kinds[match[1]]

@@ -137,6 +137,22 @@ def test_gemma_3s_turn_marker_is_special_however_it_is_flagged(kind):
     assert [place for place, token in enumerate(ids) if token == len(settings["tokens"]) - 1] == [0]
 
 
+@pytest.mark.parametrize(("architecture", "after"), [("phi3", "▁a"), ("llama", "▁ <0x0A> a")])
+def test_phi_3s_markers_swallow_the_white_space_after_them(architecture, after):
+    settings = pieces("▁a ▁ a", {"<|user|>": TokenType.CONTROL})
+    ids = build({"general.architecture": architecture}, **settings).encode("<|user|>\na")
+    assert " ".join(settings["tokens"][token] for token in ids) == f"<s> <|user|> {after}"
+
+
+def test_the_end_of_a_message_stops_phi_but_not_gpt_oss():
+    def stops(*markers):
+        settings = pieces("a", dict.fromkeys(markers, TokenType.CONTROL))
+        return {settings["tokens"][token] for token in vocabulary_of(**settings).stop_tokens()} - {"</s>"}
+
+    assert stops("<|end|>") == {"<|end|>"}
+    assert stops("<|return|>", "<|end|>", "<|call|>") == {"<|return|>", "<|call|>"}
+
+
 def test_gemma_4():
     others = {
         "</s>": TokenType.NORMAL,

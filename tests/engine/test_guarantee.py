@@ -134,13 +134,10 @@ def run_in_random_conditions(rng, model, workload, spare_pages, adapters=None):
     return rig.seen
 
 
-@pytest.mark.parametrize(("architecture", "weights"), CASES)
-def test_nothing_changes_the_answer(tmp_path, architecture, weights):
-    rng, seen = random.Random(f"{architecture} {weights}"), Counter()
-    folder = random_model(tmp_path, **ARCHITECTURES[architecture])
-    reference = load(folder, weights=weights)
+def check_in_random_conditions(rng, folder, weights, least_workloads=2):
+    reference, seen = load(folder, weights=weights), Counter()
     for done in range(6):  # two workloads usually reach every path, but the answers decide which they do
-        if done >= 2 and set(seen) == HARD_PATHS:
+        if done >= least_workloads and set(seen) == HARD_PATHS:
             break
         workload = random_workload(rng, reference)
         # The same runs are drawn on every machine, whichever instruction sets it has.
@@ -148,6 +145,12 @@ def test_nothing_changes_the_answer(tmp_path, architecture, weights):
             model = load(folder, weights=weights, isa=ISAS[turn % len(ISAS)], threads=rng.randint(1, 3))
             seen += run_in_random_conditions(rng, model, workload, spare_pages)
     assert set(seen) == HARD_PATHS
+
+
+@pytest.mark.parametrize(("architecture", "weights"), CASES)
+def test_nothing_changes_the_answer(tmp_path, architecture, weights):
+    folder = random_model(tmp_path, **ARCHITECTURES[architecture])
+    check_in_random_conditions(random.Random(f"{architecture} {weights}"), folder, weights)
 
 
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])

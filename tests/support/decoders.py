@@ -83,7 +83,9 @@ def make(model_type, **changes):
 def make_mistral3(text_model, **outer):
     torch.manual_seed(0)
     vision = _TOWER | {"model_type": "pixtral", "image_size": 8, "patch_size": 4}
-    config = AutoConfig.for_model("mistral3", text_config=settings_of(text_model), vision_config=vision, **outer)
+    config = AutoConfig.for_model(
+        "mistral3", text_config=settings_of(text_model), vision_config=vision, **outer
+    )
     return randomise(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
 
 
@@ -94,10 +96,14 @@ def save_as_mxfp4(model, folder):
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             count, inputs, outputs = tensors.pop(name).shape
             top = 126 if "gate" in name else 120
-            blocks = tensors[f"{name}_blocks"] = rng.integers(256, size=(count, outputs, inputs // 32, 16), dtype="u1")
+            blocks = tensors[f"{name}_blocks"] = rng.integers(
+                256, size=(count, outputs, inputs // 32, 16), dtype="u1"
+            )
             scales = tensors[f"{name}_scales"] = rng.integers(top - 3, top + 1, blocks.shape[:-1], dtype="u1")
             weights.copy_(convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales)))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    (folder / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}})
+    )
     return folder

@@ -32,7 +32,9 @@ def _read_rope(config: Config, head_size: int, max_positions: int) -> Rope:
         raise ModelError(f"{config.source}: rope scaling '{kind}' is not supported for phi3; longrope is.")
     key = "original_max_position_embeddings"
     trained = config.integer(key, scaling.integer(key, 4096, minimum=2), minimum=2)
-    plain = {name: scaling.get(name) for name in ("rope_theta", "partial_rotary_factor")} | {"type": "default"}
+    plain = {name: scaling.get(name) for name in ("rope_theta", "partial_rotary_factor")} | {
+        "type": "default"
+    }
     rope = read_rope(config.with_values(rope_scaling=plain), head_size, max_positions, rotated_share=1)
     divisors = "long_factor" if max_positions > trained else "short_factor"
     if divisors not in scaling:
