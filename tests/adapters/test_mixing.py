@@ -137,7 +137,7 @@ def test_each_distinct_adapter_counts_in_the_memory_budget(tiny_folder, tmp_path
 
     def weight_bytes(lora):
         options = EngineOptions(lora=lora)
-        return record_model(tiny_folder, options, False).footprint(options, 8).weight_bytes
+        return record_model(tiny_folder, options, False).footprint(options).weight_bytes
 
     twice = {"a": adapter, "b": shutil.copytree(adapter, tmp_path / "b")}
     assert weight_bytes(twice) - weight_bytes(None) == 2 * (8 * 64 + 64 * 8) * 2  # two layers, in f16

@@ -299,7 +299,7 @@ def test_it_never_costs_context(cached, tiny_folder, monkeypatch, kind, options)
 
 
 def test_a_cache_of_a_given_size_is_shared_if_it_holds_a_context_for_both(cached, loud, tiny_folder):
-    both = record_model(tiny_folder, EngineOptions(), False).footprint(EngineOptions(), 64)
+    both = record_model(tiny_folder, EngineOptions(), False).footprint(EngineOptions())
     needed = 512 // PAGE_SLOTS * both.page_bytes
     assert load(tiny_folder, cache_memory=needed).drafter == SMALL
     model, [line] = loud(tiny_folder, cache_memory=needed - 1)

@@ -33,6 +33,8 @@ _LOOKUP_STEPS = 32  # between looks at how much of a waiting prompt is cached
 _MAX_WASTE = 512
 _WASTE_SHARE = 0.01
 _STEP_ROWS = 16
+_ROWS_PER_EXPERT = 32
+_MAX_PREFILL_ROWS = 512  # a new request waits for the chunk in progress
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,16 @@ class Limits:
     prefill_rows_beside_decoding: int = 56
     prompts: int = 4  # long prompts in progress at once
     draft_nodes: int = 32  # for each sequence
+
+    @classmethod
+    def for_sparsity(cls, sparsity: float) -> "Limits":
+        """Returns the limits for a model in which a row uses one in `sparsity` of a layer's experts.
+
+        An expert gets only that share of a chunk, and needs enough rows to repay the reading of its weights.
+        """
+        return cls(
+            prefill_rows=max(cls.prefill_rows, min(int(_ROWS_PER_EXPERT * sparsity), _MAX_PREFILL_ROWS))
+        )
 
     @property
     def rows(self) -> int:

@@ -53,6 +53,12 @@ class Graph:
     def state_bytes(self) -> int:
         return 4 * sum(op.state_floats for op in self.ops)
 
+    @property
+    def sparsity(self) -> float:
+        """How many experts a layer has for each one that a row uses, or 1 if there are none."""
+        mixtures = (each for op in self.ops for each in op.arguments if isinstance(each, Experts))
+        return max((len(experts.matrices) / experts.chosen for experts in mixtures), default=1.0)
+
     # Inputs and the vocabulary
 
     def input(self, name: str, width: int) -> Value:

@@ -27,11 +27,11 @@ class Chooser:
     options: EngineOptions
     progress: bool
 
-    def choose(self, available: int, max_rows: int) -> Recording:
+    def choose(self, available: int) -> Recording:
         """Returns the recording with the first drafter that can be used, or else the plain one."""
         if not (candidates := list(self._candidates())):
             return self.plain
-        alone, positions = self.plain.footprint(self.options, max_rows), self.plain.target.max_positions
+        alone, positions = self.plain.footprint(self.options), self.plain.target.max_positions
         try:
             own = budget.fit(self.options, **asdict(alone), max_positions=positions, available=available)
         except OptionError:  # the model itself does not fit, which packing will report
@@ -47,7 +47,7 @@ class Chooser:
             except (ModelError, OSError) as error:
                 say_skipped(self.progress, source, error)
                 continue
-            both = recording.footprint(self.options, max_rows)
+            both = recording.footprint(self.options)
             if self.options.cache_memory is not None:
                 fitted = budget.share_cache(self.options, own, both, positions, available)
             elif recording.draft is None:

@@ -12,7 +12,6 @@ from longstride import _native, machine
 from longstride.cache import PagePool
 from longstride.cache.disk import DiskCache
 from longstride.cache.disk_pool import DiskBackedPool
-from longstride.engine.scheduler import Limits
 from longstride.engine.step import Engine
 from longstride.errors import ModelError, OptionError
 from longstride.graph import Program
@@ -51,7 +50,6 @@ class SizedModel:
     name: str | os.PathLike[str]
     options: EngineOptions
     room: Room
-    max_rows: int
     recording: Recording
     footprint: Footprint
     budget: Budget
@@ -69,11 +67,10 @@ def load_model(
     name: str | os.PathLike[str],
     options: EngineOptions,
     *,
-    max_rows: int = Limits().rows,
     progress: bool = True,
 ) -> Model:
     """Loads a model that has this machine's free memory, and its threads, to itself."""
-    sized = size_model(name, options, Room(machine.available_memory()), max_rows=max_rows, progress=progress)
+    sized = size_model(name, options, Room(machine.available_memory()), progress=progress)
     return load_sized(sized, Host(options.make_runtime()), progress=progress)
 
 
@@ -82,19 +79,18 @@ def size_model(
     options: EngineOptions,
     room: Room,
     *,
-    max_rows: int = Limits().rows,
     progress: bool = True,
 ) -> SizedModel:
     open_folder(options)  # a bad one is refused before anything is downloaded
     if room.models > 1 and options.context:  # one option for models of several lengths is a ceiling
         longest = read_architecture(fetch_model(os.fspath(name), options).config).max_positions
         options = replace(options, context=min(options.context, longest))
-    recording = record_model(name, options, progress, max_rows=max_rows, available=room.available)
-    footprint = recording.footprint(options, max_rows)
+    recording = record_model(name, options, progress, available=room.available)
+    footprint = recording.footprint(options)
     fitted = _fit(recording, footprint, options, room.available)
     if room.models > 1 and options.cache_memory is None:
         fitted = budget.among(fitted, footprint, room.models)
-    return SizedModel(name, options, room, max_rows, recording, footprint, fitted)
+    return SizedModel(name, options, room, recording, footprint, fitted)
 
 
 def load_sized(sized: SizedModel, host: Host, *, progress: bool = True) -> Model:
@@ -112,7 +108,7 @@ def load_sized(sized: SizedModel, host: Host, *, progress: bool = True) -> Model
     # Damaged weights, and memory that the system refuses, show only in packing. If the fault is the model's
     # own, it comes again. This is outside the handler, whose traceback holds what the first try packed.
     plain = replace(options, draft="none")
-    sized = size_model(sized.name, plain, sized.room, max_rows=sized.max_rows, progress=progress)
+    sized = size_model(sized.name, plain, sized.room, progress=progress)
     model = load_sized(sized, replace(host, runtime=host.runtime.sibling()), progress=progress)
     say_skipped(progress, recording.drafter, fault)
     return model
@@ -128,9 +124,7 @@ def _load(sized: SizedModel, host: Host, progress: bool) -> Model:
     recording, options = sized.recording, sized.options
     with ThreadPoolExecutor(1) as beside:
         identity = beside.submit(identify, recording, options) if options.disk_cache else None
-        model = pack_model(
-            recording, options, max_rows=sized.max_rows, progress=progress, fitted=sized.budget, host=host
-        )
+        model = pack_model(recording, options, progress=progress, fitted=sized.budget, host=host)
     return replace(model, disk_identity=identity.result()) if identity else model
 
 
@@ -138,7 +132,6 @@ def pack_model(
     recording: Recording,
     options: EngineOptions,
     *,
-    max_rows: int = Limits().rows,
     progress: bool = True,
     fitted: Budget | None = None,
     host: Host | None = None,
@@ -146,7 +139,7 @@ def pack_model(
     target, draft, head, tokenizer = recording.target, recording.draft, recording.head, recording.tokenizer
     defaults = _sampling_defaults(recording)
     suppressed = recording.checkpoint.generation_config.integers("suppress_tokens")
-    footprint = recording.footprint(options, max_rows)
+    footprint = recording.footprint(options)
     weight_bytes = footprint.weight_bytes
     fitted = fitted or _fit(recording, footprint, options, machine.available_memory())
     host = host or Host(options.make_runtime())
@@ -163,7 +156,7 @@ def pack_model(
                 pages=fitted.pages,
                 window_pages=fitted.window_pages,
                 states=fitted.states,
-                max_rows=max_rows,
+                max_rows=recording.limits.rows,
                 advance=advance,
             )
             program = build(target.graph, runtime, adapters=target.adapters)
@@ -181,6 +174,7 @@ def pack_model(
     return Model(
         recording.checkpoint.name,
         program,
+        recording.limits,
         tokenizer,
         defaults,
         [token for token in suppressed if token < program.vocabulary],
@@ -200,13 +194,13 @@ def make_engine(model: Model, options: EngineOptions) -> Engine:
     disk, speculator = open_disk_cache(options, model.disk_identity), None
     if options.speculates():
         speculator = make_speculator(model, options, StepCosts.measure(model.program), disk)
-    return Engine(model.program, _make_pool(model, model.program, disk), speculator, Limits(), disk)
+    return Engine(model.program, _make_pool(model, model.program, disk), speculator, model.limits, disk)
 
 
 def make_speculator(
     model: Model, options: EngineOptions, costs: StepCosts, disk: DiskCache | None = None
 ) -> Speculator:
-    max_nodes = int(options.max_draft or Limits().draft_nodes)
+    max_nodes = int(options.max_draft or model.limits.draft_nodes)
     meter = Meter(costs, model.program.runtime.clock)
     return Speculator(_make_drafters(model, options, disk), Planner(meter), max_nodes)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from longstride.checkpoints.checkpoint import Presets
+from longstride.engine.scheduler import Limits
 from longstride.graph import Program
 from longstride.loading.disk import DiskIdentity
 from longstride.sampling import SamplingDefaults
@@ -25,6 +26,7 @@ class DraftModel:
 class Model:
     name: str
     program: Program
+    limits: Limits
     tokenizer: Tokenizer
     defaults: SamplingDefaults
     suppressed: list[int]  # tokens that its publisher rules out

@@ -4,7 +4,6 @@ import os
 
 from longstride import machine
 from longstride.checkpoints import Checkpoint
-from longstride.engine.scheduler import Limits
 from longstride.errors import OptionError
 from longstride.graph import packed_bytes
 from longstride.loading.automatic import Chooser, say
@@ -27,7 +26,6 @@ def record_model(
     options: EngineOptions,
     progress: bool,
     *,
-    max_rows: int = Limits().rows,
     available: int | None = None,
 ) -> Recording:
     """Opens and records a model and its drafter. `available` is the memory that an automatic one must fit."""
@@ -35,7 +33,7 @@ def record_model(
     recording = record_plain(target, options)
     if options.draft == "auto":
         available = machine.available_memory() if available is None else available
-        recording = Chooser(target, recording, options, progress).choose(available, max_rows)
+        recording = Chooser(target, recording, options, progress).choose(available)
     elif (draft := options.named_draft()) is not None and ("model" in wanted or "mtp" in wanted):
         recording = record_drafter(target, recording, open_draft(draft, target, progress), options)
     if wanted:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from longstride.checkpoints import Checkpoint, Config, open_checkpoint
 from longstride.checkpoints.checkpoint import read_config
+from longstride.engine.scheduler import Limits
 from longstride.errors import ModelError, OptionError
 from longstride.graph import Graph, Weights, packed_bytes
 from longstride.graph.adapters import FittedAdapter
@@ -73,7 +74,11 @@ class Recording:
     def graphs(self) -> list[Graph]:
         return [part.graph for part in (self.target, self.draft, self.head) if part]
 
-    def footprint(self, options: EngineOptions, max_rows: int) -> Footprint:
+    @property
+    def limits(self) -> Limits:
+        return Limits.for_sparsity(self.target.graph.sparsity)
+
+    def footprint(self, options: EngineOptions) -> Footprint:
         """Gives each cache layer its format, and returns the sizes that follow."""
         cached = [part.graph for part in (self.target, self.draft) if part]
         for graph in cached:
@@ -83,7 +88,7 @@ class Recording:
             + sum(one.packed_bytes for one in set(self.target.adapters.values())),
             page_bytes=sum(graph.page_bytes for graph in cached),
             window_page_bytes=sum(graph.window_page_bytes for graph in cached),
-            most_window_pages=max(graph.layout.most_window_pages(max_rows) for graph in cached),
+            most_window_pages=max(graph.layout.most_window_pages(self.limits.rows) for graph in cached),
             state_bytes=sum(graph.state_bytes for graph in cached),
         )
 

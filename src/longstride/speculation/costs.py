@@ -9,7 +9,7 @@ import numpy as np
 from longstride.graph import Program, Span
 
 # Row counts with a cost of their own; those between are interpolated.
-_KNOTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256)
+_KNOTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256, 1024)
 MAX_ROWS = _KNOTS[-1]
 _CALIBRATION_ROWS = (16, 8, 4, 1)
 _CALIBRATION_SECONDS = 0.15
@@ -81,7 +81,9 @@ def time_passes(program: Program, wanted: int) -> dict[int, float]:
     spent = 0.0
     for _ in range(3):
         for rows in best:
-            program.run([Span([0] * rows, rows, (), (0,), min(rows, wanted), window_pages=(0,))])
+            # Equal tokens would all choose the same experts, and so make rows look cheaper than they are.
+            tokens = [row * program.vocabulary // (2 * rows) for row in range(rows)]
+            program.run([Span(tokens, rows, (), (0,), min(rows, wanted), window_pages=(0,))])
             best[rows] = min(best[rows], sum(program.seconds))
             spent += sum(program.seconds)
         if spent > _CALIBRATION_SECONDS:
