@@ -15,7 +15,7 @@ from longstride.models import gemma4
 from longstride.text import Tokenizer
 from tests.checkpoints.gguf_families import ASSISTANT, assert_same_model, assert_same_tensors, write_source
 from tests.models.test_architectures import ROPES, make_oracle
-from tests.support import families
+from tests.support import decoders, families
 from tests.support.engine import all_logits, load
 from tests.support.tokens import FIRST_WORD
 from tests.text.conftest import build_sentencepiece
@@ -30,6 +30,9 @@ DECODERS = {
     "qwen2": ("qwen2", {"rope_parameters": ROPES["yarn, own ramp"]}),
     "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": ROPES["yarn"] | {"attn_factor": 0.8}}),
 }
+# GGUF has no word for SmolLM3's layers without RoPE, so they are every fourth, as released.
+AS_RELEASED = {"smollm3": {"num_hidden_layers": 5, "no_rope_layer_interval": None}}
+VARIED = [*decoders.DECODERS, "gpt_oss in MXFP4", "mistral3 with mistral", "mistral3 with ministral3"]
 # One process converts all, since its imports take far longer than the work. It knows byte-level
 # tokenizers by a hash, so it has to be told what the tiny one is.
 CONVERT = """
@@ -43,15 +46,26 @@ for arguments in jobs:
 """
 
 
+def write_varied(name, folder):
+    model_type, last = name.split()[0], name.split()[-1]
+    if model_type == "mistral3":
+        families.save(decoders.make_mistral3(last, tie_word_embeddings=last == "ministral3"), folder)
+    else:
+        model = decoders.make(model_type, **AS_RELEASED.get(model_type, {}))
+        (decoders.save_as_mxfp4 if last == "MXFP4" else families.save)(model, folder)
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     if "LLAMA_CPP_SOURCE" not in os.environ:
         pytest.skip("set LLAMA_CPP_SOURCE to llama.cpp's source folder")
     folders, jobs, pieces = {}, [], build_sentencepiece("never")
-    for name in (*FAMILIES, ASSISTANT, *DECODERS):
+    for name in (*FAMILIES, ASSISTANT, *DECODERS, *VARIED):
         folder = folders[name] = tmp_path_factory.mktemp("model")
         if name in DECODERS:
             families.save(make_oracle(DECODERS[name][0], **DECODERS[name][1]), folder)
+        elif name in VARIED:
+            write_varied(name, folder)
         elif name.startswith("gemma4"):
             size = pieces.get_vocab_size()
             write_source(name, folder, vocab_size=size, vocab_size_per_layer_input=size)
@@ -61,9 +75,8 @@ def folders(tmp_path_factory):
         else:
             write_source(name, folder)
         named = {"bos_token": "<s>", "eos_token": "</s>"} if name.startswith("gemma4") else {}
-        (folder / "tokenizer_config.json").write_text(
-            json.dumps(named | {"tokenizer_class": "TokenizersBackend"})
-        )
+        kind = "GPT2Tokenizer" if name == "phi3" else "TokenizersBackend"  # by which it tells Phi-4
+        (folder / "tokenizer_config.json").write_text(json.dumps(named | {"tokenizer_class": kind}))
         (folder / "merges.txt").write_text("a b\n")  # GGUF needs one, though no token comes of it
         job = [str(folder), "--outtype", "f32", "--outfile"]
         jobs += [[*job, f"{folder}/plain.gguf"], [*job, f"{folder}/fused.gguf", *FUSED]]
@@ -96,6 +109,14 @@ def test_decoders(folders, name, file):
     assert_same_tensors(path, folders[name])
     ours, source = (all_logits(load(model, weights="bf16"), tokens) for model in (path, folders[name]))
     assert np.abs(ours - source).max() <= (0.005 if name == "llama 3" else 0)  # its divisors are rounded
+
+
+@pytest.mark.parametrize("name", VARIED)
+def test_families_that_vary_llama(folders, name, file):
+    tokens = random.Random(0).choices(range(256), k=100)
+    ours, source = load(folders[name] / file), load(folders[name])
+    assert np.array_equal(all_logits(ours, tokens), all_logits(source, tokens))
+    assert ours.program.weight_bytes == source.program.weight_bytes
 
 
 def test_the_assistant(folders, file):

@@ -1,4 +1,4 @@
-"""The families that vary Llama, as llama.cpp stores them. checks/test_gguf_converter.py runs its converter."""
+"""The families that vary Llama, as llama.cpp stores them. Its own converter is run in checks/."""
 
 import json
 import random
@@ -7,6 +7,7 @@ import re
 import gguf
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file
 
 from longstride.checkpoints import open_checkpoint
@@ -76,7 +77,7 @@ def gpt_oss_experts(name, values, tensors):
     parts = {"gate": values[:, ::2], "up": values[:, 1::2]} if "gate_up" in name else {"down": values}
     for role, part in parts.items():
         part = np.ascontiguousarray(part)
-        yield role, suffix, (part, gguf.GGMLQuantizationType.MXFP4) if suffix == "weight" else part
+        yield role, suffix, (part, Type.MXFP4) if suffix == "weight" else part
 
 
 def contents(model_type, folder):
@@ -142,22 +143,23 @@ def test_ollamas_mistral3_equals_its_source(tmp_path):
     assert_same_logits(write(tmp_path, architecture, settings, tensors), tmp_path)
 
 
+def as_q8_0(blocks, kind):
+    """Returns the same weights, with the same scales, in 8-bit codes."""
+    scales = blocks.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])[:, :2].copy()
+    codes = (gguf.dequantize(blocks, kind).reshape(-1, 32) / scales.view("f2")).round().astype("i1")
+    return np.hstack([scales, codes.view("u1")]).reshape(*blocks.shape[:-1], -1), Type.Q8_0
+
+
 def test_experts_whose_gate_and_up_differ_in_type_give_the_answer_of_their_values(tmp_path):
     architecture, settings, tensors = contents("qwen3_moe", tmp_path)
-    kinds, exact = (
-        {"gate": gguf.GGMLQuantizationType.Q4_0, "up": gguf.GGMLQuantizationType.Q5_0},
-        dict(tensors),
-    )
-    for name in exact:
+    kinds, mixed = {"gate": Type.Q4_0, "up": Type.Q5_0}, {}
+    for name, values in tensors.items():
         if match := re.search("ffn_(gate|up)_exps", name):
-            tensors[name] = gguf.quantize(exact[name], kinds[match[1]]), kinds[match[1]]
-            exact[name] = gguf.dequantize(*tensors[name])
-    wide = load(write(tmp_path, architecture, settings, exact), weights="bf16")
-    expected = all_logits(wide, TOKENS)
-    q8_bytes = load(tmp_path / "model.gguf").program.weight_bytes
-    model = load(write(tmp_path, architecture, settings, tensors))
-    assert np.abs(all_logits(model, TOKENS) - expected).mean() < 0.05 * expected.std()
-    assert q8_bytes - model.program.weight_bytes == 2 * 5 * 32 * 64 * (4 + 3) // 8
+            mixed[name] = gguf.quantize(values, kinds[match[1]]), kinds[match[1]]
+    widened = {name: as_q8_0(*stored) for name, stored in mixed.items()}
+    model, wide = (load(write(tmp_path, architecture, settings, tensors | own)) for own in (mixed, widened))
+    assert np.array_equal(all_logits(model, TOKENS), all_logits(wide, TOKENS))
+    assert wide.program.weight_bytes - model.program.weight_bytes == 2 * 5 * 32 * 64 * (4 + 3) // 8
 
 
 @pytest.mark.parametrize(

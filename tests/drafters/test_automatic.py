@@ -102,6 +102,10 @@ LLAMA3, QWEN2 = {"Ġthe": 279, "overy": 127890}, {"Ġthe": 279, "europ": 143830}
         (QWEN2 | {"<think>": 151667}, 7.6e9, "Qwen/Qwen3-0.6B"),
         ({"<start_of_turn>": 105}, 3.9e9, "google/gemma-3-270m-it"),
         ({"<|turn>": 105}, 30e9, None),
+        ({"Ġthe": 279, "<|start_of_role|>": 100264}, 3.4e9, "ibm-granite/granite-4.0-350m"),
+        ({"Ġthe": 279, "<|im_start|>": 100264}, 14e9, None),
+        ({"[INST]": 3, "[ARGS]": 32}, 23e9, None),
+        ({"[INST]": 3, "[ARGS]": 32}, 123e9, "mistralai/Ministral-3-3B-Instruct-2512"),
         ({"Ġthe": 322}, 15e9, None),
     ],
 )

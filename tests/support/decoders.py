@@ -1,4 +1,4 @@
-"""Tiny models of the families that vary Llama, made and saved by transformers. Importing this imports torch."""
+"""Tiny models of the families that vary Llama, as transformers saves them. Importing this imports torch."""
 
 import copy
 import json
@@ -90,7 +90,7 @@ def make_mistral3(text_model, **outer):
 
 
 def save_as_mxfp4(model, folder):
-    """Saves gpt-oss with random MXFP4 experts, as released, and gives `model` the values that they decode to."""
+    """Saves gpt-oss with random MXFP4 experts, as released, and gives `model` their decoded values."""
     rng, tensors = np.random.default_rng(0), load_file(save(model, folder) / "model.safetensors")
     for name, weights in model.state_dict().items():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):

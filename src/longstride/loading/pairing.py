@@ -27,6 +27,9 @@ SIBLINGS = (
     Sibling("Qwen/Qwen2.5-0.5B-Instruct", 494e6, {"Ġthe": 279, "europ": 143830}),
     Sibling("Qwen/Qwen3.5-0.8B", 752e6, {"<|vision_start|>": 248053}),
     Sibling("google/gemma-3-270m-it", 268e6, {"<start_of_turn>": 105}),
+    # Phi-4 has Granite 4's ordinary tokens, but other markers.
+    Sibling("ibm-granite/granite-4.0-350m", 352e6, {"<|start_of_role|>": 100264}),
+    Sibling("mistralai/Ministral-3-3B-Instruct-2512", 3.43e9, {"[INST]": 3, "[ARGS]": 32}),
 )
 
 GEMMA4_LANDMARKS = {"<|turn>": 105}

@@ -10,13 +10,16 @@ from longstride.models.decoder import Decoder
 
 
 def read(config: Config) -> Decoder:
-    model = llama.read(config).with_attention(scale=settings.factor(config, "attention_multiplier") or 1.0)
+    def multiplier(key: str) -> float:
+        return settings.factor(config, key) or 1.0
+
+    model = llama.read(config).with_attention(scale=multiplier("attention_multiplier"))
     if config.text("position_embedding_type", "rope") != "rope":
         model = model.with_attention(rope=None)
     return replace(
-        model.with_blocks(residual_scale=settings.factor(config, "residual_multiplier")),
-        embedding_scale=settings.factor(config, "embedding_multiplier"),
-        logit_scale=1 / (settings.factor(config, "logits_scaling") or 1),
+        model.with_blocks(residual_scale=multiplier("residual_multiplier")),
+        embedding_scale=multiplier("embedding_multiplier"),
+        logit_scale=1 / multiplier("logits_scaling"),
     )
 
 
