@@ -62,6 +62,40 @@ LS_INLINE constexpr int first_seen(int position, int window, int first) {
   return with_keys > position - window ? with_keys : position - window + 1;
 }
 
+// Rows of floats that lie `stride` apart.
+template <class Float>
+struct Strided {
+  Float* data;
+  size_t stride;
+
+  LS_INLINE Float* operator[](int row) const { return data + row * stride; }
+};
+
+// One head's attention for up to 32 consecutive queries of a whole sequence, with no cache.
+struct SpanAttention {
+  Strided<const float> queries;
+  Strided<const float> keys;  // these two start at position 0
+  Strided<const float> values;
+  Strided<float> out;
+  int head_size;
+  int length;    // of the sequence
+  int position;  // of the first query
+  int count;
+  int before;  // how far a query sees each way, in positions
+  int after;
+  float scale;
+  const float* bias;  // if any, added to a score at [the query's position - the key's], for 32 queries
+};
+
+// Its softmax takes this many positions at a time, whose weights and values stay in L1. The answer depends on
+// this size.
+constexpr int kSpanChunk = 64;
+LS_INLINE constexpr size_t span_scratch_floats(int head_size) {
+  return (2 * size_t(head_size) + kSpanChunk) * kPanel;
+}
+
+enum class Activation { gelu, gelu_tanh, tanh, sigmoid };
+
 // One token's update of up to 32 columns of a delta-net head's state, which is [key_size][32].
 struct DeltaStep {
   const float* from;
@@ -142,9 +176,13 @@ struct Kernels {
                  size_t out_stride);
 
   void (*rms_norm)(const float* x, const float* weight, int n, float epsilon, float* out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, int n, float epsilon,
+                     float* out);
+  void (*activate)(const float* x, Activation function, int n, float* out);
   // `rotation` is n / 2 cosines, then n / 2 sines. Element i pairs with i + n / 2.
   void (*rotate)(const float* x, const float* rotation, int n, float* out);
   void (*add)(const float* a, const float* b, int n, float* out);
+  void (*multiply)(const float* a, const float* b, int n, float* out);
   void (*scale)(const float* x, float factor, int n, float* out);
   // cap * tanh(x / cap)
   void (*soft_cap)(const float* x, float cap, int n, float* out);
@@ -172,6 +210,7 @@ struct Kernels {
   // Writes one query's output from its partial results, which lie `stride` floats apart, and spoils them.
   void (*merge_chunks)(const HeadCache& cache, float* partials, size_t stride, int chunks,
                        const Query& query);
+  void (*attend_span)(const SpanAttention& task, float* scratch);
 
   // NaN if any element is.
   float (*maximum)(const float* x, int n);

@@ -68,6 +68,12 @@ void bind_program(nb::module_& m) {
       .value("identity", Gate::identity);
   nb::class_<Routing>(m, "Routing").def(nb::init<int, std::vector<float>, bool, bool, std::vector<float>>());
 
+  nb::enum_<Activation>(m, "Activation")
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("tanh", Activation::tanh)
+      .value("sigmoid", Activation::sigmoid);
+
   using SharedMatrix = std::shared_ptr<Matrix>;
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<KvStore>, int, int, int,
@@ -104,6 +110,20 @@ void bind_program(nb::module_& m) {
               View out) { self.attend(queries, layer, reach, scale, out, std::move(sinks)); })
       .def("store_vector", &Program::store_vector)
       .def("previous_vector", &Program::previous_vector)
+      .def("layer_norm",
+           [](Program& self, View x, const Array<float>& weight, const Array<float>& bias, float epsilon,
+              View out) { self.layer_norm(x, copy_of(weight), copy_of(bias), epsilon, out); })
+      .def("activate", &Program::activate)
+      .def("scale_columns", [](Program& self, View x, const Array<float>& factors,
+                               View out) { self.scale_columns(x, copy_of(factors), out); })
+      .def("add_table_rows", [](Program& self, View x, View indices, const Array<float>& table,
+                                View out) { self.add_table_rows(x, indices, copy_of(table), out); })
+      .def("attend_spans",
+           [](Program& self, View queries, View keys, View values, int head_size, float scale, int before,
+              int after, const Array<float>& bias, View out) {
+             self.attend_spans(queries, keys, values, head_size, scale, before, after, copy_of(bias), out);
+           })
+      .def("pool", &Program::pool)
       .def("convolve", [](Program& self, View x, const Array<float>& weights, bool then_silu,
                           View out) { self.convolve(x, copy_of(weights), out, then_silu); })
       .def("delta_rule", &Program::delta_rule)

@@ -22,6 +22,18 @@ void rms_norm(const float* x, const float* weight, int n, float epsilon, float* 
   elementwise(x, weight, n, out, [&](Floats values, Floats weights) { return values * factor * weights; });
 }
 
+void layer_norm(const float* x, const float* weight, const float* bias, int n, float epsilon, float* out) {
+  const float mean = ordered_sum(0, n, [&](int i) { return load_some(x + i, n - i); }) / float(n);
+  const auto centred = [&](int i) LS_LAMBDA { return load_some(x + i, n - i, mean) - mean; };
+  const float squares = ordered_sum(0, n, [&](int i) { return centred(i) * centred(i); });
+  const float factor = 1.0f / __builtin_sqrtf(squares / float(n) + epsilon);
+  for (int i = 0; i < n; i += kLanes) {
+    const int left = n - i;
+    store_some(out + i, left,
+               fma(centred(i) * factor, load_some(weight + i, left), load_some(bias + i, left)));
+  }
+}
+
 void rotate(const float* x, const float* rotation, int n, float* out) {
   const int half = n / 2;
   for (int i = 0; i < half; i += kLanes) {
@@ -35,6 +47,10 @@ void rotate(const float* x, const float* rotation, int n, float* out) {
 
 void add(const float* a, const float* b, int n, float* out) {
   elementwise(a, b, n, out, [](Floats x, Floats y) { return x + y; });
+}
+
+void multiply(const float* a, const float* b, int n, float* out) {
+  elementwise(a, b, n, out, [](Floats x, Floats y) { return x * y; });
 }
 
 void scale(const float* x, float factor, int n, float* out) {
@@ -55,10 +71,38 @@ void swiglu(const float* gate, const float* up, int n, float* out) {
 }
 
 // (1 + tanh(z)) / 2 is sigmoid(2z).
-void geglu(const float* gate, const float* up, int n, float* out) {
+LS_INLINE Floats gelu_tanh(Floats x) {
   constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;  // 2 * sqrt(2 / pi)
-  elementwise(gate, up, n, out,
-              [](Floats x, Floats y) { return times_sigmoid(x, x * (x * x * kCubic + kLinear)) * y; });
+  return times_sigmoid(x, x * (x * x * kCubic + kLinear));
+}
+
+// x times the normal distribution's integral up to x, within 2e-6. The tail is one over the 16th power of a
+// polynomial (Abramowitz and Stegun, 7.1.28), which needs no exponential.
+LS_INLINE Floats gelu(Floats x) {
+  const Floats z = min(abs(x) * 0.70710678f, splat(8.0f));  // the tail is nil there, and the power finite
+  Floats power = splat(0.0000430638f);
+  constexpr float kTerms[] = {0.0002765672f, 0.0001520143f, 0.0092705272f,
+                              0.0422820123f, 0.0705230784f, 1.0f};
+  LS_UNROLL for (float term : kTerms) power = fma(power, z, splat(term));
+  LS_UNROLL for (int i = 0; i < 4; ++i) power *= power;
+  return max(x, Floats{}) - abs(x) * 0.5f / power;
+}
+
+void geglu(const float* gate, const float* up, int n, float* out) {
+  elementwise(gate, up, n, out, [](Floats x, Floats y) { return gelu_tanh(x) * y; });
+}
+
+void activate(const float* x, Activation function, int n, float* out) {
+  switch (function) {
+    case Activation::gelu:
+      return elementwise(x, x, n, out, [](Floats values, Floats) { return gelu(values); });
+    case Activation::gelu_tanh:
+      return elementwise(x, x, n, out, [](Floats values, Floats) { return gelu_tanh(values); });
+    case Activation::tanh:
+      return soft_cap(x, 1, n, out);
+    case Activation::sigmoid:
+      return elementwise(x, x, n, out, [](Floats values, Floats) { return times_sigmoid(splat(1), values); });
+  }
 }
 
 void sigmoid_gate(const float* gate, const float* up, int n, float* out) {

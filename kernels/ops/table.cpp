@@ -12,6 +12,7 @@
 #include "ops/read.h"
 #include "ops/recurrent.h"
 #include "ops/rowwise.h"
+#include "ops/span_attention.h"
 
 namespace longstride::LONGSTRIDE_ISA {
 
@@ -28,8 +29,11 @@ constinit const Kernels kKernels = {
     .shrink = shrink,
     .expand = expand,
     .rms_norm = rms_norm,
+    .layer_norm = layer_norm,
+    .activate = activate,
     .rotate = rotate,
     .add = add,
+    .multiply = multiply,
     .scale = scale,
     .soft_cap = soft_cap,
     .swiglu = swiglu,
@@ -44,6 +48,7 @@ constinit const Kernels kKernels = {
     .store_key_value = store_key_value,
     .attend = attend,
     .merge_chunks = merge_chunks,
+    .attend_span = attend_span,
     .maximum = maximum,
     .find_at_least = find_at_least,
     .weigh = weigh,

@@ -30,11 +30,17 @@ LS_INLINE void for_tiles(int rows, Tile tile) {
   last_tile<kMax - 1>(row, rows, tile);
 }
 
-// Each reads vector v of a cache line that holds 32 numbers.
+// Each reads vector v of a line of 32 numbers.
+struct FloatLine {
+  static constexpr int kBytes = kPanel * sizeof(float);
+  static LS_INLINE Floats vector(const uint8_t* line, int v) { return load(line + v * kLanes * 4); }
+};
 struct HalfLine {
+  static constexpr int kBytes = kLine;
   static LS_INLINE Floats vector(const uint8_t* line, int v) { return load_halves(line + v * kLanes * 2); }
 };
 struct Bf16Line {
+  static constexpr int kBytes = kLine;
   static LS_INLINE Floats vector(const uint8_t* line, int v) {
     const Words pairs = load<Words>(line + v % (kPanelVectors / 2) * kLanes * 4);
     return Floats(v < kPanelVectors / 2 ? pairs << 16 : pairs & 0xFFFF0000u);
@@ -48,8 +54,9 @@ struct FloatProduct {
   int terms;
   float* out;  // [row][32]
   size_t out_stride;
-  bool continues;     // add to `out`, rather than start from zero
-  const void* ahead;  // lines to prefetch, one a term
+  bool continues;          // add to `out`, rather than start from zero
+  const void* ahead;       // lines to prefetch, one a term
+  size_t term_stride = 1;  // in `x`
 };
 
 // out += x * lines, one fused multiply-add per term, in order.
@@ -68,9 +75,9 @@ LS_INLINE void multiply_floats(const FloatProduct& p, int rows) {
     for (ptrdiff_t term = 0; term < p.terms; ++term) {
       __builtin_prefetch(static_cast<const uint8_t*>(p.ahead) + term * kLine);
       Floats inputs[kRows];
-      LS_UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = splat(x[r * p.x_stride + term]);
+      LS_UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = splat(x[r * p.x_stride + term * p.term_stride]);
       LS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const Floats numbers = Line::vector(static_cast<const uint8_t*>(p.lines) + term * kLine, v);
+        const Floats numbers = Line::vector(static_cast<const uint8_t*>(p.lines) + term * Line::kBytes, v);
         LS_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = fma(inputs[r], numbers, sums[r][v]);
       }
     }

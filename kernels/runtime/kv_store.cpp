@@ -41,7 +41,9 @@ void copy_q8_slot(const uint8_t* source, int from, uint8_t* target, int to, int 
 }  // namespace
 
 KvStore::KvStore(std::vector<KvShape> layers, int pages)
-    : layers_(std::move(layers)), pages_(pages), page_bytes_(page_bytes(layers_)) {
+    : layers_(std::move(layers)), pages_(pages), page_bytes_(0) {
+  if (layers_.empty() && pages == 0) return;  // an encoder's, which keeps nothing
+  page_bytes_ = page_bytes(layers_);
   require(pages > 0 && size_t(pages) < (size_t{1} << 61) / page_bytes_, "the page count is out of range");
   size_t start = 0;
   for (KvShape layer : layers_) {
@@ -76,7 +78,7 @@ Half* KvStore::vector(int layer, const int32_t* page_table, int slot) const {
 }
 
 void KvStore::check_table(const std::vector<int32_t>& page_table, int64_t slots) const {
-  require(int64_t(page_table.size()) * kPageSlots >= slots, "the page table is too short");
+  require(layers_.empty() || int64_t(page_table.size()) * kPageSlots >= slots, "the page table is too short");
   for (int32_t index : page_table) require(index >= 0 && index < pages_, "a page is outside the cache");
 }
 

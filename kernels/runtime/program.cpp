@@ -17,7 +17,7 @@ Program::Program(std::shared_ptr<Runtime> runtime, std::shared_ptr<KvStore> stor
       max_wanted_(max_wanted),
       states_(states) {
   require(states >= 0 && states <= 1 << 14, "the state count is out of range");
-  require(max_wanted >= 1 && max_wanted <= max_rows && max_rows <= 1 << 14,
+  require(max_wanted >= 1 && max_wanted <= max_rows && max_rows <= 1 << 15,
           "the row limits are out of range");
 }
 

@@ -87,6 +87,18 @@ class Program {
   void store_vector(View x, int layer);
   void previous_vector(int layer, View out);
 
+  void layer_norm(View x, std::vector<float> weight, std::vector<float> bias, float epsilon, View out);
+  void activate(View x, Activation function, View out);
+  void scale_columns(View x, std::vector<float> factors, View out);
+  // Adds to each row the row of `table` that its index names, as for learned positions.
+  void add_table_rows(View x, View indices, std::vector<float> table, View out);
+  // Attention with no cache, for spans that are whole sequences. A query sees so many positions `before` and
+  // `after` its own. `bias` is empty, or [head][the query's position - the key's], with 0 in the middle.
+  void attend_spans(View queries, View keys, View values, int head_size, float scale, int before, int after,
+                    std::vector<float> bias, View out);
+  // Each span's weighted sum of rows, or the maximum of those that have any weight, as its one wanted row.
+  void pool(View x, View weights, bool maximum, View out);
+
   // A causal convolution of each column by itself. `weights` is [tap][column], oldest first.
   void convolve(View x, std::vector<float> weights, View out, bool then_silu = true);
   // The gated delta rule. For each value head, beta = sigmoid(b) and decay = exp(-exp(log_rate) * softplus(a

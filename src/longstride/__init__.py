@@ -12,6 +12,7 @@ from longstride.errors import GenerationError, LongstrideError, ModelError, Opti
 if TYPE_CHECKING:
     from longstride.llm import LLM
     from longstride.sampling import SamplingParams, TokenLogprob
+    from longstride.session.embedding_query import Ranking
     from longstride.session.events import Completion, Piece, Speculation
     from longstride.text.parts import ToolCall
 
@@ -23,6 +24,7 @@ __all__ = [
     "ModelError",
     "OptionError",
     "Piece",
+    "Ranking",
     "RequestError",
     "SamplingParams",
     "Speculation",
@@ -35,6 +37,7 @@ _HOMES = {
     "LLM": "llm",
     "Completion": "session.events",
     "Piece": "session.events",
+    "Ranking": "session.embedding_query",
     "Speculation": "session.events",
     "ToolCall": "text.parts",
     "SamplingParams": "sampling",

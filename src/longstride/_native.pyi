@@ -160,6 +160,12 @@ class Routing:
         self, chosen: int, gains: Sequence[float], normalize: bool, sigmoid: bool, biases: Sequence[float], /
     ) -> None: ...
 
+class Activation(enum.Enum):
+    gelu = 0
+    gelu_tanh = 1
+    tanh = 2
+    sigmoid = 3
+
 class Output:
     def array(self) -> NDArray[np.float32]: ...
 
@@ -203,6 +209,26 @@ class Program:
     def narrow(self, x: View, out: View, /) -> None: ...
     def store_vector(self, x: View, layer: int, /) -> None: ...
     def previous_vector(self, layer: int, out: View, /) -> None: ...
+    def layer_norm(
+        self, x: View, weight: NDArray[np.float32], bias: NDArray[np.float32], epsilon: float, out: View, /
+    ) -> None: ...
+    def activate(self, x: View, function: Activation, out: View, /) -> None: ...
+    def scale_columns(self, x: View, factors: NDArray[np.float32], out: View, /) -> None: ...
+    def add_table_rows(self, x: View, indices: View, table: NDArray[np.float32], out: View, /) -> None: ...
+    def attend_spans(
+        self,
+        queries: View,
+        keys: View,
+        values: View,
+        head_size: int,
+        scale: float,
+        before: int,
+        after: int,
+        bias: NDArray[np.float32],
+        out: View,
+        /,
+    ) -> None: ...
+    def pool(self, x: View, weights: View, maximum: bool, out: View, /) -> None: ...
     def convolve(self, x: View, weights: NDArray[np.float32], then_silu: bool, out: View, /) -> None: ...
     def delta_rule(
         self,

@@ -93,4 +93,8 @@ def _whole_model_files(checkpoint: Checkpoint) -> list[Path]:
     if isinstance(checkpoint, GgufCheckpoint):
         return [folder / name for name in shards(Path(checkpoint.config.source).name)]
     weights = layout.weight_files(folder, [path.name for path in folder.iterdir()])
-    return [folder / name for name in (*layout.SETTINGS_FILES, *weights) if (folder / name).exists()]
+    inside = (
+        path.relative_to(folder).as_posix() for pattern in ("*", "*_*/*") for path in folder.glob(pattern)
+    )
+    stages = layout.pipeline_files(list(inside)) if (folder / layout.MODULES).exists() else []
+    return [folder / name for name in (*layout.SETTINGS_FILES, *weights, *stages) if (folder / name).exists()]

@@ -7,6 +7,9 @@ from contextlib import aclosing, closing
 from types import SimpleNamespace
 from typing import Any, Self, Unpack
 
+import numpy as np
+from numpy.typing import NDArray
+
 from longstride.defaults import DEFAULT_DISK_CACHE_SIZE, DEFAULT_MODEL
 from longstride.errors import GenerationError, LongstrideError, OptionError
 from longstride.generation.arguments import read_settings
@@ -16,17 +19,24 @@ from longstride.loading.options import EngineOptions, LoraOption
 from longstride.protocols.python import (
     ChatOptions,
     Conversation,
+    EmbedOptions,
     Params,
     Prompt,
+    RerankOptions,
     StreamOptions,
     TextOptions,
     chat_query,
+    embedding_query,
     optional_text,
+    rerank_query,
     stream_query,
     text_query,
 )
 from longstride.sampling import SamplingParams
+from longstride.session.embedding import EncoderSession
+from longstride.session.embedding_query import Ranking
 from longstride.session.events import Completion, Failure, Piece
+from longstride.session.kinds import encoder_of, generator_of, open_session
 from longstride.session.query import Query
 from longstride.session.session import Answer, Session
 from longstride.speculation.drafters.callable import DraftFunction
@@ -90,19 +100,19 @@ class LLM:
             max_draft=max_draft,
             chat_template=chat_template,
         )
-        self._open: Session | None = Session(model, options, progress=progress)
+        self._open: Session | EncoderSession | None = open_session(model, options, progress=progress)
         self._stop = weakref.finalize(self, self._open.close)
         self.generation_config: Any = SimpleNamespace()
         """The caller's own defaults for `generate`: set its attributes, or assign a GenerationConfig."""
 
     @property
     def name(self) -> str:
-        return self._session.name
+        return self._any_session.name
 
     @property
     def context(self) -> int:
-        """The most tokens in a prompt and its answer together."""
-        return self._session.context
+        """The most tokens in a prompt and its answer together, or in an encoder's input."""
+        return self._any_session.context
 
     @property
     def default_params(self) -> SamplingParams:
@@ -111,7 +121,7 @@ class LLM:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._session.has_chat_template
+        return self._any_session.has_chat_template
 
     @property
     def adapters(self) -> list[str]:
@@ -173,6 +183,46 @@ class LLM:
                 for piece in pieces:
                     yield piece
 
+    def embed(self, texts: Prompt | Sequence[Prompt], **options: Unpack[EmbedOptions]) -> NDArray[np.float32]:
+        """Returns a row for each text or token list, or one vector for a single one.
+
+        Args:
+            prompt_name: One of the model's prompts, to go before each text. Any has "query" and "document".
+            prompt: A prompt of the caller's own.
+            dimensions: Keeps only so many leading dimensions.
+            normalize: Whether vectors get a length of 1. By default they do if the model says so, or if cut.
+            truncate: Cuts the end of a text that is over the model's limit, which otherwise is an error.
+        """
+        query, is_one = embedding_query(texts, options)
+        vectors = encoder_of(self._any_session, "embedding").embed(query).vectors
+        return vectors.ravel() if is_one else vectors
+
+    def rerank(self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]) -> list[Ranking]:
+        """Scores each document for the query, and returns their indices and scores, best first.
+
+        Args:
+            top_n: Keeps only so many of the best.
+            instruction: What counts as relevant, for Qwen3-Reranker.
+            truncate: Cuts the longer of a pair that is over the model's limit, which otherwise is an error.
+        """
+        asked = rerank_query(query, documents, options)
+        return encoder_of(self._any_session, "rerank").rerank(asked).rankings
+
+    async def aembed(
+        self, texts: Prompt | Sequence[Prompt], **options: Unpack[EmbedOptions]
+    ) -> NDArray[np.float32]:
+        """As `embed`, without blocking the event loop. Cancelling the task cancels the request."""
+        query, is_one = embedding_query(texts, options)
+        vectors = (await encoder_of(self._any_session, "embedding").aembed(query)).vectors
+        return vectors.ravel() if is_one else vectors
+
+    async def arerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
+    ) -> list[Ranking]:
+        """As `rerank`, without blocking the event loop. Cancelling the task cancels the request."""
+        asked = rerank_query(query, documents, options)
+        return (await encoder_of(self._any_session, "rerank").arerank(asked)).rankings
+
     def generate(
         self,
         inputs: Any = None,
@@ -233,6 +283,10 @@ class LLM:
 
     @property
     def _session(self) -> Session:
+        return generator_of(self._any_session)
+
+    @property
+    def _any_session(self) -> Session | EncoderSession:
         if (session := self._open) is None:
             raise LongstrideError("This LLM is closed.", code="closed")
         return session

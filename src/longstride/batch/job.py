@@ -25,6 +25,8 @@ from longstride.loading.preparing import fetch_model
 from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.sampling import SamplingParams
+from longstride.session.embedding import EncoderSession
+from longstride.session.kinds import open_session
 from longstride.session.query import Query
 from longstride.session.session import Session
 
@@ -44,6 +46,7 @@ class Job:
     sampling: dict[str, Any]  # keywords for SamplingParams
     template: str | None = None
     raw: bool = False
+    truncate: bool = False
 
 
 @dataclass
@@ -72,6 +75,7 @@ class Observer(Protocol):
 def run(job: Job, observer: Observer) -> Tally:
     params = SamplingParams(**job.sampling)
     flags = {name: getattr(params, name) for name in job.sampling}
+    flags |= {"truncate": True} if job.truncate else {}
     template = None if job.template is None else Template(job.template)
     with Output(job.output) as output:
         output.read()
@@ -90,8 +94,7 @@ def run(job: Job, observer: Observer) -> Tally:
                 checkpoint.require_unchanged()  # or the records would name a model that did not answer
                 for adapter in adapters.values():
                     adapter.require_unchanged()
-                if survey.has_prompts and not (job.raw or session.has_chat_template):
-                    raise OptionError("This model has no chat template. Add --raw to continue the prompts.")
+                _check_model(session, job, survey, params)
                 gc.freeze()  # or each full collection would walk the libraries' objects, holding the GIL
                 identity["context"] = session.context
                 asyncio.run(_Feeder(session, source, output, identity, flags, job.raw).run(observer))
@@ -100,14 +103,28 @@ def run(job: Job, observer: Observer) -> Tally:
         return output.tally
 
 
-def _load(job: Job, context: int | None) -> Session:
+def _load(job: Job, context: int | None) -> Session | EncoderSession:
     """Loads the model with the job's first context, since the default varies and it ends long answers."""
     try:
-        return Session(job.model, replace(job.engine, context=context))
+        return open_session(job.model, replace(job.engine, context=context))
     except OptionError as error:
         if context == job.engine.context:
             raise
         raise OptionError(f"{error} The job was begun with a context of {context}, and keeps it.") from error
+
+
+def _check_model(session: Session | EncoderSession, job: Job, survey: Survey, params: SamplingParams) -> None:
+    """Refuses what would fail on every line: once, and not for each."""
+    if isinstance(session, EncoderSession):
+        if survey.has_prompts and session.task == "rerank":
+            raise OptionError("This model is a reranker, so each line must be a request for /v1/rerank.")
+        return
+    if job.truncate:
+        raise OptionError("--truncate is for embedding models and rerankers, and this model generates text.")
+    if survey.has_prompts and not (job.raw or session.has_chat_template):
+        raise OptionError("This model has no chat template. Add --raw to continue the prompts.")
+    if params.constrained:
+        session.start(Query([[0]], [replace(params, max_tokens=0)]))
 
 
 def _survey(source: Source, raw: bool) -> Survey:
@@ -115,7 +132,7 @@ def _survey(source: Source, raw: bool) -> Survey:
     for item in source.items():
         survey.total += 1
         try:
-            survey.has_prompts |= read_request(item, source.template, raw).from_prompt
+            survey.has_prompts |= read_request(item, source.template, raw).prompt is not None
         except RequestError as error:
             survey.unreadable += 1
             survey.first_fault = survey.first_fault or f"Line {item.line}: {error}"
@@ -151,7 +168,7 @@ def _identify(
 
 @dataclass(frozen=True)
 class _Feeder:
-    session: Session
+    session: Session | EncoderSession
     source: Source
     output: Output
     identity: Identity
@@ -160,7 +177,6 @@ class _Feeder:
 
     async def run(self, observer: Observer) -> None:
         """Answers what is left. Only this task writes, so no interruption is recorded as a line's failure."""
-        self._check_constraint()
         observer.started()
         running: dict[asyncio.Future[Json], int] = {}  # with the places that each takes
         try:
@@ -192,29 +208,23 @@ class _Feeder:
                 self.output.sync()
                 synced = time.monotonic()
 
-    def _check_constraint(self) -> None:
-        """Refuses a constraint flag that cannot be enforced: once, and not for each line."""
-        params = replace(SamplingParams(**self.flags), max_tokens=0)
-        if params.constrained:
-            self.session.start(Query([[0]], [params]))
-
     def _pending(self) -> Iterator[tuple[int, Item]]:
         return ((index, item) for index, item in enumerate(self.source.items()) if index not in self.output)
 
     def _start(self, index: int, item: Item) -> tuple[asyncio.Future[Json], int]:
         place = records.Place(index, item.line, custom_id(item))
         try:
-            call = Call(read_request(item, self.source.template, self.raw), self.flags, index)
+            call = Call(read_request(item, self.source.template, self.raw), self.session, self.flags, index)
         except RequestError as error:
             return _ready(records.unreadable(place, self.identity, str(error), error.param)), 1
         except ApiError as error:
             return _ready(records.refused(place, self.identity, error)), 1
-        places = max(call.query.choices, item.characters // _CHARACTERS_A_PLACE)
+        places = max(call.choices, item.characters // _CHARACTERS_A_PLACE)
         return asyncio.create_task(self._answer(place, call)), places
 
     async def _answer(self, place: records.Place, call: Call) -> Json:
         try:
-            return records.answered(place, self.identity, await call.reply(self.session))
+            return records.answered(place, self.identity, await call.reply())
         except ApiError as error:
             return records.refused(place, self.identity, error)
 

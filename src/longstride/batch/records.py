@@ -23,7 +23,7 @@ class Place:
     custom_id: str | int | None
 
 
-def answered(place: Place, job: Identity, body: Json) -> Json:
+def answered(place: Place, job: Identity, body: Json | list[Json]) -> Json:
     return _record(place, job, _response(200, body), None)
 
 
@@ -55,7 +55,7 @@ def is_cut_short(record: Json) -> bool:
     return False
 
 
-def _response(status: int, body: Json) -> Json:
+def _response(status: int, body: Json | list[Json]) -> Json:
     return {"status_code": status, "request_id": new_id("req_"), "body": body}
 
 

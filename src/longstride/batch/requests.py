@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from longstride.batch.items import Item
 from longstride.batch.template import Template, find_field
@@ -14,20 +14,28 @@ from longstride.errors import GenerationError, LongstrideError, RequestError
 from longstride.protocols.body import parse_json
 from longstride.protocols.chat import ChatBody
 from longstride.protocols.completions import CompletionBody
+from longstride.protocols.embeddings import EmbeddingsBody
 from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.protocols.generation import GenerationBody
+from longstride.protocols.rerank import RerankBody
 from longstride.protocols.responses import ResponsesBody
 from longstride.protocols.spellings import without_data
 from longstride.sampling import SamplingParams
 from longstride.sampling.params import CONSTRAINTS
+from longstride.session.embedding import EncoderSession
+from longstride.session.kinds import encoder_of, generator_of
 from longstride.session.query import Query
 from longstride.session.session import Session
 
-_ROUTES: dict[str, type[GenerationBody]] = {
+Route: TypeAlias = type[GenerationBody] | type[EmbeddingsBody] | type[RerankBody]
+
+_ROUTES: dict[str, Route] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
+    "/v1/embeddings": EmbeddingsBody,
+    "/v1/rerank": RerankBody,
 }
 
 
@@ -35,9 +43,9 @@ _ROUTES: dict[str, type[GenerationBody]] = {
 class Request:
     """A body for a route, not yet checked."""
 
-    route: type[GenerationBody]
+    route: Route
     data: Json
-    from_prompt: bool = False
+    prompt: str | None = None  # if it was made of a bare one
 
 
 def custom_id(item: Item) -> str | int | None:
@@ -81,8 +89,8 @@ def _from_prompt(prompt: object, fields: Json, raw: bool) -> Request:
     if not prompt:
         raise RequestError("The prompt is empty.", "prompt")
     if raw:
-        return Request(CompletionBody, fields | {"prompt": prompt}, from_prompt=True)
-    return Request(ChatBody, fields | {"messages": [{"role": "user", "content": prompt}]}, from_prompt=True)
+        return Request(CompletionBody, fields | {"prompt": prompt}, prompt)
+    return Request(ChatBody, fields | {"messages": [{"role": "user", "content": prompt}]}, prompt)
 
 
 def default_seed(index: int) -> int:
@@ -96,19 +104,40 @@ def default_seed(index: int) -> int:
 class Call:
     """One request's way through the server's protocol code. Both steps raise what the server would send."""
 
-    def __init__(self, request: Request, flags: dict[str, Any], index: int) -> None:
+    def __init__(
+        self, request: Request, session: Session | EncoderSession, flags: dict[str, Any], index: int
+    ) -> None:
+        """`flags` are sampling parameters, and `truncate`."""
+        self._session, self.choices = session, 1
+        flags = dict(flags)
+        defaults = {"truncate": flags.pop("truncate", False)}
+        if request.prompt and isinstance(session, EncoderSession):
+            request = Request(EmbeddingsBody, {"input": request.prompt})
+        data = request.data if issubclass(request.route, GenerationBody) else defaults | request.data
         with _as_sent():
-            self._body = body = request.route.read(parse_json(json.dumps(request.data).encode()))
-            with body.blaming():
-                query = body.query()
-                params = _with_flags(request, body, query, {"seed": default_seed(index)} | flags)
-            self.query = replace(query, params=[params] * len(query.prompts), streamed=False, call="batch")
+            self._body = body = request.route.read(parse_json(json.dumps(data).encode()))
+            if isinstance(body, GenerationBody):
+                with body.blaming():
+                    query = body.query()
+                    params = _with_flags(request, body, query, {"seed": default_seed(index)} | flags)
+                self._query = replace(
+                    query, params=[params] * len(query.prompts), streamed=False, call="batch"
+                )
+                self.choices = self._query.choices
 
-    async def reply(self, session: Session) -> Json:
-        with _as_sent(), self._body.blaming():
-            lora = _adapter(self._body.as_given.get("model"), session)
-            async with session.generate(replace(self.query, lora=lora)) as (started, batches):
-                reply = self._body.reply(lora or session.name, started)
+    async def reply(self) -> Json | list[Json]:
+        body, session = self._body, self._session
+        with _as_sent(), body.blaming():
+            if isinstance(body, EmbeddingsBody):
+                return body.reply(
+                    session.name, await encoder_of(session, "embedding").aembed(body.as_query())
+                )
+            if isinstance(body, RerankBody):
+                return body.reply(session.name, await encoder_of(session, "rerank").arerank(body.as_query()))
+            generator = generator_of(session)
+            lora = _adapter(body.as_given.get("model"), generator)
+            async with generator.generate(replace(self._query, lora=lora)) as (started, batches):
+                reply = body.reply(lora or session.name, started)
                 await reply.collect(batches)
             return reply.whole()
 
@@ -150,5 +179,5 @@ def _with_flags(
     if params.constrained or query.uses_tools or "response_format" in given:  # even plain text
         values = {name: value for name, value in values.items() if name not in CONSTRAINTS}
     if request.route is CompletionBody and "max_tokens" not in given:  # the route's own default is 16
-        values["max_tokens"] = flags.get("max_tokens", None if request.from_prompt else params.max_tokens)
+        values["max_tokens"] = flags.get("max_tokens", None if request.prompt else params.max_tokens)
     return replace(params, **values)

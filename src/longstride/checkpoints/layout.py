@@ -17,6 +17,12 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 IS_ADAPTER = "is_adapter"  # the code of the error for an adapter that was opened as a whole model
+# sentence-transformers' files. Each stage after the transformer has a folder.
+MODULES = "modules.json"
+TRANSFORMER_CONFIG = "sentence_bert_config.json"
+PIPELINE_CONFIG = "config_sentence_transformers.json"
+PIPELINE_FILES = (MODULES, TRANSFORMER_CONFIG, PIPELINE_CONFIG)
+MODULE_FOLDER = re.compile(r"\d+_\w+")
 # In the order that a model's digest takes them, which batch records store.
 SETTINGS_FILES = (
     CONFIG,
@@ -36,6 +42,7 @@ _SMALL_FILE = re.compile(
     r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
     r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
 )
+_MODULE_FILE = re.compile(rf"{MODULE_FOLDER.pattern}/(config\.json|model\.safetensors)")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _UNSHARDED = re.compile(r"(?!.*-of-\d)[^./][^/]*\.safetensors")
 
@@ -51,7 +58,12 @@ def has_safetensors(files: Collection[str]) -> bool:
 def small_files(files: Collection[str]) -> list[str]:
     """Returns those of `files` that inference reads beside the weights."""
     configs = (CONFIG, *QUANTIZER_CONFIGS, WEIGHTS_INDEX)
-    return [file for file in files if file in configs or _SMALL_FILE.fullmatch(file)]
+    return [file for file in files if file in configs or _SMALL_FILE.fullmatch(file)] + pipeline_files(files)
+
+
+def pipeline_files(files: Collection[str]) -> list[str]:
+    """Returns those of `files` that belong to sentence-transformers' stages."""
+    return sorted(file for file in files if file in PIPELINE_FILES or _MODULE_FILE.fullmatch(file))
 
 
 def weight_files(folder: Path, files: Collection[str]) -> list[str]:

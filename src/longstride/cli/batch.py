@@ -36,6 +36,9 @@ def batch(
     raw: Annotated[
         bool, Option("--raw", help="Continue each prompt as it is, with no chat template.")
     ] = False,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut texts that are too long for an embedding model or a reranker.")
+    ] = False,
 ) -> None:
     """Answer a file of requests. If stopped, the same command resumes.
 
@@ -54,6 +57,7 @@ def batch(
         sampling=sampling,
         template=template,
         raw=raw,
+        truncate=truncate,
     )
     with BatchProgress(str(output)) as progress:
         tally = run(job, progress)

@@ -11,6 +11,7 @@ Kind = Literal[
     "embed", "linear", "mix_experts", "shortlisted", "clustered", "scale_by_position",
     "rms_norm", "rotations", "rotate", "add", "scale", "soft_cap", "gated", "pick_columns", "narrow",
     "store_kv", "attend", "store_vector", "previous_vector", "convolve", "delta_rule",
+    "layer_norm", "activate", "scale_columns", "add_table_rows", "attend_spans", "pool",
 ]  # fmt: skip
 
 

@@ -22,8 +22,8 @@ from longstride.loading.disk import identify, open_disk_cache, open_folder
 from longstride.loading.model import DraftModel, Model
 from longstride.loading.options import EngineOptions
 from longstride.loading.preparing import fetch_model, record_model
-from longstride.loading.recording import Recording
-from longstride.models import read_architecture, text_config
+from longstride.loading.recording import Recording, read_generator
+from longstride.models import text_config
 from longstride.sampling import SamplingDefaults
 from longstride.sampling.grammar import GrammarCompiler
 from longstride.speculation.costs import StepCosts
@@ -83,7 +83,7 @@ def size_model(
 ) -> SizedModel:
     open_folder(options)  # a bad one is refused before anything is downloaded
     if room.models > 1 and options.context:  # one option for models of several lengths is a ceiling
-        longest = read_architecture(fetch_model(os.fspath(name), options).config).max_positions
+        longest = read_generator(fetch_model(os.fspath(name), options)).max_positions
         options = replace(options, context=min(options.context, longest))
     recording = record_model(name, options, progress, available=room.available)
     footprint = recording.footprint(options)

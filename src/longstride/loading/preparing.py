@@ -7,6 +7,7 @@ from longstride.checkpoints import Checkpoint
 from longstride.errors import OptionError
 from longstride.graph import packed_bytes
 from longstride.loading.automatic import Chooser, say
+from longstride.loading.encoder import encodes
 from longstride.loading.options import EngineOptions
 from longstride.loading.recording import (
     Recording,
@@ -47,7 +48,7 @@ def record_model(
 def fetch_model(name: str, options: EngineOptions) -> Checkpoint:
     """Opens a model ahead of its load. The load will find it cached, so its drafter is downloaded here."""
     checkpoint = open_model(name, options, progress=True)
-    if checkpoint.downloaded and options.draft == "auto":
+    if checkpoint.downloaded and options.draft == "auto" and not encodes(checkpoint):
         target = read_target(checkpoint, options)
         Chooser(target, record_plain(target, options), options, progress=True).download()
     return checkpoint

@@ -21,6 +21,7 @@ from longstride.loading.adapters import (
     require_own_base,
 )
 from longstride.loading.budget import Budget, Footprint
+from longstride.loading.encoder import EncoderError, encodes
 from longstride.loading.memo import remembered
 from longstride.loading.options import EngineOptions
 from longstride.models import (
@@ -32,6 +33,7 @@ from longstride.models import (
     read_architecture,
     read_assistant,
     record,
+    require_supported,
     trained_head,
 )
 from longstride.text import Tokenizer
@@ -101,15 +103,22 @@ def open_model(name: str | os.PathLike[str], options: EngineOptions, progress: b
             model,
             revision=revision,
             progress=progress,
-            check_config=read_architecture,
+            check_config=require_supported,
             check_tokenizer=lambda source: _early_tokenizer(os.fspath(model), source),
         )
 
     return open_adapted(name, options.revision, progress, open_whole)
 
 
+def read_generator(checkpoint: Checkpoint) -> Decoder:
+    """Reads the architecture of a model that generates text. For any other it raises EncoderError."""
+    if encodes(checkpoint):
+        raise EncoderError(checkpoint)
+    return read_architecture(checkpoint.config)
+
+
 def read_target(checkpoint: Checkpoint, options: EngineOptions) -> Target:
-    architecture, weights = read_architecture(checkpoint.config), Weights(checkpoint, options.weight_format())
+    architecture, weights = read_generator(checkpoint), Weights(checkpoint, options.weight_format())
     tokenizer = remembered(
         "tokenizer",
         (checkpoint.stamps, options.chat_template, checkpoint.presets.fallback_template),

@@ -25,6 +25,7 @@ class Decoder:
     logit_scale: float | None = None  # applied to the final states, so that heads learn from what is scored
     logit_cap: float | None = None
     shared_layers: int = 0  # the last ones, which read the keys and values of earlier layers
+    two_way: bool = False  # its attention sees later tokens too, so it can only encode
 
     def embed(self, g: Graph) -> Value:
         x = g.embed("model.embed_tokens", self.vocabulary, self.hidden)

@@ -3,7 +3,6 @@
 import math
 
 from longstride.checkpoints import Config
-from longstride.errors import ModelError
 from longstride.graph import Gate
 from longstride.models import settings
 from longstride.models.block import Attention, Block, Mlp, Norm
@@ -17,8 +16,6 @@ def read(outer: Config, layers: list[Attention], max_positions: int, vocabulary:
     """Builds a decoder on each layer's attention. `vocabulary` is a default, and `plus` is the norms'."""
     config = settings.text_config(outer)
     settings.require_activation(config, "hidden_activation", ["gelu_pytorch_tanh"])
-    if config.get("use_bidirectional_attention") in (True, "all"):
-        raise ModelError(f"{config.source}: this is an embedding model, whose attention is bidirectional.")
     for attention in layers:
         settings.require_shared_heads(config, attention.heads, attention.kv_heads)
     hidden, bias = config.integer("hidden_size", 2304), config.flag("attention_bias", False)

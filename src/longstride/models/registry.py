@@ -1,11 +1,13 @@
 """Finds a checkpoint's architecture and its head, and records their passes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
 from longstride.graph import Graph, Weights
 from longstride.models import (
+    bert,
     gemma3,
     gemma4,
     gpt_oss,
@@ -14,6 +16,8 @@ from longstride.models import (
     llama,
     mistral,
     mistral3,
+    mpnet,
+    nomic_bert,
     phi3,
     qwen2,
     qwen3,
@@ -23,8 +27,10 @@ from longstride.models import (
     trained_head,
 )
 from longstride.models.decoder import Decoder
+from longstride.models.encoder import Encoder
 from longstride.models.head import Head
 from longstride.models.qwen3_5_mtp import MtpHead
+from longstride.models.settings import text_config
 
 # A text-only checkpoint of a multimodal family has `_text` after the name.
 _READERS: dict[str, Callable[[Config], Decoder]] = {
@@ -49,6 +55,40 @@ _READERS: dict[str, Callable[[Config], Decoder]] = {
     "phi3": phi3.read,
     "smollm3": smollm3.read,
 }
+_ENCODERS: dict[str, Callable[[Config], Encoder]] = {
+    "bert": bert.read,
+    "roberta": bert.read_roberta,
+    "xlm-roberta": bert.read_roberta,
+    "mpnet": mpnet.read,
+    "nomic_bert": nomic_bert.read,
+}
+# The embedders of other families bring code of their own, which changes what their configs say.
+_ENCODING_DECODERS = ("qwen3", "gemma3")
+
+
+def is_encoder(config: Config) -> bool:
+    """Whether the model's attention goes both ways, so that it cannot generate text."""
+    text = text_config(config)
+    two_way = text.get("use_bidirectional_attention") in (True, "all") or text.get("is_causal") is False
+    return two_way or config.text("model_type") in _ENCODERS
+
+
+def read_encoder(config: Config) -> Encoder | Decoder:
+    """Reads the transformer of an embedder or a reranker."""
+    name = config.text("model_type")
+    if name in _ENCODERS:
+        return _ENCODERS[name](config)
+    if (family := name.removesuffix("_text")) not in _ENCODING_DECODERS:
+        raise ModelError(
+            f"The architecture '{name}' is not supported as an embedding model or a reranker. "
+            f"Longstride runs {', '.join([*_ENCODERS, *_ENCODING_DECODERS])}."
+        )
+    return replace(_READERS[family](config), two_way=is_encoder(config))
+
+
+def require_supported(config: Config) -> None:
+    """Refuses a model that can be run neither to generate nor to encode."""
+    (read_encoder if is_encoder(config) else read_architecture)(config)
 
 
 def is_assistant(config: Config) -> bool:
@@ -71,9 +111,14 @@ def read_architecture(config: Config) -> Decoder:
             f"This is a head, which drafts for {config.section('target').text('name')} and cannot run alone. "
             "Name it with --draft, or draft=."
         )
+    if is_encoder(config):
+        raise ModelError(
+            f"{config.source}: this is an embedding model or a reranker, and cannot generate text."
+        )
     if (read := _READERS.get(name.removesuffix("_text"))) is None:
         raise ModelError(
-            f"The architecture '{name}' is not supported. Longstride runs {', '.join(_READERS)}."
+            f"The architecture '{name}' is not supported. Longstride runs {', '.join(_READERS)}, "
+            f"and for embeddings {', '.join(_ENCODERS)}."
         )
     return read(config)
 

@@ -51,6 +51,11 @@ def require_shared_heads(config: Config, heads: int, shared: int, kind: str = "a
         raise ModelError(f"{config.source}: {heads} {kind} heads cannot share {shared} key-value heads.")
 
 
+def require_whole_heads(config: Config, hidden: int, heads: int) -> None:
+    if hidden % heads:
+        raise ModelError(f"{config.source}: a width of {hidden} cannot be shared among {heads} heads.")
+
+
 def require_activation(config: Config, key: str, supported: Collection[str]) -> None:
     usual = next(iter(supported))
     if (activation := config.text(key, usual)) not in supported:

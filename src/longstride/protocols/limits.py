@@ -3,6 +3,7 @@
 BODY_BYTES = 4 << 20  # about a million tokens of English
 NESTING = 64
 CHOICES = 128  # n, times the number of prompts
+ENCODER_INPUTS = 2048  # texts to embed or documents to rank, as at OpenAI
 TOP_LOGPROBS = 20
 STOP_STRINGS = 32
 STOP_CHARACTERS = 256

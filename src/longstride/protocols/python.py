@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, TypeAlias, TypedDict
 
 from longstride.errors import FieldError, RequestError
@@ -10,6 +11,7 @@ from longstride.protocols.body import HISTORY_FIELDS, mended
 from longstride.protocols.chat import ChatFields
 from longstride.protocols.completions import with_suffix
 from longstride.sampling import SamplingParams
+from longstride.session.embedding_query import EmbeddingQuery, RerankQuery
 from longstride.session.prompt import numbered
 from longstride.session.query import Chat, Query, RawText
 from longstride.text.messages import check_text, map_strings
@@ -65,6 +67,43 @@ def stream_query(prompt_or_messages: Any, params: Params, options: StreamOptions
     items = _listed(prompt_or_messages, "prompt")
     is_chat = len(items) > 0 and isinstance(items[0], Mapping)
     return replace(_query([items], params, options, are_chats=is_chat), streamed=True)
+
+
+class EmbedOptions(TypedDict, total=False):
+    """The keywords of `embed`."""
+
+    prompt_name: str | None
+    prompt: str | None
+    dimensions: int | None
+    normalize: bool | None
+    truncate: bool
+
+
+class RerankOptions(TypedDict, total=False):
+    """The keywords of `rerank`."""
+
+    top_n: int | None
+    instruction: str | None
+    truncate: bool
+
+
+def embedding_query(texts: Any, options: EmbedOptions) -> tuple[EmbeddingQuery, bool]:
+    """Returns the query, and whether it was given one text or token list rather than a list of them."""
+    items = _listed(texts, "texts")
+    is_one = isinstance(items, str) or (len(items) > 0 and isinstance(items[0], Integral))
+    inputs = [_listed(item, f"texts[{index}]") for index, item in enumerate([items] if is_one else items)]
+    for index, item in enumerate(inputs):
+        if not (isinstance(item, str) or all(isinstance(token, Integral) for token in item)):
+            raise FieldError(
+                "", "texts", f"[{index}] must be a string or token ids, not {reprlib.repr(item)}."
+            )
+    return EmbeddingQuery(inputs, **options), is_one
+
+
+def rerank_query(query: Any, documents: Any, options: RerankOptions) -> RerankQuery:
+    if isinstance(documents, str):
+        raise FieldError("", "documents", " must be a list of strings, not one string.")
+    return RerankQuery(query, _listed(documents, "documents"), **options)
 
 
 def _query(items: Sequence[Any], params: Params, options: Mapping[str, Any], *, are_chats: bool) -> Query:

@@ -120,6 +120,11 @@ UNSUPPORTED: dict[str, tuple[object, ...] | Callable[[object], bool]] = {
     "samplers": _has_usual_order,
     "reasoning_format": ("auto", "deepseek"),
     "repeat_last_n": (-1,),
+    # Servers of embeddings and rerankers.
+    **dict.fromkeys(("raw_scores", "late_chunking"), (False,)),
+    **dict.fromkeys(("max_tokens_per_doc", "output_dimension", "rank_fields"), ()),
+    "truncation_direction": ("right", "Right"),
+    "embd_normalize": (2,),
 }
 _NO_PENALTY = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _EVERYDAY_WORDS = (

@@ -22,6 +22,7 @@ from longstride.protocols.messages import CountTokensBody, MessagesBody
 from longstride.protocols.responses import ResponsesBody
 from longstride.protocols.responses_store import ResponseStore
 from longstride.protocols.tokens import DetokenizeBody, TokenizeBody
+from longstride.server import embeddings
 from longstride.server.auth import RequireKey
 from longstride.server.exchange import Endpoint, Exchange, error_response, generate, json_response
 from longstride.server.log import LogRequests
@@ -42,6 +43,7 @@ def make_app(service: Service) -> ASGIApp:
         "/v1/messages/count_tokens": Endpoint(service, CountTokensBody, _count_tokens),
         "/tokenize": Endpoint(service, TokenizeBody, _tokenize),
         "/detokenize": Endpoint(service, DetokenizeBody, _detokenize),
+        **embeddings.routes(service),
     }
     gets = {"/v1/models": _models, "/v1/models/{name:path}": _model, "/health": _health, "/metrics": _metrics}
     routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]

@@ -120,7 +120,7 @@ class Exchange:
         await response(self._request.scope, self._request.receive, self._send)
         self.status = response.status_code
 
-    async def respond_json(self, make: Callable[[], Json], size: int | None = None) -> None:
+    async def respond_json(self, make: Callable[[], object], size: int | None = None) -> None:
         """For a reply that may be large: about `size` bytes, if it does not grow with the body."""
         size = self._body_bytes if size is None else size
         slices = await self.service.workers.run(lambda: in_slices(encode_gradually(make())), size)

@@ -77,6 +77,10 @@ class Metrics:
         if len(result.token_ids) > 1:
             self._per_token.labels(model).observe(decode_seconds / (len(result.token_ids) - 1))
 
+    def record_input(self, model: str, tokens: int) -> None:
+        """Counts the tokens that an embedding model or a reranker has read."""
+        self._prompt_tokens.labels(model).inc(tokens)
+
     async def render(self, models: Models | None) -> bytes:
         """`models` is None until the server is ready."""
         if models is not None:

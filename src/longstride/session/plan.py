@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
+from longstride.graph import packed_bytes
 from longstride.loading.budget import Room
+from longstride.loading.encoder import EncoderError, EncoderRecording, record_encoder
 from longstride.loading.load import Host, load_sized, size_model
 from longstride.loading.options import EngineOptions
 from longstride.session.about import About
 from longstride.session.backend import Stats
+from longstride.session.embedding import EncoderSession
 from longstride.session.session import Session
 from longstride.text.infill import InfillFormat
 
@@ -47,7 +50,10 @@ class Plan:
 
 
 def plan_model(name: str, options: EngineOptions, room: Room, *, progress: bool) -> Plan:
-    sized = size_model(name, options, room, progress=progress)
+    try:
+        sized = size_model(name, options, room, progress=progress)
+    except EncoderError as error:
+        return _plan_encoder(record_encoder(error.checkpoint, options, room.available))
     tokenizer = sized.recording.tokenizer
     card = Card(
         capabilities=generating(tokenizer.has_chat_template, InfillFormat.find(tokenizer) is not None),
@@ -59,6 +65,16 @@ def plan_model(name: str, options: EngineOptions, room: Room, *, progress: bool)
         adapters=tuple(name for name in sized.recording.target.adapters if name is not None),
     )
     return Plan(card, lambda host: Session(load_sized(sized, host, progress=progress), sized.options))
+
+
+def _plan_encoder(model: EncoderRecording) -> Plan:
+    card = Card(
+        capabilities=(model.task,),
+        context=model.context,
+        weight_bytes=packed_bytes([model.graph]),
+        memory_bytes=model.memory_bytes,
+    )
+    return Plan(card, lambda host: EncoderSession(model, host))
 
 
 def generating(has_chat_template: bool, can_infill: bool) -> tuple[Capability, ...]:

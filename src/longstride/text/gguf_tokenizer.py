@@ -9,6 +9,7 @@ from longstride.checkpoints import Config
 from longstride.checkpoints.gguf_model.header import ARCHITECTURE
 from longstride.checkpoints.gguf_model.vocabulary import Kind, Vocabulary
 from longstride.errors import ModelError
+from longstride.text.gguf_encoder_tokenizer import is_encoders
 
 _SPACE = "▁"
 _LONGEST_PIECE = 512  # SentencePiece's own limit
@@ -91,7 +92,7 @@ def require_known_tokenizer(metadata: Config) -> None:
     """Refuses an unknown kind of tokenizer. A file's first entries are enough, which spares its download."""
     settings = metadata.under("tokenizer.ggml.")
     family = settings.text("model", None)
-    if family not in (None, "gpt2", "llama", "gemma4"):
+    if family not in (None, "gpt2", "llama", "gemma4") and not is_encoders(metadata):
         raise _unsupported(settings)
     if family == "gpt2" and "pre" in settings:
         _pre_tokenizer(settings)

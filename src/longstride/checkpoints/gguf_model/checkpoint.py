@@ -4,6 +4,7 @@ from pathlib import Path
 
 from longstride.checkpoints.checkpoint import Checkpoint
 from longstride.checkpoints.config import Config
+from longstride.checkpoints.gguf_model.bert import Bert, NomicBert
 from longstride.checkpoints.gguf_model.container import Container
 from longstride.checkpoints.gguf_model.decoder import Decoder, Llama, Qwen3Moe
 from longstride.checkpoints.gguf_model.dialect import from_ollama
@@ -36,6 +37,8 @@ _ARCHITECTURES: dict[str, type[Decoder]] = {
     "gemma3": Gemma3,
     "gemma4": Gemma4,
     "gemma4-assistant": Gemma4Assistant,
+    "bert": Bert,
+    "nomic-bert": NomicBert,
 }
 _SAMPLING_KEYS = {
     "temperature": "temp",
@@ -54,7 +57,8 @@ class GgufCheckpoint(Checkpoint):
         require_runnable(name, metadata)
         architecture = metadata.text(ARCHITECTURE)
         decoder = _ARCHITECTURES[architecture](container, architecture)
-        config = Config(decoder.config(), metadata.source)
+        pooling = {"pooling_type": metadata.get(f"{architecture}.pooling_type")}  # only embedders have one
+        config = Config(decoder.config() | pooling, metadata.source)
         self.vocabulary = Vocabulary(metadata)
         self._decoder: Decoder | None = decoder
 
@@ -89,7 +93,7 @@ def require_runnable(name: str, metadata: Config) -> None:
     # These files have a supported architecture's tensors, and would load and give nonsense.
     if (kind := metadata.text("general.type", "model")) != "model":
         raise ModelError(f"{name} is a GGUF {kind!r:.80}, not a model. Use a whole model.")
-    if not metadata.flag(f"{architecture}.attention.causal", True):
-        raise ModelError(f"{name} is an encoder, which cannot generate text.")
+    if _ARCHITECTURES[architecture].causal and not metadata.flag(f"{architecture}.attention.causal", True):
+        raise ModelError(f"{name} is an encoder, which is not supported for '{architecture}'.")
     if "prism.hadamard.version" in metadata:
         raise ModelError(f"{name} has Hadamard-rotated weights, which are not supported. Use another file.")

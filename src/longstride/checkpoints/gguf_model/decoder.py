@@ -56,6 +56,7 @@ class Decoder:
     }
     unused: ClassVar[tuple[str, ...]] = (ROPE_DIVISORS,)  # how the names start that the model never reads
     may_have_experts: ClassVar[bool] = False
+    causal: ClassVar[bool] = True
 
     def __init__(self, container: Container, architecture: str) -> None:
         self.architecture = architecture
