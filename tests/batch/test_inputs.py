@@ -123,7 +123,7 @@ BAD_JSON = {
     "must be a string": b'{"prompt": 5}',
     "is empty": b'{"prompt": ""}',
     "both prompt and messages": b'{"prompt": "a", "messages": []}',
-    "url must be one of": b'{"url": "/v1/embeddings", "body": {}}',
+    "url must be one of": b'{"url": "/v1/moderations", "body": {}}',
     "method must be POST": b'{"method": "GET", "url": "/v1/completions", "body": {}}',
     "over the limit": b'{"prompt": "%s"}' % (b"a" * 2 * MAX_CHARACTERS),
 }

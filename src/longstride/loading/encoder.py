@@ -7,12 +7,13 @@ from functools import partial
 from typing import Literal
 
 from longstride import _native, machine
-from longstride.checkpoints import Checkpoint, Tensor, layout
+from longstride.checkpoints import Checkpoint, GgufCheckpoint, Tensor, layout
 from longstride.checkpoints.pipeline import Pipeline, has_pipeline, read_pipeline
 from longstride.checkpoints.safetensors_file import SafetensorsFile
 from longstride.errors import ModelError, OptionError
 from longstride.graph import EncoderGraph, Program
 from longstride.graph.smoothing import SmoothedWeights
+from longstride.loading.memo import remembered
 from longstride.loading.options import EngineOptions
 from longstride.models import Decoder, Encoder, is_encoder, qwen3_reranker, read_encoder
 from longstride.models.pooling import record_score, record_vector
@@ -88,7 +89,11 @@ def encodes(checkpoint: Checkpoint) -> bool:
 def record_encoder(checkpoint: Checkpoint, options: EngineOptions, available: int) -> EncoderRecording:
     """Checks and records a model, which must fit in the `available` bytes."""
     architecture, pipeline = read_encoder(checkpoint.config), read_pipeline(checkpoint)
-    tokenizer = EncoderTokenizer(checkpoint, lowercases=pipeline.lowercases)
+    tokenizer = remembered(
+        "encoder tokenizer",
+        (checkpoint.stamps, pipeline.lowercases),
+        lambda: EncoderTokenizer(checkpoint, lowercases=pipeline.lowercases),
+    )
     if tokenizer.size > architecture.vocabulary:
         raise ModelError(
             f"{checkpoint.name} has {tokenizer.size} tokens, but embeddings for {architecture.vocabulary}."
@@ -102,6 +107,9 @@ def record_encoder(checkpoint: Checkpoint, options: EngineOptions, available: in
         frame = tokenizer.chat_frame(qwen3_reranker.OPENING, qwen3_reranker.ENDING)
     else:
         frame = tokenizer.frame(pair=task == "rerank")
+    if isinstance(checkpoint, GgufCheckpoint) and isinstance(architecture, Decoder) and not frame.after:
+        # Qwen3-Embedding pools at this token, which its first GGUF files leave to the caller.
+        frame = replace(frame, after=next(tokenizer.encode(["<|endoftext|>"])))
 
     weights = SmoothedWeights(_renamed(checkpoint, architecture, pipeline), options.weight_format())
     graph = EncoderGraph(weights, causal=isinstance(architecture, Decoder) and not architecture.two_way)

@@ -78,6 +78,7 @@ class EncoderTokenizer:
 
     def chat_frame(self, before: str, after: str) -> Frame:
         """Makes a frame of a fixed prompt. From now on special tokens in a text stay text, as in a chat."""
+        self._backend.encode_special_tokens = False  # the tokenizer may be kept from an earlier load
         opening, ending = self.encode([before, after])
         self._backend.encode_special_tokens = True
         return Frame(opening, [], ending)
