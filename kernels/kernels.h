@@ -31,6 +31,9 @@ struct Query {
   int slot;
   int position;
   const float* sink = nullptr;  // a score with no value, which only adds to the softmax's denominator
+  // A query that also sees some positions after its own stands at the last of them, this far ahead. Its window
+  // still counts back from its own.
+  int ahead = 0;
 };
 
 constexpr int kQueryBlock = 32;  // queries that share one read of the keys: their sums, 16 KB, stay in L1

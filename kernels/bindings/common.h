@@ -49,5 +49,6 @@ void bind_weights(nb::module_& m);
 void bind_program(nb::module_& m);
 void bind_sampling(nb::module_& m);
 void bind_lookup(nb::module_& m);
+void bind_pictures(nb::module_& m);
 
 }  // namespace longstride

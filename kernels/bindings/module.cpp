@@ -8,4 +8,5 @@ NB_MODULE(_native, m) {
   bind_program(m);
   bind_sampling(m);
   bind_lookup(m);
+  bind_pictures(m);
 }

@@ -63,7 +63,7 @@ struct Chunk {
       : task(task), start(index * kChunkSlots), is_last(index + 1 == task.end_chunk) {
     for (int q = 0; q < task.count; ++q) {
       const Query& query = task.queries[q];
-      seen[q] = {max(0, first_seen(query.position, task.window, task.first) - start),
+      seen[q] = {max(0, first_seen(query.position - query.ahead, task.window, task.first) - start),
                  min(kChunkSlots, query.position + 1 - start)};
       if (seen[q].empty()) continue;
       const bool moved = query.slot != query.position && start + seen[q].stop > task.chain;

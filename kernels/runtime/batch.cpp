@@ -16,6 +16,31 @@ void add_adapted(std::vector<AdaptedRows>& runs, int adapter, int first, int cou
   }
 }
 
+void check_grids(const std::vector<Grid>& grids) {
+  int end = 0;
+  for (const Grid& grid : grids) {
+    require(std::min(grid.rows, grid.columns) >= 1 && int64_t{grid.rows} * grid.columns <= 1 << 15 &&
+                grid.start >= end && grid.start <= 1 << 30,
+            "a span's grids overlap, or are out of range");
+    end = grid.end();
+  }
+}
+
+void place_among(const std::vector<Grid>& grids, Row& row) {
+  int position = row.position;
+  for (const Grid& grid : grids) {
+    if (row.position < grid.start) break;
+    if (const int index = row.position - grid.start; index < grid.slots()) {
+      position -= index;
+      row.grid_end = grid.end();
+      row.axes = {position, position + index / grid.columns, position + index % grid.columns};
+      return;
+    }
+    position -= grid.slots() - std::max(grid.rows, grid.columns);
+  }
+  row.axes.fill(position);
+}
+
 }  // namespace
 
 Batch::Batch(std::vector<Span> given, const KvStore& store, int vocabulary) : spans(std::move(given)) {
@@ -29,6 +54,7 @@ Batch::Batch(std::vector<Span> given, const KvStore& store, int vocabulary) : sp
     require(span.wanted >= 0 && span.wanted <= count, "a span wants more rows than it has");
     require(span.adapter >= 0 && span.adapter <= kMaxAdapters, "a span's adapter is out of range");
     store.check_table(span.pages, slots);
+    check_grids(span.grids);
 
     std::vector<int> node_positions;
     for (int32_t parent : span.parents) {
@@ -47,6 +73,7 @@ Batch::Batch(std::vector<Span> given, const KvStore& store, int vocabulary) : sp
       rows.push_back(
           node < 0 ? Row{span.tokens[i], slot, slot, slot - 1, index}
                    : Row{span.tokens[i], slot, node_positions[node], span.chain + span.parents[node], index});
+      place_among(span.grids, rows.back());
     }
   }
 }

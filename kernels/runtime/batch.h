@@ -1,12 +1,23 @@
 // The input of one pass: several sequences' tokens as flat rows.
 #pragma once
 
+#include <array>
 #include <utility>
 #include <vector>
 
 #include "runtime/kv_store.h"
 
 namespace longstride {
+
+// The slots of one tile of a picture, in reading order.
+struct Grid {
+  int start;
+  int rows;
+  int columns;
+
+  int slots() const { return rows * columns; }
+  int end() const { return start + slots(); }
+};
 
 // One sequence's part of a pass. Its slots hold `chain` tokens in order, then one draft node for each
 // of `parents` (an earlier node, or -1 for the end of the chain). `tokens` are those of its last slots:
@@ -23,6 +34,7 @@ struct Span {
   std::vector<int32_t> shortlist = {};          // panels of the output head to score beside the common ones
   std::vector<int32_t> window_pages = {};       // as `pages`. Those that no row's window reaches may be any
   int adapter = 0;                              // whose updates its rows get; 0 is none
+  std::vector<Grid> grids = {};                 // in order. They may lie past the chain's end
 
   int anchor() const { return chain < 2 ? 0 : chain - 2; }
   int first_slot() const { return chain + int(parents.size()) - int(tokens.size()); }
@@ -34,6 +46,10 @@ struct Row {
   int position;
   int parent_slot;  // -1 at the start of a sequence
   int span;
+  int grid_end = 0;  // of the grid that it lies in, if any
+  // Its position on each of three axes: in the text, and down and across a grid. Text moves along all three,
+  // and a whole grid takes as many positions as its longer side.
+  std::array<int, 3> axes = {};
 };
 
 constexpr int kMaxAdapters = 1 << 12;

@@ -30,6 +30,7 @@ struct Reach {
   // Every query of a span stands at the position before its chain's last, whatever its depth: the last that
   // the model has computed, when this program drafts for it.
   bool anchored = false;
+  bool whole_grids = false;  // a query in a grid also sees the rest of that grid
 };
 
 // kernels.h has the formulas.
@@ -59,8 +60,10 @@ class Program {
 
   // Each appends one op, which runs over the rows of `out`. All throw if the shapes disagree.
   void embed(std::shared_ptr<Matrix> table, View out);
-  // The cosines, then the sines, of position * frequencies, times `magnitude`.
-  void rotations(std::vector<float> frequencies, float magnitude, View out, bool anchored = false);
+  // The cosines, then the sines, of position * frequencies, times `magnitude`. With `axes`, each frequency
+  // takes the row's position on one of `Row::axes`.
+  void rotations(std::vector<float> frequencies, float magnitude, View out, bool anchored = false,
+                 std::vector<int> axes = {});
   // Normalises each run of weight.size() columns by itself.
   void rms_norm(View x, std::vector<float> weight, float epsilon, View out);
   // Rotates the start of each head, which may be wider than the rotations.
@@ -98,6 +101,12 @@ class Program {
                     std::vector<float> bias, View out);
   // Each span's weighted sum of rows, or the maximum of those that have any weight, as its one wanted row.
   void pool(View x, View weights, bool maximum, View out);
+  // Overwrites each row of `out` that lies in a grid with the same row of `vectors`.
+  void place_pictures(View vectors, View out);
+  // For a batch that is one grid, a wanted row for each square of it: the mean of its rows, or all of them.
+  void merge_patches(View x, int side, bool mean, View out);
+  void clamp(View x, float low, float high, View out);
+  void shift_columns(View x, std::vector<float> shifts, View out);
 
   // A causal convolution of each column by itself. `weights` is [tap][column], oldest first.
   void convolve(View x, std::vector<float> weights, View out, bool then_silu = true);
@@ -191,6 +200,7 @@ class Program {
     int first;
     int count;
   };
+  static constexpr int kQueryBlocksPerTurn = 32;  // for each thread: see `in_turns`
   using Binary = void (*)(const float*, const float*, int, float*);
 
   void append(Phase phase, std::function<void(const Batch&)> run) { ops_.push_back({phase, std::move(run)}); }
@@ -212,6 +222,17 @@ class Program {
     runtime_->pool.run(ceil_div(rows, each), [&](int item, int) {
       for (int row = item * each; row < std::min(rows, (item + 1) * each); ++row) work(row);
     });
+  }
+  // Calls work(first, count) for runs of the items. One op over a picture's thousands of patches can take a
+  // second, so a batch that large is cut into runs of `each`, between which other programs get their turn.
+  template <class Work>
+  void in_turns(const Batch& batch, int items, int each, const Work& work) {
+    constexpr size_t kManyRows = 512;
+    if (batch.rows.size() <= kManyRows) return work(0, items);
+    for (int first = 0; first < items; first += each) {
+      if (first > 0) runtime_->busy.give_way(Turns::Clock::now());
+      work(first, std::min(each, items - first));
+    }
   }
 
   std::shared_ptr<Runtime> runtime_;

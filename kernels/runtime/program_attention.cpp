@@ -94,9 +94,10 @@ void Program::attend(View queries_view, int number, Reach reach, float scale, Vi
       const int row = out.first(batch, span) + index / group, anchor = batch.spans[span].anchor();
       const int column = (head * group + index % group) * shape.head_size;
       const Row& source = out.source(batch, row);
-      return Query{queries[row] + column, out[row] + column, reach.anchored ? anchor : source.slot,
-                   reach.anchored ? anchor : source.position,
-                   sinks.empty() ? nullptr : &sinks[column / shape.head_size]};
+      const int ahead = reach.whole_grids && source.grid_end ? source.grid_end - 1 - source.position : 0;
+      return Query{queries[row] + column, out[row] + column, reach.anchored ? anchor : source.slot + ahead,
+                   reach.anchored ? anchor : source.position + ahead,
+                   sinks.empty() ? nullptr : &sinks[column / shape.head_size], ahead};
     };
     AttentionPlan& plan = attention_plan_;
     plan.rows.clear();
@@ -104,8 +105,9 @@ void Program::attend(View queries_view, int number, Reach reach, float scale, Vi
     for (int span = 0; span < int(batch.spans.size()); ++span) {
       nodes = std::max(nodes, batch.spans[span].parents.size());
       for (int row = 0; row < out.count(batch.spans[span]); ++row) {
-        const int position = query_of(span, 0, row * group).position;
-        plan.rows.push_back({span, first_seen(position, reach.window, reach.first), position});
+        const Query query = query_of(span, 0, row * group);
+        require(!query.ahead || query.position < batch.spans[span].chain, "attend: a chain ends inside a grid");
+        plan.rows.push_back({span, first_seen(query.position - query.ahead, reach.window, reach.first), query.position});
       }
     }
     plan.make(shape, group, runtime_->pool.threads());
@@ -115,7 +117,7 @@ void Program::attend(View queries_view, int number, Reach reach, float scale, Vi
       return reinterpret_cast<float*>(partials_.get()) + block.partial(chunk, query) * floats;
     };
 
-    runtime_->pool.run(int(plan.items.size()), [&](int index, int thread) {
+    const auto attend_item = [&](int index, int thread) {
       const AttentionPlan::Item& item = plan.items[index];
       const AttentionPlan::Block& block = plan.blocks[item.block];
       const Span& span = batch.spans[block.span];
@@ -125,6 +127,9 @@ void Program::attend(View queries_view, int number, Reach reach, float scale, Vi
                        reach.window, scale, reach.first, item.first_chunk, item.end_chunk,
                        block.split ? partial(block, item.first_chunk, 0) : nullptr},
                       attention_scratch(thread));
+    };
+    in_turns(batch, int(plan.items.size()), kQueryBlocksPerTurn * runtime_->pool.threads(), [&](int first, int count) {
+      runtime_->pool.run(count, [&](int index, int thread) { attend_item(first + index, thread); });
     });
     runtime_->pool.run(int(plan.merges.size()), [&](int index, int) {
       const auto [number, query] = plan.merges[index];

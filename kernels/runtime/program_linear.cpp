@@ -49,6 +49,7 @@ void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<fl
                            ? nullptr
                            : std::make_shared<Updates>(kernels_, std::move(given), matrix->panels(), x.width);
   if (updates) shrunk_.resize(std::max(shrunk_.size(), size_t(x.capacity) * updates->width()));
+  constexpr int kBlocksPerTurn = 256 / kRowBlock;  // a few milliseconds of an encoder's largest product
   const size_t product = multiplied_.size();
   multiplied_.push_back(matrix);
   append(kMatmul, [=, this](const Batch& batch) {
@@ -56,18 +57,20 @@ void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<fl
     if (updates) updates->shrink(runtime_->pool, x.adapted(batch), x.data, x.stride, shrunk_.data());
     // Blocks of rows are the outer loop: a block's activations stay in L2 while the weights
     // stream past.
-    runtime_->pool.run(ceil_div(rows, kRowBlock) * panels, [&](int item, int thread) {
-      const int first = item / panels * kRowBlock, count = std::min(kRowBlock, rows - first);
+    in_turns(batch, ceil_div(rows, kRowBlock), kBlocksPerTurn, [&](int first_block, int blocks) {
+    runtime_->pool.run(blocks * panels, [&](int item, int thread) {
+      const int first = (first_block + item / panels) * kRowBlock, count = std::min(kRowBlock, rows - first);
       const int channel = item % panels * kPanel;
       float* to = out[first] + channel;
       matrix->multiply(item % panels, &prepared_[first * matrix->prepared_bytes()], count, to, out.stride,
-                       next_panel(product, ceil_div(rows, kRowBlock), item, thread));
+                       next_panel(product, blocks, item, thread));
       for (int row = 0; row < count && !bias.empty(); ++row, to += out.stride) {
         kernels_.add(to, &bias[channel], kPanel, to);
       }
       if (updates)
         updates->expand(out.adapted(batch), first, item % panels, shrunk_.data(), out.data + channel,
                         out.stride);
+    });
     });
   });
 }

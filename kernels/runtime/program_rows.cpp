@@ -17,15 +17,19 @@ void Program::embed(std::shared_ptr<Matrix> table, View out_view) {
   });
 }
 
-void Program::rotations(std::vector<float> frequencies, float magnitude, View out_view, bool anchored) {
+void Program::rotations(std::vector<float> frequencies, float magnitude, View out_view, bool anchored, std::vector<int> axes) {
   const Rows out = rows_of(out_view);
   require(!out.narrowed && size_t(out.width) == 2 * frequencies.size(), "rotations: the output does not fit");
   for (float frequency : frequencies)
     require(std::abs(frequency) <= 1024, "rotations: a frequency is too high");
+  require(axes.empty() || (axes.size() == frequencies.size() && !anchored), "rotations: the axes do not fit");
+  for (int axis : axes) require(axis >= 0 && axis < 3, "rotations: there is no such axis");
   append(kOther, [=, this](const Batch& batch) {
     runtime_->pool.run(out.count(batch), [&](int row, int) {
-      const int position = anchored ? batch.spans[batch.rows[row].span].anchor() : batch.rows[row].position;
+      const Row& source = batch.rows[row];
+      const int in_text = anchored ? batch.spans[source.span].anchor() : source.position;
       for (size_t i = 0; i < frequencies.size(); ++i) {
+        const int position = axes.empty() ? in_text : source.axes[axes[i]];
         // The angle is rounded to float, as it was in training.
         const auto [cosine, sine] = exact::rotation(float(position) * frequencies[i]);
         out[row][i] = float(cosine) * magnitude;

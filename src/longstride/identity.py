@@ -12,6 +12,7 @@ from pathlib import Path
 from longstride._native import PAGE_SLOTS
 from longstride.checkpoints import Checkpoint, GgufCheckpoint, Tensor, layout
 from longstride.checkpoints.gguf_model.naming import shards
+from longstride.checkpoints.gguf_model.projector import Projector
 from longstride.errors import ModelError
 
 ARITHMETIC = 2  # goes up whenever a golden hash changes
@@ -90,7 +91,7 @@ def model_files(checkpoint: Checkpoint) -> list[Path]:
 
 def _whole_model_files(checkpoint: Checkpoint) -> list[Path]:
     folder = checkpoint.folder
-    if isinstance(checkpoint, GgufCheckpoint):
+    if isinstance(checkpoint, GgufCheckpoint | Projector):
         return [folder / name for name in shards(Path(checkpoint.config.source).name)]
     weights = layout.weight_files(folder, [path.name for path in folder.iterdir()])
     inside = (

@@ -72,6 +72,7 @@ class LLM:
         *,
         revision: str | None = None,
         lora: LoraOption = None,
+        mmproj: str | os.PathLike[str] | None = "auto",
         weights: str = "auto",
         kv: str = "auto",
         threads: int | None = None,
@@ -88,6 +89,7 @@ class LLM:
         options = EngineOptions(
             revision=revision,
             lora=lora,
+            mmproj=mmproj,
             weights=weights,
             kv=kv,
             threads=threads,

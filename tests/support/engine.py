@@ -14,9 +14,10 @@ from longstride.engine.step import Engine
 from longstride.graph import Span
 from longstride.loading.load import load_model
 from longstride.loading.options import EngineOptions
+from longstride.protocols.python import chat_query
 from longstride.session.answer import AnswerParser
 from longstride.session.events import Failure
-from longstride.session.prompt import make_request
+from longstride.session.prompt import make_request, make_requests
 from longstride.speculation.costs import StepCosts
 from longstride.speculation.meter import Meter
 from longstride.speculation.planner import Planner
@@ -136,9 +137,13 @@ class Rig:
         self.scheduler = self.engine.scheduler
 
     def add(self, prompt, params=None, *, sample=0, salt=None, lora=None, truth=(), **settings):
+        """`prompt` is a text, tokens or messages."""
         tokens = self.model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         params = params or SamplingParams(**{"seed": 0} | settings)
-        request = make_request(self.model, tokens, params, cache_salt=salt, lora=lora)
+        if tokens and isinstance(tokens[0], dict):
+            [request] = make_requests(self.model, chat_query(prompt, params, {"cache_salt": salt, "lora": lora}))
+        else:
+            request = make_request(self.model, tokens, params, cache_salt=salt, lora=lora)
         sequence = Recorded(self.model, request, sample, list(truth))
         self.engine.add(sequence)
         return sequence

@@ -13,7 +13,7 @@ from longstride.cache.allocator import Allocator
 from longstride.cache.prefixes import Page, PrefixTrie
 from longstride.cache.states import State, StatePool
 from longstride.cache.windows import Window, WindowPool
-from longstride.graph import LoadedAdapter, Program, Span
+from longstride.graph import Grid, LoadedAdapter, Program, Span
 from longstride.identity import PrefixKeys
 
 PAGE_SLOTS = _native.PAGE_SLOTS
@@ -40,12 +40,13 @@ class Restore(Protocol):
 class PageTable:
     """One sequence's pages, in order."""
 
-    __slots__ = ("adapter", "full", "ids", "keys", "pages", "restorable", "restore", "state", "window")
+    __slots__ = ("adapter", "full", "grids", "ids", "keys", "pages", "restorable", "restore", "state", "window")
 
     def __init__(self, salt: str | None = None, adapter: LoadedAdapter | None = None) -> None:
         # Both are set here, so that pages are always filed under the adapter that computed them.
         self.keys = PrefixKeys(salt, adapter.digest if adapter else None)
         self.adapter = adapter.number if adapter else 0
+        self.grids: Sequence[Grid] = ()  # the slots that hold pictures
         self.pages: list[Page] = []
         self.ids: list[int] = []
         self.full = 0  # leading pages that are full and in the trie
@@ -132,7 +133,7 @@ class PagePool(Allocator[Page]):
             end = chain + len(parents)
             self.windows.slide(table.window, table.pages, min(end - len(tokens), chain - 1), end)
         span = Span(
-            tokens, chain, parents, table.ids, wanted, window_pages=table.window.ids, adapter=table.adapter
+            tokens, chain, parents, table.ids, wanted, window_pages=table.window.ids, adapter=table.adapter, grids=table.grids
         )
         if not (self.states and table.state):
             return span

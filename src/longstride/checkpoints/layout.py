@@ -23,6 +23,7 @@ TRANSFORMER_CONFIG = "sentence_bert_config.json"
 PIPELINE_CONFIG = "config_sentence_transformers.json"
 PIPELINE_FILES = (MODULES, TRANSFORMER_CONFIG, PIPELINE_CONFIG)
 MODULE_FOLDER = re.compile(r"\d+_\w+")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")  # how pictures are resized
 # In the order that a model's digest takes them, which batch records store.
 SETTINGS_FILES = (
     CONFIG,

@@ -37,6 +37,7 @@ _GEMMA3_TEMPLATE = (
 
 def open_stored(name: str, stored: Tag) -> GgufCheckpoint:
     checkpoint = GgufCheckpoint(name, stored.weights())
+    checkpoint.projector_path = next(iter(stored.layers("projector")), None)
     vocabulary = checkpoint.vocabulary
     parameters = next(map(Config.read, stored.layers("params")), Config({}, name))
     sampling = {

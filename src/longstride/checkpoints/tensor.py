@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -211,6 +211,21 @@ class TransposedTensor(Tensor):
         dtype, data = self.source.read_floats(slice(None))
         swapped = _elements(dtype, data).reshape(self.source.shape).swapaxes(-1, -2)
         return dtype, np.ascontiguousarray(swapped.reshape(-1, self.shape[-1])[rows]).view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class DerivedTensor(Tensor):
+    """A small tensor that is computed from the values of others, anew at each read."""
+
+    sources: tuple[Tensor, ...]
+    compute: Callable[..., NDArray[np.float32]]
+
+    def stored_arrays(self) -> Iterable[StoredArray]:
+        return [array for source in self.sources for array in source.stored_arrays()]
+
+    def read_floats(self, rows: Rows) -> tuple[DType, Bytes]:
+        values = self.compute(*(source.to_float32() for source in self.sources))
+        return "f32", np.ascontiguousarray(values.reshape(-1, self.shape[-1])[rows]).view(np.uint8)
 
 
 def _elements(dtype: DType, data: Bytes) -> NDArray[np.unsignedinteger]:

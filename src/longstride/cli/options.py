@@ -55,6 +55,10 @@ def _engine_options(
             "without one it is always applied. May be repeated.",
         ),
     ] = None,
+    mmproj: Annotated[
+        str,
+        Option(metavar="auto|none|FILE", help="A GGUF model's vision encoder. auto finds it beside the model, and none turns pictures off."),
+    ] = "auto",
     weights: Weights = "auto",
     kv: Kv = "auto",
     threads: Threads = None,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from longstride.engine.picture_feed import PromptPictures
 from longstride.graph import LoadedAdapter
 from longstride.sampling import SamplingParams
 from longstride.sampling.grammar import Constraint, Grammar
@@ -29,6 +30,7 @@ class Request:
     adapter: LoadedAdapter | None = None
     lead_in: Sequence[int] = ()  # the prompt reordered to end in what the answer continues, if it does not
     min_indent: int = 0  # the answer ends where a new line has less
+    pictures: PromptPictures | None = None
 
     def new_constraint(self) -> Constraint | None:
         if self.grammar is None and self.style is None:

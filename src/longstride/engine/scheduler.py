@@ -13,6 +13,8 @@ A request with little to read does not wait for that. It starts at once in one o
 keeps it for a turn, or for longer if nobody else wants it. If the cache is full, a long request makes way.
 Two rules stop that from thrashing. Nobody makes way twice without a fair run in between. And what is computed
 twice for a newcomer whose answer may be long comes out of a small budget.
+
+A prompt is read only as far as its pictures have been encoded, which happens on another thread.
 """
 
 from collections import Counter
@@ -98,11 +100,11 @@ class Scheduler:
         if self.waiting or self._express:
             self._admit()
         batch = [(sequence, 1) for sequence in self.running if _gap(sequence) == 1]
-        prefilling = [sequence for sequence in self._prefilling() if not sequence.table.restore]
+        readable = {one: count for one in self._prefilling() if (count := _readable(one))}
         limits = self._limits
-        if prefilling:
+        if readable:
             rows = min(limits.prefill_rows, limits.prefill_rows_beside_decoding if batch else limits.rows)
-            batch += _share_prefill(prefilling, rows)
+            batch += _with_whole_tiles(_share_prefill(readable, rows))
         earned = _WASTE_SHARE * (_STEP_ROWS + sum(rows for _, rows in batch))
         self._waste_budget = min(self._waste_budget + earned, _MAX_WASTE)
         return batch
@@ -218,7 +220,7 @@ class Scheduler:
         new = [(one, ticket) for one in sequences if (ticket := self._tickets[one]).reached is None]
         for sequence, ticket in new:
             if self._step >= ticket.next_lookup:
-                hit = self._pool.lookup(sequence.table, sequence.tokens, sequence.first_wanted_row)
+                hit = self._pool.lookup(sequence.table, sequence.content, sequence.first_wanted_row)
                 ticket.uncached, ticket.next_lookup = len(sequence.tokens) - hit, self._step + _LOOKUP_STEPS
         return [sequence for sequence, ticket in new if ticket.uncached <= limit]
 
@@ -233,7 +235,7 @@ class Scheduler:
         return sequence in self._express and _is_in_first_turn(sequence)
 
     def _start(self, sequence: Sequence, spare: int) -> bool:
-        hit = self._pool.open(sequence.table, sequence.tokens, sequence.first_wanted_row, spare)
+        hit = self._pool.open(sequence.table, sequence.content, sequence.first_wanted_row, spare)
         if hit is None:
             return False
         ticket = self._tickets[sequence]
@@ -251,7 +253,9 @@ class Scheduler:
         self.running.remove(sequence)
         self._express.discard(sequence)
         self._running_by_call -= Counter([self._tickets[sequence].call])
-        self._pool.close(sequence.table, sequence.tokens, sequence.cursor)
+        self._pool.close(sequence.table, sequence.content, sequence.cursor)
+        if sequence.pictures:
+            sequence.pictures.release()
         sequence.cursor, sequence.walked = 0, False
 
     def _preempt(self, sequence: Sequence, *, charged: bool = False) -> None:
@@ -279,15 +283,33 @@ class Scheduler:
         return [sequence for sequence in self.running if sequence in self._express and _gap(sequence) == 1]
 
 
-def _share_prefill(prefilling: list[Sequence], rows: int) -> list[tuple[Sequence, int]]:
+def _readable(sequence: Sequence) -> int:
+    """How many of a prompt's tokens could be read now."""
+    if sequence.table.restore:
+        return 0
+    end = len(sequence.tokens)
+    return (sequence.pictures.ready_until(sequence.cursor, end) if sequence.pictures else end) - sequence.cursor
+
+
+def _share_prefill(readable: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
     """Gives half the rows to the oldest prompt and the rest to the shortest, so neither starves."""
-    shares = dict.fromkeys(prefilling, 0)
-    shares[prefilling[0]] = min(_gap(prefilling[0]), (rows + 1) // 2)
-    rows -= shares[prefilling[0]]
-    for sequence in sorted(prefilling, key=_gap):
-        more = min(rows, _gap(sequence) - shares[sequence])
+    shares, oldest = dict.fromkeys(readable, 0), next(iter(readable))
+    shares[oldest] = min(readable[oldest], (rows + 1) // 2)
+    rows -= shares[oldest]
+    for sequence in sorted(readable, key=_gap):
+        more = min(rows, readable[sequence] - shares[sequence])
         shares[sequence] += more
         rows -= more
+    return shares
+
+
+def _with_whole_tiles(shares: dict[Sequence, int]) -> list[tuple[Sequence, int]]:
+    """Ends no chunk inside a tile whose rows see one another. A pass has room for one chunk to grow."""
+    may_grow = True
+    for sequence, count in shares.items():
+        if count and sequence.pictures and (tile := sequence.pictures.tile_around(sequence.cursor + count)):
+            shares[sequence] = max(0, (tile.end if may_grow else tile.start) - sequence.cursor)
+            may_grow = False
     return [(sequence, count) for sequence, count in shares.items() if count]
 
 
@@ -316,5 +338,5 @@ def _is_about_to_compute(other: Sequence, sequence: Sequence) -> bool:
     return (
         end <= sequence.first_wanted_row
         and other.table.keys.namespace == sequence.table.keys.namespace
-        and other.tokens[:end] == sequence.tokens[:end]
+        and other.content[:end] == sequence.content[:end]
     )

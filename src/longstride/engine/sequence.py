@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.cache import PageTable
+from longstride.engine.picture_feed import PictureFeed
 from longstride.engine.request import Request
 from longstride.errors import GenerationError
 from longstride.graph import Program
@@ -52,6 +53,11 @@ class Sequence:
         self.cursor = 0
         self.walked = False  # in its last pass: only then is the hidden state that a head reads in the cache
         self.table = PageTable(request.cache_salt, request.adapter)
+        self.pictures: PictureFeed | None = None
+        self._content = self.tokens
+        if pictures := request.pictures:
+            self.pictures = PictureFeed(pictures, request.cache_salt)
+            self.table.grids, self._content = pictures.grids, pictures.content(self.tokens)
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.cache_salt, self.prediction = request.cache_salt, request.prediction
         self.lead_in = request.lead_in
@@ -64,6 +70,13 @@ class Sequence:
         self._listener = listener
         self._scored = 0  # rows of the prompt
         self._inherited_guesses = 0
+
+    @property
+    def content(self) -> list[int]:
+        """What the caches know its slots by: its tokens, but for a picture's, which are alike in all pictures."""
+        if self.pictures:
+            self._content += self.tokens[len(self._content) :]
+        return self._content
 
     @property
     def accepted(self) -> int:

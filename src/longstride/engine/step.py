@@ -57,11 +57,15 @@ class Engine:
 
     def step(self) -> None:
         batch = self._plan()
-        if not batch:  # all that runs is being read from disk
-            if restore := self.scheduler.running[0].table.restore:
-                restore.wait(_IDLE_SECONDS)
+        if not batch:  # all that runs is being read from disk, or waits for a picture
+            for first in self.scheduler.running[:1]:
+                if awaited := first.table.restore or first.pictures:
+                    awaited.wait(_IDLE_SECONDS)
             return
-        spans = [work.span(self.pool) for work in batch]
+        spans, row = [], 0
+        for work in batch:
+            spans.append(work.span(self.pool, self.program.picture_rows[row:]))
+            row += len(spans[-1].tokens)
         if not self.program.run(spans):
             return
         if self.speculator:
@@ -74,6 +78,10 @@ class Engine:
 
     def _plan(self) -> list[Work]:
         batch = [Work(sequence, count) for sequence, count in self.scheduler.schedule()]
+        for sequence in [one for one in self.scheduler.running if one.pictures]:
+            if error := sequence.pictures and sequence.pictures.error:  # so it has no rows in the batch
+                sequence.fail(error)
+                self.remove(sequence)
         if self.speculator:
             self.speculator.draft(batch, self.program.max_rows, self.pool)
             for work in batch:
@@ -105,8 +113,10 @@ class Engine:
         # Sharing may swap a full page for a prompt's, which lacks the hidden state that a head reads next.
         shared = sequence.cursor - (work.walks and sequence.cursor % PAGE_SLOTS == 0)
         if shared // PAGE_SLOTS > table.full or not work.decoding:
-            self.pool.share(table, sequence.tokens, shared)
+            self.pool.share(table, sequence.content, shared)
         if work.walks:
+            if sequence.pictures:
+                sequence.pictures.release()
             sequence.report()
         else:
             sequence.report_progress()

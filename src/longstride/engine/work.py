@@ -24,9 +24,12 @@ class Work:
         self._children: dict[tuple[int, int], int] = {}  # (parent's place, token) -> place
         self.root_row = 0  # of the pass's logits: those of the sequence's last token
 
-    def span(self, pool: PagePool) -> Span:
+    def span(self, pool: PagePool, picture_rows: NDArray[np.float32]) -> Span:
+        """Returns its part of the pass. The vectors of any pictures in it go to `picture_rows`."""
         sequence = self.sequence
         tokens, parents = sequence.tokens[sequence.cursor : self.end], []
+        if sequence.pictures:
+            sequence.pictures.fill(sequence.cursor, tokens, picture_rows)
         if self.tree is not None:
             places = {ROOT: ROOT}
             for place, node in enumerate(self.nodes):

@@ -1,6 +1,6 @@
 """The ops that models are written in, and the native program that they are recorded into."""
 
-from longstride._native import Activation, Gate
+from longstride._native import Activation, Gate, Grid
 from longstride.graph.adapters import LoadedAdapter
 from longstride.graph.encoder import EncoderGraph
 from longstride.graph.ops import Routing, Value
@@ -13,6 +13,7 @@ __all__ = [
     "EncoderGraph",
     "Gate",
     "Graph",
+    "Grid",
     "LoadedAdapter",
     "Program",
     "Routing",

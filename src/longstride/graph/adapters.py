@@ -21,7 +21,7 @@ from longstride.graph.weights import text_name
 
 # The parts of a multimodal model that text never passes through. Training on "all-linear" adapts them too.
 _NOT_FOR_TEXT = re.compile(
-    r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.)"
+    r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|connector\.)"
 )
 # How far a row may lie from its copy, as a share of its length: after a cast to bf16, and after quantising.
 _CAST_ERROR, _QUANTIZED_ERROR = 0.01, 0.4
@@ -32,6 +32,7 @@ class LoadedAdapter(NamedTuple):
 
     number: int
     digest: str
+    changes_vision: bool = False  # it has updates of the vision encoder, which are not applied
 
 
 class _Place(NamedTuple):
@@ -46,6 +47,11 @@ class FittedAdapter:
 
     adapter: Adapter
     updates: list[tuple[StackedWeights, int, Update]]
+
+    @property
+    def changes_vision(self) -> bool:
+        names = (text_name(f"{module}.") for module in self.adapter.updates)
+        return any(_NOT_FOR_TEXT.match(name) and "audio" not in name for name in names)
 
     @property
     def packed_bytes(self) -> int:

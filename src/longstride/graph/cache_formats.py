@@ -30,19 +30,32 @@ def choose_formats(graph: Graph, wanted: KvFormat) -> None:
 
 def expected_scores(graph: Graph) -> dict[CacheLayer, float]:
     """The deviation of a score in each layer's worst head, if products and norms gave numbers of size one."""
-    writers = {op.arguments[-1].buffer: op for op in graph.ops if isinstance(op.arguments[-1], Value)}
-    keys: dict[CacheLayer, list[float]] = {}
+    writers = _writers(graph)
+    keys: dict[CacheLayer, Value] = {}
     scores: dict[CacheLayer, float] = {}
     for op in graph.ops:
         match op.kind, op.arguments:
             case "store_kv", (Value() as x, _, CacheLayer() as layer):
-                keys[layer] = _head_sizes(_squares(x, writers), layer.head_size)
+                keys[layer] = x
             case "attend", (Value() as x, CacheLayer() as layer, _, float() | int() as scale, *_):
-                queries = _head_sizes(_squares(x, writers), layer.head_size)
-                group = len(queries) // layer.heads
-                worst = max(query * keys[layer][head // group] for head, query in enumerate(queries))
-                scores[layer] = max(scores.get(layer, 0), worst * scale * math.sqrt(layer.head_size))
+                score = _worst_score(writers, x, keys[layer], layer.head_size, scale)
+                scores[layer] = max(scores.get(layer, 0), score)
     return scores
+
+
+def expected_score(graph: Graph, queries: Value, keys: Value, head_size: int, scale: float) -> float:
+    """The same for one attention that is about to be recorded."""
+    return _worst_score(_writers(graph), queries, keys, head_size, scale)
+
+
+def _writers(graph: Graph) -> dict[Buffer, Op]:
+    return {op.arguments[-1].buffer: op for op in graph.ops if isinstance(op.arguments[-1], Value)}
+
+
+def _worst_score(writers: dict[Buffer, Op], queries: Value, keys: Value, size: int, scale: float) -> float:
+    query_sizes, key_sizes = (_head_sizes(_squares(x, writers), size) for x in (queries, keys))
+    group = len(query_sizes) // len(key_sizes)
+    return max(query * key_sizes[head // group] for head, query in enumerate(query_sizes)) * scale * math.sqrt(size)
 
 
 def _squares(x: Value, writers: dict[Buffer, Op]) -> NDArray[np.float64]:

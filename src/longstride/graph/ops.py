@@ -12,6 +12,7 @@ Kind = Literal[
     "rms_norm", "rotations", "rotate", "add", "scale", "soft_cap", "gated", "pick_columns", "narrow",
     "store_kv", "attend", "store_vector", "previous_vector", "convolve", "delta_rule",
     "layer_norm", "activate", "scale_columns", "add_table_rows", "attend_spans", "pool",
+    "place_pictures", "merge_patches", "clamp", "shift_columns",
 ]  # fmt: skip
 
 
@@ -39,6 +40,7 @@ class Reach(NamedTuple):
     window: int  # positions that a query sees, its own included
     first: int  # earlier positions hold no keys
     anchored: bool  # every query stands at the last position that the target model has computed
+    whole_grids: bool  # a query in a picture's tile also sees the rest of that tile
 
 
 class Routing(NamedTuple):

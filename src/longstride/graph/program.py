@@ -13,7 +13,7 @@ from longstride.checkpoints.packing import StackedWeights
 from longstride.graph.adapters import FittedAdapter, LoadedAdapter
 from longstride.graph.cache_layout import CacheLayer, make_store
 from longstride.graph.ops import Buffer, Experts, Reach, Routing, Value
-from longstride.graph.recorder import Graph, packed_bytes
+from longstride.graph.recorder import PICTURES, Graph, packed_bytes
 
 
 class Span(NamedTuple):
@@ -33,6 +33,7 @@ class Span(NamedTuple):
     shortlist: Sequence[int] = ()  # panels of the output head, for a program that scores only some
     window_pages: Sequence[int] = ()  # the page table of the sliding-window layers, if there are any
     adapter: int = 0  # the number of one of the program's adapters, or 0 for none
+    grids: Sequence[_native.Grid] = ()  # the slots of its pictures' tiles, in order
 
 
 class Program:
@@ -102,6 +103,8 @@ class Program:
             getattr(self._native, kind)(*arguments)
         self.outputs = {name: self._native.output(view(x)) for name, x in graph.outputs.items()}
         self._inputs = {name: self._native.output(view(x)).array() for name, x in graph.inputs.items()}
+        # Before a pass, the caller puts here the vector of each row that lies in a grid.
+        self.picture_rows = self._inputs.pop(PICTURES, np.empty((0, 0), np.float32))
         self._lookups = graph.lookups
 
         # What a pass of one row reads whole. An embedding that is not also the head is only looked up.
@@ -187,6 +190,6 @@ def _pack_adapters(
             updates[stack].append((number, panel, weights))
         advance(fitted.packed_bytes)
     loaded = {
-        name: LoadedAdapter(numbers[fitted], fitted.adapter.digest) for name, fitted in adapters.items()
+        name: LoadedAdapter(numbers[fitted], fitted.adapter.digest, fitted.changes_vision) for name, fitted in adapters.items()
     }
     return loaded, updates

@@ -14,6 +14,8 @@ from longstride.graph.cache_layout import NO_WINDOW, CacheLayer, CacheLayout, pa
 from longstride.graph.ops import Buffer, Experts, Kind, Op, Reach, Routing, Value
 from longstride.graph.weights import ExpertTensors, Weights
 
+PICTURES = "pictures"  # the input that a graph declares if it takes pictures
+
 
 class Graph:
     """A forward pass, as a list of ops with named inputs and outputs. Each method records some ops."""
@@ -30,7 +32,7 @@ class Graph:
         self.common_tokens: int | None = None
         self.listed_tokens: Sequence[int] = ()
         self.layout: CacheLayout = beside.layout if beside else CacheLayout()
-        self._rotations: dict[tuple[tuple[float, ...], float, bool], Value] = {}
+        self._rotations: dict[tuple[tuple[float, ...], float, bool, tuple[int, ...]], Value] = {}
 
     @contextmanager
     def reading(self, weights: Weights) -> Iterator[None]:
@@ -68,6 +70,12 @@ class Graph:
     def embed(self, name: str, vocabulary: int, width: int) -> Value:
         (table,) = self.weights.stacks({name: vocabulary}, width, vocabulary=True)
         return self._record("embed", Buffer(width, narrowed=False), table)
+
+    def with_pictures(self, embedded: Value) -> Value:
+        """Puts pictures' vectors in place of their slots' embeddings, if the graph takes pictures."""
+        if PICTURES in self.inputs:
+            self.ops.append(Op("place_pictures", (self.inputs[PICTURES], embedded)))
+        return embedded
 
     def look_up(self, name: str, vocabulary: int, width: int) -> Value:
         """Embeds tokens from a table that stays in its file."""
@@ -147,9 +155,12 @@ class Graph:
             weight = self.weights.vector(f"{weight}.weight", size or x.width)
         return self._record("rms_norm", _like(x), x, weight + np.float32(plus) if plus else weight, epsilon)
 
-    def rotations(self, frequencies: Sequence[float], magnitude: float, *, anchored: bool = False) -> Value:
-        """Returns each row's rotary position embedding, for `rotate`. Layers that ask alike share one."""
-        key = tuple(frequencies), magnitude, anchored
+    def rotations(self, frequencies: Sequence[float], magnitude: float, *, anchored: bool = False, axes: Sequence[int] = ()) -> Value:
+        """Returns each row's rotary position embedding, for `rotate`. Layers that ask alike share one.
+
+        With `axes`, each frequency turns by the position in the text (0), or down (1) or across (2) a grid.
+        """
+        key = tuple(frequencies), magnitude, anchored, tuple(axes)
         if key not in self._rotations:
             self._rotations[key] = self._record(
                 "rotations", Buffer(2 * len(frequencies), narrowed=False), *key
@@ -221,13 +232,15 @@ class Graph:
         first: int = 0,
         anchored: bool = False,
         keep_all: bool = False,
+        whole_grids: bool = False,
         sinks: Sequence[float] = (),
     ) -> Value:
         """Attends causally over a layer of the cache. The window counts the query's own position.
 
-        `first` and `anchored` are as in `Reach`. With `keep_all` the window only masks, and frees no pages.
+        `first`, `anchored` and `whole_grids` are as in `Reach`. With `keep_all` the window only masks, and frees
+        no pages.
         """
-        cached, reach = self.layout.layers[layer], Reach(window or NO_WINDOW, first, anchored)
+        cached, reach = self.layout.layers[layer], Reach(window or NO_WINDOW, first, anchored, whole_grids)
         # One more than most need, for an anchored query.
         cached.reach = max(cached.reach, NO_WINDOW if keep_all else window or NO_WINDOW)
         return self._record("attend", _like(queries), queries, cached, reach, scale, sinks)

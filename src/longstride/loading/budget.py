@@ -42,11 +42,12 @@ class Footprint:
     window_page_bytes: int
     most_window_pages: int
     state_bytes: int
+    picture_bytes: int = 0  # that the vision encoder takes, from the first picture on
 
     def total(self, budget: Budget) -> int:
         """Returns the bytes in use once the cache is full."""
         pages = budget.pages * self.page_bytes + budget.window_pages * self.window_page_bytes
-        return _WORKING_BYTES + self.weight_bytes + pages + budget.states * self.state_bytes
+        return _WORKING_BYTES + self.weight_bytes + self.picture_bytes + pages + budget.states * self.state_bytes
 
 
 def fit(
@@ -59,12 +60,14 @@ def fit(
     state_bytes: int = 0,
     window_page_bytes: int = 0,
     most_window_pages: int = 0,
+    picture_bytes: int = 0,
 ) -> Budget:
     """By default the cache gets a quarter of what the weights leave, or up to half if one context needs it.
 
     It takes memory only as it fills. A context that is not given is the model's, or what the cache holds.
     Recurrent states take an eighth of what the weights leave, or a third of a cache whose size is given.
     So do sliding windows beyond the first, without which long sequences would run one at a time.
+    Room for pictures is left only out of a cache that is sized here, since there may never be one.
     """
 
     def bytes_for(tokens: int, windowed: int = most_window_pages) -> int:
@@ -93,7 +96,7 @@ def fit(
     further = min(further, (_MAX_WINDOWS - 1) * most_window_pages)
     if cache_bytes is None:
         set_aside = states * state_bytes + further * window_page_bytes
-        left -= set_aside
+        left -= set_aside + (0 if options.context else min(picture_bytes, left // 2))
         needed = min(context_bytes, left if options.context else left // 2)
         cache_bytes = max(bytes_for(1), needed, min(left // 4, _DEFAULT_CONTEXTS * context_bytes))
         cache_bytes += set_aside

@@ -11,6 +11,7 @@ from pathlib import Path
 from longstride import _native
 from longstride.cache.disk import DiskCache
 from longstride.cache.disk_folder import Folder
+from longstride.checkpoints import Checkpoint
 from longstride.errors import OptionError
 from longstride.identity import Numerics, model_digest, model_files
 from longstride.loading.options import EngineOptions
@@ -43,18 +44,21 @@ def identify(recording: Recording, options: EngineOptions) -> DiskIdentity:
 
     passes = [part for part in (recording.target, recording.head, recording.draft) if part]
     checkpoints = list(dict.fromkeys(part.graph.weights.checkpoint for part in passes))
+    projector = recording.vision.projector
+    checkpoints += [projector] if projector else []
     with ThreadPoolExecutor() as threads:
         digests = dict(zip(checkpoints, threads.map(model_digest, checkpoints), strict=True))
     # Two builds of one version may differ in how they lay out a page.
     build = version("longstride"), hashlib.sha256(Path(_native.__file__).read_bytes()).hexdigest()
 
-    def identity(*parts: Pass | None) -> bytes:
+    def identity(*parts: Pass | None, beside: Checkpoint | None = None) -> bytes:
         formats = options.weights, options.kv_format().name
-        numerics = [Numerics(digests[part.graph.weights.checkpoint], *formats) for part in parts if part]
+        sources = [*(part.graph.weights.checkpoint for part in parts if part), beside]
+        numerics = [Numerics(digests[source], *formats) for source in sources if source]
         return hashlib.sha256(repr((build, numerics)).encode()).digest()
 
     files = {path: checkpoint.opened for checkpoint in checkpoints for path in model_files(checkpoint)}
-    return DiskIdentity(identity(recording.target, recording.head), identity(recording.draft), files)
+    return DiskIdentity(identity(recording.target, recording.head, beside=projector), identity(recording.draft), files)
 
 
 def open_folder(options: EngineOptions) -> Folder | None:

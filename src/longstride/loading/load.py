@@ -159,7 +159,7 @@ def pack_model(
                 max_rows=recording.limits.rows,
                 advance=advance,
             )
-            program = build(target.graph, runtime, adapters=target.adapters)
+            program = build(target.graph, runtime, adapters=target.adapters, max_rows=recording.limits.rows + recording.vision.extra_rows)
             pages = fitted.draft_pages
             build_draft = partial(build, pages=pages, window_pages=pages) if pages else build
             draft_model = (
@@ -187,6 +187,7 @@ def pack_model(
         head_program,
         recording.drafter,
         recording.checkpoint.presets,
+        recording.vision.on(runtime),
     )
 
 

@@ -7,6 +7,7 @@ from longstride.checkpoints.checkpoint import Presets
 from longstride.engine.scheduler import Limits
 from longstride.graph import Program
 from longstride.loading.disk import DiskIdentity
+from longstride.loading.vision import NoVision, Vision
 from longstride.sampling import SamplingDefaults
 from longstride.sampling.grammar import GrammarCompiler
 from longstride.text import Tokenizer
@@ -39,6 +40,7 @@ class Model:
     head: Program | None  # multi-token prediction, in `program`'s cache
     drafter: str | None = None  # the name of a draft model or head from outside the checkpoint
     presets: Presets = field(default_factory=Presets)
+    vision: Vision | NoVision = field(default_factory=NoVision)
     disk_identity: DiskIdentity | None = None  # if a disk cache was asked for
 
     @cached_property

@@ -30,6 +30,7 @@ LoraOption: TypeAlias = _Source | Sequence[_Source] | Mapping[str, _Source] | No
 class EngineOptions:
     revision: str | None = None
     lora: LoraOption = None
+    mmproj: str | os.PathLike[str] | None = "auto"  # None is "none". A PathLike is never a keyword
     weights: str = "auto"
     kv: str = "auto"
     threads: int | None = None
@@ -66,6 +67,8 @@ class EngineOptions:
             raise OptionError(f"disk_cache must be the path of a folder, not {self.disk_cache!r}.")
         if not isinstance(self.draft, str | os.PathLike | None):
             raise OptionError(f"draft must be auto, none, or a model's name or path, not {self.draft!r}.")
+        if not isinstance(self.mmproj, str | os.PathLike | None) or self.mmproj == "":
+            raise OptionError(f"mmproj must be auto, none, or a GGUF file's path, not {self.mmproj!r}.")
         if "model" in self.drafter_choices(auto=False) and self.draft in (None, "none"):
             raise OptionError("The drafter 'model' needs a draft model: name one with --draft, or draft=.")
         if self.chat_template is not None:

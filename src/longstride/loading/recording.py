@@ -22,6 +22,8 @@ from longstride.loading.adapters import (
 )
 from longstride.loading.budget import Budget, Footprint
 from longstride.loading.encoder import EncoderError, encodes
+from longstride.graph.recorder import PICTURES
+from longstride.loading.vision import NoVision, VisionRecording, find_vision
 from longstride.loading.memo import remembered
 from longstride.loading.options import EngineOptions
 from longstride.models import (
@@ -56,6 +58,7 @@ class Target:
     weights: Weights
     tokenizer: Tokenizer
     adapters: Adapters = field(default_factory=dict)
+    vision: VisionRecording | NoVision = field(default_factory=NoVision)
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Recording:
     head: Pass | None
     drafter: str | None = None  # the name of a draft model or head from outside the checkpoint
     fitted: Budget | None = None  # the budget on which `--draft auto` chose it
+    vision: VisionRecording | NoVision = field(default_factory=NoVision)
 
     @property
     def is_automatic(self) -> bool:
@@ -90,8 +94,9 @@ class Recording:
             + sum(one.packed_bytes for one in set(self.target.adapters.values())),
             page_bytes=sum(graph.page_bytes for graph in cached),
             window_page_bytes=sum(graph.window_page_bytes for graph in cached),
-            most_window_pages=max(graph.layout.most_window_pages(self.limits.rows) for graph in cached),
+            most_window_pages=max(graph.layout.most_window_pages(self.limits.rows + self.vision.extra_rows) for graph in cached),
             state_bytes=sum(graph.state_bytes for graph in cached),
+            picture_bytes=self.vision.memory_bytes,
         )
 
 
@@ -140,7 +145,9 @@ def open_target(name: str | os.PathLike[str], options: EngineOptions, progress: 
         raise OptionError(
             f"{checkpoint.name} has an adapter of its own. Give the other a name: --lora NAME=PATH."
         )
-    return replace(read_target(checkpoint, options), adapters=adapters)
+    target = read_target(checkpoint, options)
+    vision = find_vision(checkpoint, target.architecture, target.tokenizer, options)
+    return replace(target, adapters=adapters, vision=vision)
 
 
 def record_plain(target: Target, options: EngineOptions) -> Recording:
@@ -177,6 +184,8 @@ def record_passes(
     outputs: Sequence[str] = (),
 ) -> Recording:
     graph, positions = Graph(target.weights), target.architecture.max_positions
+    if isinstance(target.vision, VisionRecording):
+        graph.input(PICTURES, target.architecture.hidden)
     record(target.architecture, graph, head, outputs)
     own, beside = Pass(graph, positions, fit_adapters(target.adapters, graph)), None
     if head is not None:
@@ -184,7 +193,7 @@ def record_passes(
         graph.outputs["logits"] = head.logits(graph)
         beside = Pass(graph, positions)
         head_weights.require_all_read()
-    return Recording(target.checkpoint, target.tokenizer, own, None, beside)
+    return Recording(target.checkpoint, target.tokenizer, own, None, beside, vision=target.vision)
 
 
 def open_draft(draft: str | os.PathLike[str], target: Target, progress: bool) -> Checkpoint:

@@ -47,6 +47,7 @@ class Attention:
     joined: bool = False  # the checkpoint stores the three as one matrix, `qkv_proj`
     sinks: bool = False  # each head has a learned score, which takes a share of its attention
     query_growth: tuple[float, int] | None = None  # the rate and period of `Graph.scale_by_position`
+    whole_grids: bool = False  # the rows of a picture see one another both ways
     source: str | None = None  # the module whose keys and values it reads, if it has none of its own
     first: int = 0  # this and the next two are for heads: see `Graph.attend`
     anchored: bool = False
@@ -76,6 +77,7 @@ class Attention:
             first=self.first,
             anchored=self.anchored,
             keep_all=self.keep_all,
+            whole_grids=self.whole_grids,
             sinks=g.weights.vector(f"{name}.sinks", self.heads).tolist() if self.sinks else (),
         )
         mixed = g.gated(gate, mixed, Gate.sigmoid) if gate else mixed
@@ -95,9 +97,9 @@ class Attention:
 
     def _position(self, g: Graph, x: Value, norm: str) -> Value:
         x = self.qk_norm(g, x, norm, self.head_size) if self.qk_norm else x
-        if self.rope is None:
+        if (rope := self.rope) is None:
             return x
-        rotations = g.rotations(self.rope.frequencies, self.rope.magnitude, anchored=self.anchored)
+        rotations = g.rotations(rope.frequencies, rope.magnitude, anchored=self.anchored, axes=rope.axes)
         return g.rotate(x, rotations, self.head_size)
 
 

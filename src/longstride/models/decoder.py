@@ -29,7 +29,7 @@ class Decoder:
 
     def embed(self, g: Graph) -> Value:
         x = g.embed("model.embed_tokens", self.vocabulary, self.hidden)
-        return g.scale(x, self.embedding_scale) if self.embedding_scale else x
+        return g.with_pictures(g.scale(x, self.embedding_scale) if self.embedding_scale else x)
 
     def layer_ending(self, g: Graph, embedded: Value) -> Callable[[Value, int], Value]:
         """Returns what a family adds after each block, as a function of the block's output and index."""

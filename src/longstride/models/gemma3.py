@@ -30,4 +30,5 @@ def read(outer: Config) -> Decoder:
         SLIDING: attention(ropes.section(SLIDING), local_theta, config.integer("sliding_window", 4096)),
     }
     names = settings.layer_kinds(config, SLIDING, config.integer("sliding_window_pattern", 6), 26)
-    return gemma.read(outer, [kinds[name] for name in names], max_positions, vocabulary=262208, plus=1)
+    model = gemma.read(outer, [kinds[name] for name in names], max_positions, vocabulary=262208, plus=1)
+    return model.with_attention(whole_grids=True)

@@ -1,7 +1,7 @@
 """Qwen3.5's text model, dense or with experts: gated delta nets, and gated attention every few layers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -84,6 +84,7 @@ def read(outer: Config) -> Qwen35:
     settings.require_shared_heads(config, delta.value_heads, delta.key_heads, "delta-net")
     size, max_positions = config.integer("head_dim", 256), config.integer("max_position_embeddings", 32768)
     rope = read_rope(config, size, max_positions, rotated_share=0.25)
+    rope = replace(rope, axes=_interleaved_axes(config, len(rope.frequencies)))
     attention = Attention(heads, kv_heads, size, rope, qk_norm=norm, gated=True, fused=False)
     mlp = _read_moe(config, experts) if experts else Mlp(config.integer("intermediate_size", 12288))
     return Qwen35(
@@ -94,6 +95,15 @@ def read(outer: Config) -> Qwen35:
         max_positions=max(max_positions, rope.stretched_positions),
         tied_head=outer.flag("tie_word_embeddings", False) or config.flag("tie_word_embeddings", False),
     ).with_attention(qkv_bias=bias, output_bias=bias)
+
+
+def _interleaved_axes(config: Config, pairs: int) -> tuple[int, ...]:
+    """Returns M-RoPE's axis for each pair. The three take turns, and pairs past an axis's share follow the text."""
+    rope = config.section("rope_scaling") or config.section("rope_parameters")
+    shares = rope.integers("mrope_section") or [11, 11, 10]
+    if len(shares) < 3:
+        raise ModelError(f"{config.source}: 'mrope_section' must have a number for each of three axes.")
+    return tuple(pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(pairs))
 
 
 def _read_moe(config: Config, count: int) -> Moe:

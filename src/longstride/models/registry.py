@@ -26,6 +26,7 @@ from longstride.models import (
     smollm3,
     trained_head,
 )
+from longstride.models import smolvlm
 from longstride.models.decoder import Decoder
 from longstride.models.encoder import Encoder
 from longstride.models.head import Head
@@ -47,6 +48,8 @@ _READERS: dict[str, Callable[[Config], Decoder]] = {
     "gemma3": gemma3.read,
     "gemma4": gemma4.read,
     "gemma4_unified": gemma4.read,
+    "idefics3": smolvlm.read,
+    "smolvlm": smolvlm.read,
     "gpt_oss": gpt_oss.read,
     "granite": granite.read,
     "granitemoehybrid": granite.read_hybrid,

@@ -8,13 +8,13 @@ from pydantic import AliasChoices, Field, model_validator
 from longstride.errors import RequestError
 from longstride.protocols.chat_reply import ChatReply
 from longstride.protocols.choices import ChoicesBody
-from longstride.protocols.content import CallId, Content, as_result, check_content, parts_of
+from longstride.protocols.content import CallId, Content, as_result, check_content, listed_pictures, parts_of
 from longstride.protocols.conversation import ConversationBody
 from longstride.protocols.fields import Fields, Items, by_type
 from longstride.protocols.generation import TopLogprobs
 from longstride.protocols.tools import Custom, Function, HostedTool, Mode, Tools, without_hosted
 from longstride.session.events import Started
-from longstride.session.query import Attachment, Call, Chat, Message, Query, ToolChoice
+from longstride.session.query import Call, Chat, Message, Query, ToolChoice
 
 
 class FunctionTool(Fields):
@@ -101,8 +101,7 @@ class ChatMessage(Fields):
     def message(self, field: str) -> Message:
         check_content(self.content, self.role, field)
         calls = [*self.tool_calls, *([ChatCall(function=self.function_call)] if self.function_call else [])]
-        parts = parts_of(self.content or (), f"{field}.content")
-        parts += [Attachment("image", f"{field}.images[{index}]") for index in range(len(self.images))]
+        parts = listed_pictures(self.images, f"{field}.images") + parts_of(self.content or (), f"{field}.content")
         return Message(
             "tool" if self.role == "function" else self.role,
             [*parts, self.refusal] if self.refusal else parts,

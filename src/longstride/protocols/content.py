@@ -12,12 +12,29 @@ from longstride.session.query import Attachment, Part
 
 _TEXTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "audio", "video", "file", "document", "screenshot")
+PICTURE_KEYS = ("image_url", "source", "image", "data", "base64", "url", "path", "file_id")
 _OPAQUE = ("encrypted_content", "encrypted_index", "signature", "cache_control")
 _MAX_WORD = 1024  # characters: anything longer without a space is encoded data
 
 
 def _is_media(kind: str) -> bool:
     return any(word in _MEDIA for word in kind.split("_"))
+
+
+def _is_picture(kind: str) -> bool:
+    return not {"image", "screenshot"}.isdisjoint(kind.split("_"))
+
+
+def _picture_in(value: object) -> str:
+    """Finds a picture's data or address in its block, where each protocol has its own place for it."""
+    while isinstance(value, dict):
+        value = next((value[key] for key in PICTURE_KEYS if value.get(key)), None)
+    return value if isinstance(value, str) else ""
+
+
+def listed_pictures(images: Iterable[object], field: str) -> list[Part]:
+    """Reads Ollama's list of pictures, which go before their message's text."""
+    return [Attachment("image", f"{field}[{index}]", _picture_in(each)) for index, each in enumerate(images)]
 
 
 class Block(Fields):
@@ -52,8 +69,8 @@ class Block(Fields):
                 return ""
             case {"source": {"type": "content"}} as document:  # it is made of blocks, and is no file
                 return as_text(document)
-            case {"type": kind} if _is_media(kind) and not self.text:
-                return Attachment(kind, f"{field}.type")
+            case {"type": kind, **rest} if _is_media(kind) and not self.text:
+                return Attachment(kind, f"{field}.type", _picture_in(rest) if _is_picture(kind) else None)
             case other:
                 return as_text(other)
 

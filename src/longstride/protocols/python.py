@@ -10,6 +10,7 @@ from longstride.errors import FieldError, RequestError
 from longstride.protocols.body import HISTORY_FIELDS, mended
 from longstride.protocols.chat import ChatFields
 from longstride.protocols.completions import with_suffix
+from longstride.protocols.local_pictures import LocalPictures
 from longstride.sampling import SamplingParams
 from longstride.session.embedding_query import EmbeddingQuery, RerankQuery
 from longstride.session.prompt import numbered
@@ -144,7 +145,8 @@ def optional_text(value: object, name: str) -> str | None:
 
 
 def _chat(messages: object, fields: dict[str, Any]) -> Chat:
-    return ChatFields.read(fields | {"messages": mended(messages, "messages")}).chat()
+    pictures = LocalPictures()
+    return pictures.opened(ChatFields.read(fields | {"messages": mended(pictures.as_json(messages), "messages")}).chat())
 
 
 def _text(prompt: object) -> RawText | Sequence[int]:

@@ -71,16 +71,22 @@ def fit(messages: list[Json], traits: Traits) -> list[Json]:
     )
 
 
-def _refuse_new_attachments(messages: Sequence[Message]) -> None:
-    """A person who has just sent a picture must learn that it is not seen. An agent's tool need not."""
+def newest_from_user(messages: Sequence[Message]) -> Message | None:
+    """Returns the message that a person has just sent, if that is what is to be answered."""
     # A reminder from the system, or the start of the answer, may follow the person's message.
     turns = [each for each in messages if each.role not in ("system", "developer")]
     if turns and turns[-1].role == "assistant" and not turns[-1].calls:
         turns.pop()
-    if turns and turns[-1].role == "user" and not (turns[1:] and turns[-2].role == "tool"):
-        for part in turns[-1].parts:
-            if isinstance(part, Attachment):
-                raise FieldError("", part.field, f" is {part.kind!r}, but this model reads only text.")
+    is_new = turns and turns[-1].role == "user" and not (turns[1:] and turns[-2].role == "tool")
+    return turns[-1] if is_new else None
+
+
+def _refuse_new_attachments(messages: Sequence[Message]) -> None:
+    """A person who has just sent a picture must learn that it is not seen. An agent's tool need not."""
+    newest = newest_from_user(messages)
+    for part in newest.parts if newest else ():
+        if isinstance(part, Attachment):
+            raise FieldError("", part.field, f" is {part.kind!r}, but this model reads only text.")
 
 
 def _plain(message: Message) -> Json | None:

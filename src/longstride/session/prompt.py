@@ -8,7 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
+from typing import NamedTuple
 
+from longstride.engine.picture_encoder import Picture
+from longstride.session.pictures import ChatPictures, with_pictures
 from longstride.engine.request import Request
 from longstride.errors import ContextError, FieldError, RequestError
 from longstride.graph import LoadedAdapter
@@ -30,27 +33,39 @@ from longstride.text.tools import Tool
 BAN = -100.0  # the strongest logit bias
 
 
+class Encoded(NamedTuple):
+    """A prompt's tokens, and the pictures that have slots among them."""
+
+    tokens: list[int]
+    pictures: Sequence[Picture] = ()
+
+
 def encode(model: Model, prompt: Prompt) -> list[int]:
+    if isinstance(prompt, Chat):
+        return _encode_chat(model, prompt, None).tokens
     if isinstance(prompt, RawText):
         return model.tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
     if isinstance(prompt, Infill):
         return _infill_format(model).encode(
             prompt.prefix, prompt.suffix, prompt.files, add_special_tokens=prompt.add_special_tokens
         )
-    if not isinstance(prompt, Chat):
-        return [token if type(token) is int else _as_token(token) for token in prompt]
+    return [token if type(token) is int else _as_token(token) for token in prompt]
+
+
+def _encode_chat(model: Model, prompt: Chat, cache_salt: str | None) -> Encoded:
     check_token_ids(prompt.context, model.program.vocabulary, "context")
-    tokens = _encode_chat(model, prompt)
+    tokens, pictures = _encode_messages(model, prompt, cache_salt)
     repeats_bos = tokens[:1] == [model.tokenizer.bos_token_id] == list(prompt.context[:1])
-    return [*prompt.context, *tokens[repeats_bos:]]
+    return Encoded([*prompt.context, *tokens[repeats_bos:]], pictures)
 
 
-def _encode_chat(model: Model, prompt: Chat) -> list[int]:
+def _encode_messages(model: Model, prompt: Chat, cache_salt: str | None) -> Encoded:
     presets = replace(model.presets, messages=()) if prompt.context else model.presets
     is_base_model = not (model.tokenizer.has_chat_template or presets.has_foreign_template)
     if is_base_model and prompt.plain_text is not None:
-        return model.tokenizer.encode(prompt.plain_text)
-    messages, answer_start = template_messages(with_presets(prompt.messages, presets)), ""
+        return Encoded(model.tokenizer.encode(prompt.plain_text))
+    pictures = ChatPictures(model.vision, cache_salt)
+    messages, answer_start = template_messages(with_presets(pictures.marked(prompt), presets)), ""
     if prompt.continues:
         if not messages or messages[-1]["role"] != "assistant":
             raise RequestError("To be continued, the last message must be an assistant's reply.", "messages")
@@ -60,28 +75,39 @@ def _encode_chat(model: Model, prompt: Chat) -> list[int]:
     effort = prompt.effort and nearest_effort(model.tokenizer, prompt.effort)
     switches = {"enable_thinking": prompt.thinking, "reasoning_effort": effort}
     tools = _distinct(prompt.tools) if _tool_use(prompt) else []
-    return model.tool_format.encode_chat(
+    tokens = model.tool_format.encode_chat(
         fit(messages, model.tool_traits if tools else model.traits),
         tools,
         add_generation_prompt=prompt.add_generation_prompt or prompt.continues,
         template_kwargs={name: value for name, value in switches.items() if value is not None}
         | prompt.template_kwargs,
         answer_start=answer_start,
+        pictures=pictures.marks,
     )
+    return Encoded(pictures.with_slots(tokens), pictures.shown)
 
 
-def encode_all(model: Model, query: Query) -> list[list[int]]:
+def encode_all(model: Model, query: Query) -> list[Encoded]:
     encoded = []
     for index, prompt in enumerate(query.prompts):
         with numbered(index, query.prompts):
-            encoded.append(encode(model, prompt))
+            encoded.append(
+                _encode_chat(model, prompt, query.cache_salt) if isinstance(prompt, Chat) else Encoded(encode(model, prompt))
+            )
     return encoded
 
 
-def make_requests(model: Model, query: Query, encoded: list[list[int]] | None = None) -> list[Request]:
+def encode_again(model: Model, query: Query, prompts: list[list[int]]) -> list[Encoded]:
+    """Takes over the tokens that another replica made, since a template may print the time."""
+    if not query.pictures:
+        return [*map(Encoded, prompts)]
+    return [Encoded(tokens, own.pictures) for tokens, own in zip(prompts, encode_all(model, query), strict=True)]
+
+
+def make_requests(model: Model, query: Query, encoded: list[Encoded] | None = None) -> list[Request]:
     """A request for each prompt. `encoded` has their tokens, if those have been made already."""
     requests = []
-    for index, tokens in enumerate(encoded or encode_all(model, query)):
+    for index, (tokens, pictures) in enumerate(encoded or encode_all(model, query)):
         prompt, params = query.prompts[index], query.params[index]
         chat = prompt if isinstance(prompt, Chat) else None
         with numbered(index, query.prompts):
@@ -94,6 +120,7 @@ def make_requests(model: Model, query: Query, encoded: list[list[int]] | None = 
                 lora=query.lora,
                 use=_tool_use(chat) if chat else None,
             )
+            request = with_pictures(request, model.vision, pictures)
         if isinstance(prompt, Infill):
             request = _as_infill(request, prompt, _infill_format(model))
         if query.echo:

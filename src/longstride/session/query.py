@@ -1,9 +1,11 @@
 """The one request type. It is plain data that pickles, so it can travel to a replica."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from longstride.pictures import Source
 from longstride.sampling import SamplingParams
 from longstride.text.tools import Tool
 
@@ -23,6 +25,12 @@ class Attachment:
 
     kind: str  # as the client called it
     field: str  # where it was, for errors
+    picture: Source | None = dataclasses.field(default=None, repr=False, compare=False)  # if it is one
+
+    @property
+    def place(self) -> str:
+        """The whole block's place in the body."""
+        return self.field.removesuffix(".type")
 
 
 Part: TypeAlias = str | Attachment
@@ -68,6 +76,11 @@ class Chat:
     def uses_tools(self) -> bool:
         return bool(self.tools) and self.tool_choice.mode != "none"
 
+    @property
+    def pictures(self) -> list[Source]:
+        attachments = (part for each in self.messages for part in each.parts if isinstance(part, Attachment))
+        return [each.picture for each in attachments if each.picture is not None]
+
 
 @dataclass(frozen=True)
 class RawText:
@@ -105,6 +118,10 @@ class Query:
     reports_progress: bool = False  # pieces with no tokens tell how much of the prompt has been read
     usual_sampling: bool = False  # if neither it nor the model says how to sample, it does as `chat` does
     lora: str | None = None  # the name of one of the model's adapters
+
+    @property
+    def pictures(self) -> list[Source]:
+        return [each for prompt in self.prompts if isinstance(prompt, Chat) for each in prompt.pictures]
 
     @property
     def choices(self) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Generator
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
@@ -22,8 +23,8 @@ from longstride.session.answer import AnswerParser
 from longstride.session.backend import Generation, ResumeState, Stats
 from longstride.session.delivery import Dispatcher, EventQueue, Reader
 from longstride.session.events import Failure, Piece, Started, join_pieces
-from longstride.session.prompt import encode, encode_all, make_requests
-from longstride.session.query import Prompt, Query
+from longstride.session.prompt import Encoded, encode, encode_again, encode_all, make_requests
+from longstride.session.query import Chat, Prompt, Query
 from longstride.session.workers import Workers, size_of
 
 
@@ -100,7 +101,8 @@ class Session:
 
     async def astart(self, query: Query, resume: ResumeState | None = None) -> Answer:
         """As `start`, with the work kept off the event loop."""
-        size = size_of((query.prompts, query.params[:1], resume))
+        # A small file may hold many pixels.
+        size = sys.maxsize if query.pictures else size_of((query.prompts, query.params[:1], resume))
         if not (query.uses_tools or any(params.constrained for params in query.params)):
             return await self._workers.run(partial(self.start, query, resume), size)
         encoded = None if resume else await self._workers.run(partial(encode_all, self.model, query), size)
@@ -116,7 +118,8 @@ class Session:
         """Does nothing: an engine in this process lives as long as the process does."""
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await self._workers.run(partial(encode, self.model, prompt), size_of(prompt))
+        size = sys.maxsize if isinstance(prompt, Chat) and prompt.pictures else size_of(prompt)
+        return await self._workers.run(partial(encode, self.model, prompt), size)
 
     async def detokenize(self, tokens: list[int]) -> str:
         def decode() -> str:
@@ -154,10 +157,12 @@ class Session:
         """Stops the engine, from any thread. Queries in progress fail with the code "closed"."""
         self._workers.close()
         self._thread.close()
+        self.model.vision.close()
 
-    def _answer(self, query: Query, resume: ResumeState | None, encoded: list[list[int]] | None) -> Answer:
+    def _answer(self, query: Query, resume: ResumeState | None, encoded: list[Encoded] | None) -> Answer:
         if resume:
-            query, encoded = replace(query, params=resume.started.params), resume.started.prompts
+            query = replace(query, params=resume.started.params)
+            encoded = encode_again(self.model, query, resume.started.prompts)
         requests = make_requests(self.model, query, encoded)
         _check_copies(requests, query.max_sampled_tokens)
         query_id = resume.started.id if resume else secrets.token_hex(12)

@@ -13,6 +13,8 @@ from longstride.errors import FieldError, LongstrideError, ModelError, OptionErr
 from longstride.text.render_budget import OverBudgetError
 from longstride.text.sandbox import BoundedEnvironment, join_within_budget, render_within_budget
 
+_PROBE = "probe0text"
+
 
 class ChatTemplate:
     """A model's templates by name: `tool_use` serves requests with tools, and `default` the rest."""
@@ -37,6 +39,10 @@ class ChatTemplate:
             raise ModelError(f"The model's chat_template is not valid Jinja: {error}") from error
         self.source = "\n".join(sources.values())
         self.tool_source = sources.get("tool_use", sources.get("default", ""))
+        # Some vision models' templates read only lists of parts, and show nothing of a plain string.
+        self._drops_plain_content = False
+        if "image" in self.source and not self._shows(_PROBE):
+            self._drops_plain_content = self._shows([{"type": "text", "text": _PROBE}])
 
     def render(
         self, messages: object, tools: object, add_generation_prompt: bool, extra: dict[str, Any], marker: str
@@ -47,6 +53,8 @@ class ChatTemplate:
         name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise RequestError("None of this model's chat templates is named 'default'.", "messages")
+        if self._drops_plain_content:
+            messages = _with_text_parts(messages)
         variables = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
             return render_within_budget(self._templates[name], {"documents": None} | extra | variables)
@@ -60,6 +68,19 @@ class ChatTemplate:
             failed = f"failed on these messages ({type(error).__name__}: {said})."
             problem = f"refused these messages: {said}" if isinstance(error, _RefusalError) else failed
             raise RequestError(f"The chat template {problem}", "messages") from error
+
+    def _shows(self, content: object) -> bool:
+        try:
+            return _PROBE in self.render([{"role": "user", "content": content}], None, True, {}, "\0")
+        except RequestError:
+            return False
+
+
+def _with_text_parts(messages: Any) -> list[Any]:
+    return [
+        {**each, "content": [{"type": "text", "text": text}]} if isinstance(text := each.get("content"), str) else each
+        for each in messages
+    ]
 
 
 def check_template(source: object) -> None:

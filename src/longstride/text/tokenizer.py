@@ -16,6 +16,7 @@ from longstride.text.files import read_folder
 from longstride.text.gguf_tokenizer import read_gguf
 from longstride.text.guard import SpecialTokenGuard, new_marker
 from longstride.text.messages import check_text, map_strings
+from longstride.text.picture_marks import PictureMarks
 from longstride.text.template import ChatTemplate
 
 # Some publishers leave role markers of this shape unflagged, though a message could forge a turn with one.
@@ -117,10 +118,12 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
         answer_start: str = "",
+        pictures: PictureMarks | None = None,
     ) -> list[int]:
         """Encodes a conversation. Special tokens, BOS included, come from the template alone.
 
-        `answer_start` is text that opens the answer, for the model to continue.
+        `answer_start` is text that opens the answer, for the model to continue. `pictures` are those whose
+        marks are in the messages.
         """
         if self.template is None:
             raise RequestError(
@@ -132,7 +135,7 @@ class Tokenizer:
         marker = new_marker()
         mark = partial(self._guard.mark, marker=marker)
         prompt = self.template.render(
-            map_strings(messages, mark, "messages"),
+            map_strings(pictures.as_parts(messages, self.template) if pictures else messages, mark, "messages"),
             map_strings(tools, mark, "tools"),
             add_generation_prompt,
             map_strings(template_kwargs or {}, mark, "template_kwargs"),
@@ -140,7 +143,8 @@ class Tokenizer:
         )
         if answer_start and "</think>" not in answer_start and prompt.endswith("<think>\n"):
             prompt += "\n</think>\n\n"  # or the model would take the answer for the start of its reasoning
-        return self._guard.encode(check_text(prompt + mark(answer_start), "messages"), marker)
+        prompt = check_text(prompt + mark(answer_start), "messages")
+        return self._guard.encode(pictures.expand(prompt) if pictures else prompt, marker)
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         """The text that `ids` spell from the start of a text. Invalid UTF-8 becomes U+FFFD."""

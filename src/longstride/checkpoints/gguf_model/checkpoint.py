@@ -60,6 +60,8 @@ class GgufCheckpoint(Checkpoint):
         pooling = {"pooling_type": metadata.get(f"{architecture}.pooling_type")}  # only embedders have one
         config = Config(decoder.config() | pooling, metadata.source)
         self.vocabulary = Vocabulary(metadata)
+        self.path = path
+        self.projector_path: Path | None = None  # if it was packaged with its vision encoder
         self._decoder: Decoder | None = decoder
 
         generation = {ours: metadata.get(f"general.sampling.{key}") for ours, key in _SAMPLING_KEYS.items()}

@@ -88,6 +88,8 @@ class Gemma4(_Gemma):
                 f"{first_global}.attn_{x}.weight" in self.stored.tensors for x in ("v", "qkv")
             ),
             "num_kv_shared_layers": settings.integer("attention.shared_kv_layers", 0, minimum=0),
+            # GGUF does not store this. The models with per-layer embeddings read pictures causally.
+            "use_bidirectional_attention": None if settings.get("embedding_length_per_layer_input") else "vision",
             "use_double_wide_mlp": widths[-1] == 2 * widths[0],
             "hidden_size_per_layer_input": settings.integer("embedding_length_per_layer_input", 0, minimum=0),
             "vocab_size_per_layer_input": config["vocab_size"],
@@ -130,4 +132,5 @@ class Gemma4Assistant(Gemma4):
             "model_type": "gemma4_assistant",
             "backbone_hidden_size": backbone,
             "attention_k_eq_v": False,
+            "use_bidirectional_attention": None,
         }

@@ -12,6 +12,9 @@ _QUANT = re.compile(
 )
 # Vision encoders and draft heads are published beside the models. macOS leaves a `._` file beside each copy.
 _COMPANION = re.compile(r"mmproj|^(?:mtp-|eagle3-|dflash-|dspark-|\._)", re.IGNORECASE)
+_PROJECTOR = re.compile(r"(?!\._).*mmproj", re.IGNORECASE)
+# We round floats to 8 bits with less error than Q8_0 has, and F32 would only be a larger download.
+_PROJECTOR_TYPES: dict[str | None, int] = {"F16": 0, "BF16": 1, "Q8_0": 2, "F32": 3}
 _MAX_LISTED = 40
 
 
@@ -66,6 +69,25 @@ def choose(place: str, files: Collection[str], quant: str | None) -> list[str]:
         if file not in files:
             raise ModelError(f"{place} lacks {file}, one of the model's {len(wanted)} parts.")
     return wanted
+
+
+def projectors(files: Collection[str], model: str) -> list[str]:
+    """Returns the mmproj files that may hold `model`'s vision encoder, the likeliest first.
+
+    One that is named after another model does not count, since a wrong encoder of the right shape gives nonsense.
+    """
+    family, found = _family(model), [file for file in _first_files(files) if _PROJECTOR.match(PurePosixPath(file).name)]
+    alone = len({*map(_family, _models(files))}) <= 1
+    return sorted(
+        (file for file in found if alone or _family(file) in (family, "")),
+        key=lambda file: (_family(file) != family, _PROJECTOR_TYPES.get(_label(file), len(_PROJECTOR_TYPES))),
+    )
+
+
+def _family(file: str) -> str:
+    """What a file's name says of the model that it came from."""
+    name = _QUANT.sub("", _SHARD.sub(r"\1\4", PurePosixPath(file).name).upper())
+    return re.sub(r"MMPROJ|MODEL|GGUF|[^A-Z0-9]", "", name)
 
 
 def _models(files: Collection[str]) -> list[str]:

@@ -79,7 +79,7 @@ class Qwen35(Decoder):
             "layer_types": [kinds[recurrent] for recurrent in self._recurrent[: self._own_layers]],
             "intermediate_size": settings.get("feed_forward_length"),
             "num_key_value_heads": self.kv_heads(self.layers - 1),
-            "rope_parameters": self.rope(),
+            "rope_parameters": self.rope() | {"mrope_section": settings.get("rope.dimension_sections")},
             "linear_num_key_heads": self._key_heads,
             "linear_num_value_heads": self._value_heads,
             "linear_key_head_dim": self._key_size,

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 from longstride.text.grammars.lark import Lark, Spell
 from longstride.text.grammars.values import Values, json_answer
 from longstride.text.schemas import SchemaError, enforcing
+from longstride.text.picture_marks import PictureMarks
 from longstride.text.tokenizer import Tokenizer
 from longstride.text.tools.history import Message, Turn, read_turns
 from longstride.text.tools.parser import Reader, Reading, ToolParser
@@ -48,6 +49,7 @@ class ToolFormat:
         add_generation_prompt: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
         answer_start: str = "",
+        pictures: PictureMarks | None = None,
     ) -> list[int]:
         """Encodes a conversation in OpenAI's chat shape, with the calls and results in it."""
         turns = read_turns(messages)
@@ -57,6 +59,7 @@ class ToolFormat:
             add_generation_prompt=add_generation_prompt,
             template_kwargs=template_kwargs,
             answer_start=answer_start,
+            pictures=pictures,
         )
         return self._encode(encode, self._messages(turns), tools) if has_tools else encode(messages)
 
