@@ -43,7 +43,9 @@ def served(stack, command):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+    process = stack.enter_context(
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    )
     stack.callback(process.kill)
     while process.poll() is None:
         with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
@@ -66,7 +68,9 @@ def onnx_embed(session, tokenizer, size, texts):
     """Batches texts of like length, as sentence-transformers does, so that there is little padding."""
     order, vectors = np.argsort([len(text) for text in texts]), []
     for start in range(0, len(texts), size):
-        batch = tokenizer([texts[at] for at in order[start : start + size]], padding=True, return_tensors="np")
+        batch = tokenizer(
+            [texts[at] for at in order[start : start + size]], padding=True, return_tensors="np"
+        )
         states = session.run(None, {each.name: batch[each.name] for each in session.get_inputs()})[0]
         vectors.extend(batch["attention_mask"][:, None].astype(np.float32) @ states)
     return np.concatenate(vectors)[np.argsort(order)]
@@ -140,7 +144,9 @@ def main():
         rate = tokens / median(times[name][0] for times in rounds)
         ratio = median(times[name][0] / times["longstride"][0] for times in rounds)
         cosine = (unit(rounds[0][name][1]) * exact).sum(axis=1).min()
-        print(f"{name:<36}{rate:7.0f} tokens/s   ours is {ratio:.2f}x   least cosine {cosine:.4f}   {best[name]}")
+        print(
+            f"{name:<36}{rate:7.0f} tokens/s   ours is {ratio:.2f}x   least cosine {cosine:.4f}   {best[name]}"
+        )
 
 
 if __name__ == "__main__":

@@ -27,7 +27,18 @@ EMBEDDERS = [
     "intfloat/e5-small-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 ]
-ODD = ["", " ", "hi", "42", "!!!", "x = f(y[0])", "Café ÜBER 🦊", "什么是机器学习", " a\n\nb\t", "a [SEP] b </s>"]
+ODD = [
+    "",
+    " ",
+    "hi",
+    "42",
+    "!!!",
+    "x = f(y[0])",
+    "Café ÜBER 🦊",
+    "什么是机器学习",
+    " a\n\nb\t",
+    "a [SEP] b </s>",
+]
 
 
 @cache
@@ -88,5 +99,7 @@ def test_the_rerankers_order():
             worst = max(worst, *(abs(r.score - theirs[r.index]) for r in ours))
             gaps = (theirs[later.index] - theirs[r.index] for r, later in combinations(ours, 2))
             swapped += [gap for gap in gaps if gap > 0]
-    print(f"scores differ by {worst:.3f} at most; {len(swapped)} of 540 pairs swap, {max(swapped, default=0):.3f} apart")
+    print(
+        f"scores differ by {worst:.3f} at most; {len(swapped)} of 540 pairs swap, {max(swapped, default=0):.3f} apart"
+    )
     assert max(swapped, default=0) < 0.1  # of scores that run from -12 to 12

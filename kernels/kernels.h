@@ -31,8 +31,8 @@ struct Query {
   int slot;
   int position;
   const float* sink = nullptr;  // a score with no value, which only adds to the softmax's denominator
-  // A query that also sees some positions after its own stands at the last of them, this far ahead. Its window
-  // still counts back from its own.
+  // A query that also sees some positions after its own stands at the last of them, this far ahead. Its
+  // window still counts back from its own.
   int ahead = 0;
 };
 

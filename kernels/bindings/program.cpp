@@ -4,8 +4,8 @@
 namespace longstride {
 namespace {
 
-using SpanTuple =
-    std::tuple<Tokens, int, Tokens, Tokens, int, int, std::vector<std::pair<int, int>>, Tokens, Tokens, int, std::vector<Grid>>;
+using SpanTuple = std::tuple<Tokens, int, Tokens, Tokens, int, int, std::vector<std::pair<int, int>>, Tokens,
+                             Tokens, int, std::vector<Grid>>;
 
 using Sizes = std::vector<std::pair<int, int>>;
 using Formats = std::vector<KvFormat>;
@@ -60,7 +60,12 @@ void bind_program(nb::module_& m) {
   nb::class_<View>(m, "View").def(nb::init<int, int, int>());
 
   nb::class_<Reach>(m, "Reach").def(nb::init<int, int, bool, bool>());
-  nb::class_<Grid>(m, "Grid").def(nb::init<int, int, int>()).def_ro("start", &Grid::start).def_ro("rows", &Grid::rows).def_ro("columns", &Grid::columns).def_prop_ro("end", &Grid::end);
+  nb::class_<Grid>(m, "Grid")
+      .def(nb::init<int, int, int>())
+      .def_ro("start", &Grid::start)
+      .def_ro("rows", &Grid::rows)
+      .def_ro("columns", &Grid::columns)
+      .def_prop_ro("end", &Grid::end);
   nb::enum_<Gate>(m, "Gate")
       .value("silu", Gate::silu)
       .value("gelu", Gate::gelu)
@@ -83,8 +88,11 @@ void bind_program(nb::module_& m) {
            "window_store"_a.none() = nb::none())
       .def("add_buffer", &Program::add_buffer)
       .def("embed", &Program::embed)
-      .def("rotations", [](Program& self, std::vector<float> frequencies, float magnitude, bool anchored, std::vector<int> axes,
-                           View out) { self.rotations(std::move(frequencies), magnitude, out, anchored, std::move(axes)); })
+      .def("rotations",
+           [](Program& self, std::vector<float> frequencies, float magnitude, bool anchored,
+              std::vector<int> axes, View out) {
+             self.rotations(std::move(frequencies), magnitude, out, anchored, std::move(axes));
+           })
       .def("rms_norm", [](Program& self, View x, const Array<float>& weight, float epsilon,
                           View out) { self.rms_norm(x, copy_of(weight), epsilon, out); })
       .def("rotate", &Program::rotate)
@@ -128,7 +136,8 @@ void bind_program(nb::module_& m) {
       .def("place_pictures", &Program::place_pictures)
       .def("merge_patches", &Program::merge_patches)
       .def("clamp", &Program::clamp)
-      .def("shift_columns", [](Program& self, View x, const Array<float>& shifts, View out) { self.shift_columns(x, copy_of(shifts), out); })
+      .def("shift_columns", [](Program& self, View x, const Array<float>& shifts,
+                               View out) { self.shift_columns(x, copy_of(shifts), out); })
       .def("convolve", [](Program& self, View x, const Array<float>& weights, bool then_silu,
                           View out) { self.convolve(x, copy_of(weights), out, then_silu); })
       .def("delta_rule", &Program::delta_rule)

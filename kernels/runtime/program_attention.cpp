@@ -95,9 +95,12 @@ void Program::attend(View queries_view, int number, Reach reach, float scale, Vi
       const int column = (head * group + index % group) * shape.head_size;
       const Row& source = out.source(batch, row);
       const int ahead = reach.whole_grids && source.grid_end ? source.grid_end - 1 - source.position : 0;
-      return Query{queries[row] + column, out[row] + column, reach.anchored ? anchor : source.slot + ahead,
+      return Query{queries[row] + column,
+                   out[row] + column,
+                   reach.anchored ? anchor : source.slot + ahead,
                    reach.anchored ? anchor : source.position + ahead,
-                   sinks.empty() ? nullptr : &sinks[column / shape.head_size], ahead};
+                   sinks.empty() ? nullptr : &sinks[column / shape.head_size],
+                   ahead};
     };
     AttentionPlan& plan = attention_plan_;
     plan.rows.clear();
@@ -106,8 +109,10 @@ void Program::attend(View queries_view, int number, Reach reach, float scale, Vi
       nodes = std::max(nodes, batch.spans[span].parents.size());
       for (int row = 0; row < out.count(batch.spans[span]); ++row) {
         const Query query = query_of(span, 0, row * group);
-        require(!query.ahead || query.position < batch.spans[span].chain, "attend: a chain ends inside a grid");
-        plan.rows.push_back({span, first_seen(query.position - query.ahead, reach.window, reach.first), query.position});
+        require(!query.ahead || query.position < batch.spans[span].chain,
+                "attend: a chain ends inside a grid");
+        plan.rows.push_back(
+            {span, first_seen(query.position - query.ahead, reach.window, reach.first), query.position});
       }
     }
     plan.make(shape, group, runtime_->pool.threads());
@@ -128,9 +133,10 @@ void Program::attend(View queries_view, int number, Reach reach, float scale, Vi
                        block.split ? partial(block, item.first_chunk, 0) : nullptr},
                       attention_scratch(thread));
     };
-    in_turns(batch, int(plan.items.size()), kQueryBlocksPerTurn * runtime_->pool.threads(), [&](int first, int count) {
-      runtime_->pool.run(count, [&](int index, int thread) { attend_item(first + index, thread); });
-    });
+    in_turns(batch, int(plan.items.size()), kQueryBlocksPerTurn * runtime_->pool.threads(),
+             [&](int first, int count) {
+               runtime_->pool.run(count, [&](int index, int thread) { attend_item(first + index, thread); });
+             });
     runtime_->pool.run(int(plan.merges.size()), [&](int index, int) {
       const auto [number, query] = plan.merges[index];
       const AttentionPlan::Block& block = plan.blocks[number];

@@ -58,19 +58,20 @@ void Program::linear(View x_view, std::shared_ptr<Matrix> matrix, std::vector<fl
     // Blocks of rows are the outer loop: a block's activations stay in L2 while the weights
     // stream past.
     in_turns(batch, ceil_div(rows, kRowBlock), kBlocksPerTurn, [&](int first_block, int blocks) {
-    runtime_->pool.run(blocks * panels, [&](int item, int thread) {
-      const int first = (first_block + item / panels) * kRowBlock, count = std::min(kRowBlock, rows - first);
-      const int channel = item % panels * kPanel;
-      float* to = out[first] + channel;
-      matrix->multiply(item % panels, &prepared_[first * matrix->prepared_bytes()], count, to, out.stride,
-                       next_panel(product, blocks, item, thread));
-      for (int row = 0; row < count && !bias.empty(); ++row, to += out.stride) {
-        kernels_.add(to, &bias[channel], kPanel, to);
-      }
-      if (updates)
-        updates->expand(out.adapted(batch), first, item % panels, shrunk_.data(), out.data + channel,
-                        out.stride);
-    });
+      runtime_->pool.run(blocks * panels, [&](int item, int thread) {
+        const int first = (first_block + item / panels) * kRowBlock,
+                  count = std::min(kRowBlock, rows - first);
+        const int channel = item % panels * kPanel;
+        float* to = out[first] + channel;
+        matrix->multiply(item % panels, &prepared_[first * matrix->prepared_bytes()], count, to, out.stride,
+                         next_panel(product, blocks, item, thread));
+        for (int row = 0; row < count && !bias.empty(); ++row, to += out.stride) {
+          kernels_.add(to, &bias[channel], kPanel, to);
+        }
+        if (updates)
+          updates->expand(out.adapted(batch), first, item % panels, shrunk_.data(), out.data + channel,
+                          out.stride);
+      });
     });
   });
 }

@@ -58,9 +58,8 @@ void Program::shift_columns(View x_view, std::vector<float> shifts, View out_vie
   const Rows out = rows_of(out_view), x = rows_like(x_view, out);
   require(x.width == out.width && shifts.size() == size_t(x.width), "shift_columns: widths disagree");
   append(kOther, [=, this](const Batch& batch) {
-    for_rows(out.count(batch), out.width, [&](int row) {
-      kernels_.add(x[row], shifts.data(), out.width, out[row]);
-    });
+    for_rows(out.count(batch), out.width,
+             [&](int row) { kernels_.add(x[row], shifts.data(), out.width, out[row]); });
   });
 }
 

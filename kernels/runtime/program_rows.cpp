@@ -17,7 +17,8 @@ void Program::embed(std::shared_ptr<Matrix> table, View out_view) {
   });
 }
 
-void Program::rotations(std::vector<float> frequencies, float magnitude, View out_view, bool anchored, std::vector<int> axes) {
+void Program::rotations(std::vector<float> frequencies, float magnitude, View out_view, bool anchored,
+                        std::vector<int> axes) {
   const Rows out = rows_of(out_view);
   require(!out.narrowed && size_t(out.width) == 2 * frequencies.size(), "rotations: the output does not fit");
   for (float frequency : frequencies)

@@ -15,8 +15,8 @@ struct Pixels {
   int width;
 };
 
-// Filters along the rows and then down the columns, rounding to bytes after each. A side that keeps its length
-// is left alone.
+// Filters along the rows and then down the columns, rounding to bytes after each. A side that keeps its
+// length is left alone.
 void resize(Pixels<const uint8_t> from, Filter filter, Pixels<uint8_t> to);
 
 }  // namespace longstride

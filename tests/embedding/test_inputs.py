@@ -42,7 +42,9 @@ def test_fewer_dimensions_are_normalised_again(embedder):
 
 
 def test_a_long_text_is_cut_only_on_request(embedder, embedder_folder):
-    with pytest.raises(RequestError, match=rf"\[1\] has 201 tokens, but the model's limit is {LIMIT}") as raised:
+    with pytest.raises(
+        RequestError, match=rf"\[1\] has 201 tokens, but the model's limit is {LIMIT}"
+    ) as raised:
         embedder.embed([LONG[:198], LONG[:199]])
     assert raised.value.code == "context_length_exceeded"
     assert embedder.embed(LONG, truncate=True).tobytes() == embedder.embed(LONG[:198]).tobytes()

@@ -93,4 +93,6 @@ def test_batch_lines(tmp_path, embedder_folder, embedder, reranker_folder, reran
     assert long["error"]["code"] == "context_length_exceeded"
     line |= {"url": "/v1/rerank", "body": {"query": "why", "documents": TEXTS}}
     (ranked,) = bodies(reranker_folder, [line])
-    assert [r["relevance_score"] for r in ranked["results"]] == [r.score for r in reranker.rerank("why", TEXTS)]
+    assert [r["relevance_score"] for r in ranked["results"]] == [
+        r.score for r in reranker.rerank("why", TEXTS)
+    ]

@@ -1,20 +1,16 @@
 """Each family against transformers, on tiny random checkpoints."""
 
-import json
 import random
 import shutil
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from transformers import masking_utils
-from transformers.models.gemma4_unified import modeling_gemma4_unified
 
 from longstride import LLM, GenerationError, RequestError, SamplingParams
-from longstride.pictures import decode
 from tests.support import vision
 from tests.support.engine import Rig, load
-from tests.support.vision import FAMILIES, SLOT, file_of, noise, turn
+from tests.support.vision import FAMILIES, SLOT, noise, turn
 
 PICTURES = [noise(50, 83), noise(131, 40)]
 CHAT = [turn("Compare ", PICTURES[0], " with", PICTURES[1], ", and say how they differ.")]
@@ -43,7 +39,14 @@ def test_logits_match_transformers(saved, name, weights, most):
 @pytest.mark.parametrize("name", ["smolvlm", "gemma4, as 31B", "qwen3.5"])
 def test_any_shape_is_cut_into_as_many_tokens_as_transformers_makes(saved, name):
     architecture, rng = load(saved(name)[1]).vision.recording.architecture, random.Random(name)
-    shapes = [(4, 4), (5, 300), (300, 5), (96, 96), (97, 48), *(rng.choices(range(4, 260), k=2) for _ in range(25))]
+    shapes = [
+        (4, 4),
+        (5, 300),
+        (300, 5),
+        (96, 96),
+        (97, 48),
+        *(rng.choices(range(4, 260), k=2) for _ in range(25)),
+    ]
     for height, width in shapes:
         picture = noise(height, width)
         theirs = FAMILIES[name].processor([[picture]], return_tensors="np")
@@ -54,7 +57,9 @@ def test_any_shape_is_cut_into_as_many_tokens_as_transformers_makes(saved, name)
         else:
             expected = [tuple((theirs["image_position_ids"][0].max(0)[::-1] + 1) // 3)]
         square = architecture.patch * architecture.merge
-        tiles = [(len(tile) // square, tile.shape[1] // square) for tile in architecture.tiles(np.asarray(picture))]
+        tiles = [
+            (len(tile) // square, tile.shape[1] // square) for tile in architecture.tiles(np.asarray(picture))
+        ]
         assert architecture.layout(height, width, architecture.markers).shapes == tiles == expected
 
 
@@ -80,16 +85,23 @@ def edited(folder, target, edit):
 
 
 def test_a_model_whose_encoder_was_stripped_reads_text_and_says_why_it_sees_nothing(saved, tmp_path):
-    edited(saved("qwen3.5")[1], tmp_path, lambda tensors: {k: v for k, v in tensors.items() if "visual" not in k})
+    edited(
+        saved("qwen3.5")[1], tmp_path, lambda tensors: {k: v for k, v in tensors.items() if "visual" not in k}
+    )
     with LLM(tmp_path) as llm:
         assert llm.chat([turn("Hello")], BRIEF)[0].token_ids
-        with pytest.raises(RequestError, match=r"messages\[0\].content\[1\] cannot be read.*no tensor 'visual"):
+        with pytest.raises(
+            RequestError, match=r"messages\[0\].content\[1\] cannot be read.*no tensor 'visual"
+        ):
             llm.chat(CHAT, BRIEF)
 
 
 def test_a_damaged_encoder_fails_only_the_requests_with_pictures(saved, tmp_path):
     def spoil(tensors):
-        return {name: values * np.nan if name.endswith("fc1.weight") else values for name, values in tensors.items()}
+        return {
+            name: values * np.nan if name.endswith("fc1.weight") else values
+            for name, values in tensors.items()
+        }
 
     with LLM(edited(saved("smolvlm")[1], tmp_path, spoil)) as llm:
         with pytest.raises(GenerationError, match="damaged") as failure:

@@ -22,16 +22,24 @@ PNG = file_of(PICTURE)
 def test_resizing_gives_pillows_bytes(method):
     rng = random.Random(method.name)
     for _ in range(40):
-        height, width, to_height, to_width = (rng.choice([1, 2, 64, *rng.sample(range(3, 100), 6)]) for _ in range(4))
+        height, width, to_height, to_width = (
+            rng.choice([1, 2, 64, *rng.sample(range(3, 100), 6)]) for _ in range(4)
+        )
         pixels = np.frombuffer(rng.randbytes(height * width * 3), np.uint8).reshape(height, width, 3)
-        expected = Image.fromarray(pixels).resize((to_width, to_height), Image.Resampling[method.name.upper()])
+        expected = Image.fromarray(pixels).resize(
+            (to_width, to_height), Image.Resampling[method.name.upper()]
+        )
         assert np.array_equal(resize(pixels, to_height, to_width, method), expected)
 
 
 def test_every_spelling_of_base64_gives_the_same_pixels():
     plain = base64.b64encode(PNG).decode()
     spellings = [PNG, plain, data_url(PNG), data_url(PNG, "jpeg"), plain.rstrip("=")]
-    spellings += [base64.encodebytes(PNG).decode(), base64.urlsafe_b64encode(PNG).decode(), f"DATA:;base64,{plain}"]
+    spellings += [
+        base64.encodebytes(PNG).decode(),
+        base64.urlsafe_b64encode(PNG).decode(),
+        f"DATA:;base64,{plain}",
+    ]
     for source in spellings:
         assert np.array_equal(decode(source), PIXELS)
 
@@ -43,7 +51,12 @@ def test_every_spelling_of_base64_gives_the_same_pixels():
         ("RGB", "JPEG", {"quality": 100, "subsampling": 0}, 4),
         ("RGB", "JPEG", {"quality": 100, "subsampling": 0, "progressive": True}, 4),
         ("CMYK", "JPEG", {"quality": 100}, 4),
-        ("RGB", "MPO", {"quality": 100, "subsampling": 0, "save_all": True, "append_images": [noise(8, 8)]}, 4),
+        (
+            "RGB",
+            "MPO",
+            {"quality": 100, "subsampling": 0, "save_all": True, "append_images": [noise(8, 8)]},
+            4,
+        ),
         ("P", "GIF", {"save_all": True, "append_images": [noise(24, 40, 1)]}, 0),
         ("L", "PNG", {}, 0),
         ("1", "PNG", {}, 0),
@@ -51,12 +64,16 @@ def test_every_spelling_of_base64_gives_the_same_pixels():
 )
 def test_each_format_and_mode_gives_its_first_frame_in_rgb(mode, kind, options, most):
     image = PICTURE.convert(mode)
-    assert np.abs(decode(file_of(image, kind, **options)) - np.asarray(image.convert("RGB"), int)).max() <= most
+    assert (
+        np.abs(decode(file_of(image, kind, **options)) - np.asarray(image.convert("RGB"), int)).max() <= most
+    )
 
 
 def test_sixteen_bit_grey_is_scaled_and_not_clipped():
     grey = PIXELS[..., 0]
-    assert np.array_equal(decode(file_of(Image.fromarray(grey.astype(np.uint16) * 257))), grey[..., None].repeat(3, 2))
+    assert np.array_equal(
+        decode(file_of(Image.fromarray(grey.astype(np.uint16) * 257))), grey[..., None].repeat(3, 2)
+    )
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
@@ -74,7 +91,9 @@ def test_damaged_metadata_does_not_hide_the_picture():
     assert decode(file_of(PICTURE, "JPEG", exif=b"Exif\0\0nonsense")).shape == PIXELS.shape
 
 
-@pytest.mark.parametrize(("mode", "kind"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("RGBA", "GIF")])
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("RGBA", "GIF")]
+)
 def test_black_writing_on_nothing_is_put_on_white(mode, kind):
     image = Image.new("RGBA", (4, 2), (0, 0, 0, 0))
     image.putpixel((1, 1), (0, 0, 0, 255))

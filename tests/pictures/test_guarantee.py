@@ -18,7 +18,13 @@ ISAS = _native.instruction_sets()
 SAMPLED = SamplingParams(max_tokens=12, seed=5, logprobs=2, ignore_eos=True)
 # The first two have one shape, and so the same tokens.
 PICTURES = [noise(60, 90), noise(60, 90, 1), noise(100, 30)]
-HARD_PATHS = {"request preempted", "full page shared", "partial page copied", "page evicted", "guess rejected"}
+HARD_PATHS = {
+    "request preempted",
+    "full page shared",
+    "partial page copied",
+    "page evicted",
+    "guess rejected",
+}
 GOLDEN = {}
 
 
@@ -26,9 +32,15 @@ def random_workload(rng, reference):
     """Conversations that share their openings and pictures, each with its plain answer."""
     workload = []
     for index in range(6):
-        parts = [rng.choice(["", "Look closely at this. "]), *rng.choices(PICTURES, k=rng.choice([1, 1, 2])), rng.choice("ab")]
+        parts = [
+            rng.choice(["", "Look closely at this. "]),
+            *rng.choices(PICTURES, k=rng.choice([1, 1, 2])),
+            rng.choice("ab"),
+        ]
         scored = {"prompt_logprobs": 0} if rng.random() < 0.2 else {}
-        params = SamplingParams(max_tokens=70 if index < 2 else 9, seed=index, logprobs=1, ignore_eos=True, **scored)
+        params = SamplingParams(
+            max_tokens=70 if index < 2 else 9, seed=index, logprobs=1, ignore_eos=True, **scored
+        )
         workload.append(([turn(*parts)], params, plain(reference, [turn(*parts)], params)))
     return workload
 
@@ -68,7 +80,9 @@ def test_nothing_changes_the_answer(saved, name):
 def test_logits_hash_to_the_golden_value(saved, name):
     digest = hashlib.sha256()
     for weights in ("q8", "bf16"):
-        digest.update(b"".join(plain(load(saved(name)[1], weights=weights), [turn(*PICTURES[1:])], SAMPLED).logits))
+        digest.update(
+            b"".join(plain(load(saved(name)[1], weights=weights), [turn(*PICTURES[1:])], SAMPLED).logits)
+        )
     print(f'"{name}": "{digest.hexdigest()[:32]}",')
     assert digest.hexdigest()[:32] == GOLDEN[name]
 
@@ -91,7 +105,10 @@ def test_pictures_that_differ_in_one_pixel_share_nothing(saved, name):
     model, other = load(saved(name)[1]), PICTURES[0].copy()
     other.putpixel((50, 30), (255, 255, 255))
     rig = Rig(model)
-    first, second = (rig.run([turn("A long enough opening to fill a page.", each)], SAMPLED) for each in (PICTURES[0], other))
+    first, second = (
+        rig.run([turn("A long enough opening to fill a page.", each)], SAMPLED)
+        for each in (PICTURES[0], other)
+    )
     assert first.request.prompt == second.request.prompt
     assert second.cached_tokens <= first.request.prompt.index(SLOT)
     assert second.answer.logits != first.answer.logits
@@ -123,7 +140,9 @@ def test_a_picture_is_known_after_other_text_and_in_another_file_but_not_under_a
 def test_the_disk_cache_spares_the_encoder_and_tells_pictures_apart(saved, tmp_path):
     def ask(picture):
         with LLM(saved("gemma3")[1], disk_cache=tmp_path) as llm:
-            [result] = llm.chat([turn(picture, "Say what is in this picture, in as few words as you can.")], SAMPLED)
+            [result] = llm.chat(
+                [turn(picture, "Say what is in this picture, in as few words as you can.")], SAMPLED
+            )
             return result, llm._session.model.vision.encoder.encoded
 
     (first, _), (again, encoded), (other, _) = map(ask, [PICTURES[0], PICTURES[0], PICTURES[1]])

@@ -1,7 +1,6 @@
 """Prediction heads after a picture, where a token's position is no longer its slot."""
 
 import numpy as np
-import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -24,7 +23,10 @@ def with_eyes(pair, folder):
     model.model.language_model.load_state_dict(pair.target.model.state_dict())
     text_only = load_file(pair.save(folder / "text")[0] / "model.safetensors")
     file = vision.save("qwen3.5", model, folder) / "model.safetensors"
-    save_file(load_file(file) | {name: tensor for name, tensor in text_only.items() if name.startswith("mtp.")}, file)
+    save_file(
+        load_file(file) | {name: tensor for name, tensor in text_only.items() if name.startswith("mtp.")},
+        file,
+    )
     return model
 
 
@@ -62,7 +64,14 @@ def test_the_head_reads_a_pictures_vectors_at_the_models_positions(tmp_path, mon
     positions, count = given["position_ids"][-3:, :, 1:], row.length - 1
     assert positions[0, 0, -1] < count - 20
     mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
-    guessed = pair.head(given["inputs_embeds"][:, 1:], states, text_model.rotary_emb(states, positions), mask, positions[0], None)
+    guessed = pair.head(
+        given["inputs_embeds"][:, 1:],
+        states,
+        text_model.rotary_emb(states, positions),
+        mask,
+        positions[0],
+        None,
+    )
     assert np.abs(row.logits - oracle.lm_head(guessed[0, -1]).numpy()).max() < 0.01
 
 

@@ -41,7 +41,9 @@ FAMILIES = {
 def make_encoder(folder, family, *, scores=False, **settings):
     """Saves a transformer with its tokenizer, and returns it."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **FAMILIES[family] | ({"num_labels": 1} if scores else {}) | settings)
+    config = AutoConfig.for_model(
+        family, **FAMILIES[family] | ({"num_labels": 1} if scores else {}) | settings
+    )
     kind = AutoModelForSequenceClassification if scores else AutoModel
     model = randomise(kind.from_config(config, attn_implementation="eager"))
     for name, tensor in model.state_dict().items():

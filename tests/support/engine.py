@@ -141,7 +141,9 @@ class Rig:
         tokens = self.model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         params = params or SamplingParams(**{"seed": 0} | settings)
         if tokens and isinstance(tokens[0], dict):
-            [request] = make_requests(self.model, chat_query(prompt, params, {"cache_salt": salt, "lora": lora}))
+            [request] = make_requests(
+                self.model, chat_query(prompt, params, {"cache_salt": salt, "lora": lora})
+            )
         else:
             request = make_request(self.model, tokens, params, cache_salt=salt, lora=lora)
         sequence = Recorded(self.model, request, sample, list(truth))

@@ -26,7 +26,12 @@ _HALF = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _UNEVEN = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.5, 0.4, 0.3]}
 _TOWER = {"hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SIGLIP = _TOWER | {"image_size": 48, "patch_size": 4, "layer_norm_eps": 0.01}
-_GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 24, "patch_size": 4, "position_embedding_size": 256}
+_GEMMA4_TOWER = _TOWER | {
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "patch_size": 4,
+    "position_embedding_size": 256,
+}
 _GEMMA4_IDS = {"boi_token_id": OPENING, "image_token_id": SLOT, "eoi_token_id": CLOSING}
 _GEMMA4_MARKERS = ("<|image>", "<|image|>", "<image|>")
 _TWO_WAY = {"use_bidirectional_attention": "vision", "sliding_window": 40}
@@ -59,7 +64,13 @@ def _text(variant, **settings):
 FAMILIES = {
     "smolvlm": Family(
         "idefics3",
-        {"text_config": _LLAMA, "vision_config": _SIGLIP, "scale_factor": 4, "image_token_id": SLOT, "pad_token_id": 0},
+        {
+            "text_config": _LLAMA,
+            "vision_config": _SIGLIP,
+            "scale_factor": 4,
+            "image_token_id": SLOT,
+            "pad_token_id": 0,
+        },
         ("<fake_token_around_image>", "<image>", *_TILE_NAMES),
         Idefics3ImageProcessorPil(size={"longest_edge": 96}, max_image_size={"longest_edge": 48}, **_UNEVEN),
     ),
@@ -76,13 +87,21 @@ FAMILIES = {
     ),
     "gemma4, as E2B": Family(
         "gemma4",
-        {"text_config": _text("gemma4, as E2B"), "vision_config": _GEMMA4_TOWER | {"use_clipped_linears": True}, **_GEMMA4_IDS},
+        {
+            "text_config": _text("gemma4, as E2B"),
+            "vision_config": _GEMMA4_TOWER | {"use_clipped_linears": True},
+            **_GEMMA4_IDS,
+        },
         _GEMMA4_MARKERS,
         Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70),
     ),
     "gemma4, as 31B": Family(
         "gemma4",
-        {"text_config": _text("gemma4", **_TWO_WAY), "vision_config": _GEMMA4_TOWER | {"standardize": True}, **_GEMMA4_IDS},
+        {
+            "text_config": _text("gemma4", **_TWO_WAY),
+            "vision_config": _GEMMA4_TOWER | {"standardize": True},
+            **_GEMMA4_IDS,
+        },
         _GEMMA4_MARKERS,
         Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70),
     ),
@@ -91,7 +110,12 @@ FAMILIES = {
         "gemma4_unified",
         {
             "text_config": _text("gemma4, unified", **_TWO_WAY),
-            "vision_config": {"patch_size": 4, "mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 80},
+            "vision_config": {
+                "patch_size": 4,
+                "mm_embed_dim": 64,
+                "output_proj_dims": 64,
+                "mm_posemb_size": 80,
+            },
             **_GEMMA4_IDS,
         },
         _GEMMA4_MARKERS,
@@ -103,9 +127,20 @@ FAMILIES = {
             # A low theta and a whole head, so that every axis turns some pairs far enough to show.
             "text_config": _text(
                 "qwen3.5",
-                rope_parameters={"rope_type": "default", "rope_theta": 20.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
+                rope_parameters={
+                    "rope_type": "default",
+                    "rope_theta": 20.0,
+                    "partial_rotary_factor": 0.5,
+                    "mrope_section": [3, 3, 2],
+                },
             ),
-            "vision_config": {"hidden_size": 48, "intermediate_size": 72, "depth": 2, "num_heads": 2, "patch_size": 4}
+            "vision_config": {
+                "hidden_size": 48,
+                "intermediate_size": 72,
+                "depth": 2,
+                "num_heads": 2,
+                "patch_size": 4,
+            }
             | {"out_hidden_size": 64, "num_position_embeddings": 36},
             **{"vision_start_token_id": OPENING, "image_token_id": SLOT, "vision_end_token_id": CLOSING},
             "tie_word_embeddings": True,
@@ -123,7 +158,10 @@ def make(name, **text_settings):
     config = AutoConfig.for_model(family.model_type, **json.loads(json.dumps(settings)))
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
     for key, tensor in model.eval().requires_grad_(False).state_dict().items():
-        noise = np.frombuffer(random.Random(key).randbytes(2 * tensor.numel()), "<i2").reshape(tensor.shape) / 2**15
+        noise = (
+            np.frombuffer(random.Random(key).randbytes(2 * tensor.numel()), "<i2").reshape(tensor.shape)
+            / 2**15
+        )
         if key.endswith(("_min", "_max")):
             values = (1.5 + noise / 2) * (1 if key.endswith("_max") else -1)
         elif key.endswith(("A_log", "dt_bias")):
@@ -153,7 +191,11 @@ def save(name, model, folder):
 def oracle_inputs(name, tokens, pictures):
     """What transformers' model takes for these tokens, with these pictures in their slots."""
     inputs = dict(FAMILIES[name].processor([pictures], return_tensors="pt"))
-    inputs = {key: value for key, value in inputs.items() if not key.startswith("num_") and key not in ("rows", "cols")}
+    inputs = {
+        key: value
+        for key, value in inputs.items()
+        if not key.startswith("num_") and key not in ("rows", "cols")
+    }
     ids = inputs["input_ids"] = torch.tensor([tokens])
     if name != "smolvlm":
         inputs["token_type_ids" if name == "gemma3" else "mm_token_type_ids"] = (ids == SLOT).long()
@@ -181,5 +223,8 @@ def data_url(data, kind="png"):
 
 def turn(*parts, role="user"):
     """A message of texts and pictures."""
-    blocks = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part} for part in parts]
+    blocks = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+        for part in parts
+    ]
     return {"role": role, "content": blocks}

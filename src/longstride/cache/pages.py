@@ -40,7 +40,18 @@ class Restore(Protocol):
 class PageTable:
     """One sequence's pages, in order."""
 
-    __slots__ = ("adapter", "full", "grids", "ids", "keys", "pages", "restorable", "restore", "state", "window")
+    __slots__ = (
+        "adapter",
+        "full",
+        "grids",
+        "ids",
+        "keys",
+        "pages",
+        "restorable",
+        "restore",
+        "state",
+        "window",
+    )
 
     def __init__(self, salt: str | None = None, adapter: LoadedAdapter | None = None) -> None:
         # Both are set here, so that pages are always filed under the adapter that computed them.
@@ -133,7 +144,14 @@ class PagePool(Allocator[Page]):
             end = chain + len(parents)
             self.windows.slide(table.window, table.pages, min(end - len(tokens), chain - 1), end)
         span = Span(
-            tokens, chain, parents, table.ids, wanted, window_pages=table.window.ids, adapter=table.adapter, grids=table.grids
+            tokens,
+            chain,
+            parents,
+            table.ids,
+            wanted,
+            window_pages=table.window.ids,
+            adapter=table.adapter,
+            grids=table.grids,
         )
         if not (self.states and table.state):
             return span

@@ -155,7 +155,10 @@ class _Snapshot:
                 raise ModelError(
                     f"{self._repo_id} lacks {shard}, which its index names. Use a complete copy."
                 )
-        for file in (*layout.small_files(self.sizes), *filter(self.sizes.__contains__, layout.PROCESSOR_FILES)):
+        for file in (
+            *layout.small_files(self.sizes),
+            *filter(self.sizes.__contains__, layout.PROCESSOR_FILES),
+        ):
             self._fetch(file)
         # With no listing, a request for a file is how the cache learns that the repository lacks it.
         for file in hub_cache.doubts(self._repo_id, self._folder):
@@ -192,7 +195,9 @@ class _Snapshot:
             with _explained(self._repo_id):
                 hub_cache.pin(self._repo_id, self._commit)
         projectors = naming.projectors(self.sizes, files[0])
-        self._fetch_weights([*projectors[:1], *files])  # last, since the model's presence means that all is there
+        self._fetch_weights(
+            [*projectors[:1], *files]
+        )  # last, since the model's presence means that all is there
         return first
 
     def _first_bytes(self, file: str) -> bytes:

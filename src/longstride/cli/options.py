@@ -57,7 +57,10 @@ def _engine_options(
     ] = None,
     mmproj: Annotated[
         str,
-        Option(metavar="auto|none|FILE", help="A GGUF model's vision encoder. auto finds it beside the model, and none turns pictures off."),
+        Option(
+            metavar="auto|none|FILE",
+            help="A GGUF model's vision encoder. auto finds it beside the model, and none turns pictures off.",
+        ),
     ] = "auto",
     weights: Weights = "auto",
     kv: Kv = "auto",

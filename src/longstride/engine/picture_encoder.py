@@ -139,7 +139,9 @@ class PictureEncoder:
         (rows, columns), inputs = self._architecture.inputs(tile, table)
         count, merge = rows * columns, self._architecture.merge
         wanted = (rows // merge) * (columns // merge)
-        span = Span([0] * count, count, (), range(program.store.pages), wanted, grids=[Grid(0, rows, columns)])
+        span = Span(
+            [0] * count, count, (), range(program.store.pages), wanted, grids=[Grid(0, rows, columns)]
+        )
         program.run([span], inputs)
         self._require_open()  # or the pass was cut short
         vectors = program.outputs[VECTORS].array()[:wanted].copy()

@@ -59,7 +59,9 @@ class PictureFeed:
         unread = list(islice((each for each in placements if each.grids[-1].end > cursor), _AHEAD + 1))
         held, self._held = self._held, {}
         for placement in unread[:_AHEAD]:
-            self._held[placement] = held.pop(placement, None) or encoder.acquire(placement.picture, self._salt)
+            self._held[placement] = held.pop(placement, None) or encoder.acquire(
+                placement.picture, self._salt
+            )
         for encoding in held.values():
             encoder.release(encoding)
         for placement in unread:

@@ -288,7 +288,9 @@ def _readable(sequence: Sequence) -> int:
     if sequence.table.restore:
         return 0
     end = len(sequence.tokens)
-    return (sequence.pictures.ready_until(sequence.cursor, end) if sequence.pictures else end) - sequence.cursor
+    return (
+        sequence.pictures.ready_until(sequence.cursor, end) if sequence.pictures else end
+    ) - sequence.cursor
 
 
 def _share_prefill(readable: dict[Sequence, int], rows: int) -> dict[Sequence, int]:

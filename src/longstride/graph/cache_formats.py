@@ -55,7 +55,11 @@ def _writers(graph: Graph) -> dict[Buffer, Op]:
 def _worst_score(writers: dict[Buffer, Op], queries: Value, keys: Value, size: int, scale: float) -> float:
     query_sizes, key_sizes = (_head_sizes(_squares(x, writers), size) for x in (queries, keys))
     group = len(query_sizes) // len(key_sizes)
-    return max(query * key_sizes[head // group] for head, query in enumerate(query_sizes)) * scale * math.sqrt(size)
+    return (
+        max(query * key_sizes[head // group] for head, query in enumerate(query_sizes))
+        * scale
+        * math.sqrt(size)
+    )
 
 
 def _squares(x: Value, writers: dict[Buffer, Op]) -> NDArray[np.float64]:

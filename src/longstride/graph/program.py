@@ -190,6 +190,7 @@ def _pack_adapters(
             updates[stack].append((number, panel, weights))
         advance(fitted.packed_bytes)
     loaded = {
-        name: LoadedAdapter(numbers[fitted], fitted.adapter.digest, fitted.changes_vision) for name, fitted in adapters.items()
+        name: LoadedAdapter(numbers[fitted], fitted.adapter.digest, fitted.changes_vision)
+        for name, fitted in adapters.items()
     }
     return loaded, updates

@@ -155,7 +155,14 @@ class Graph:
             weight = self.weights.vector(f"{weight}.weight", size or x.width)
         return self._record("rms_norm", _like(x), x, weight + np.float32(plus) if plus else weight, epsilon)
 
-    def rotations(self, frequencies: Sequence[float], magnitude: float, *, anchored: bool = False, axes: Sequence[int] = ()) -> Value:
+    def rotations(
+        self,
+        frequencies: Sequence[float],
+        magnitude: float,
+        *,
+        anchored: bool = False,
+        axes: Sequence[int] = (),
+    ) -> Value:
         """Returns each row's rotary position embedding, for `rotate`. Layers that ask alike share one.
 
         With `axes`, each frequency turns by the position in the text (0), or down (1) or across (2) a grid.

@@ -22,7 +22,10 @@ class VisionGraph(EncoderGraph):
 
     def attend_tile(self, queries: Value, keys: Value, values: Value, head_size: int, scale: float) -> Value:
         """Attends over the whole tile: in integers where a decoder would, and otherwise in floats."""
-        if self._kv_format is KvFormat.f16 or expected_score(self, queries, keys, head_size, scale) > MAX_Q8_SCORE:
+        if (
+            self._kv_format is KvFormat.f16
+            or expected_score(self, queries, keys, head_size, scale) > MAX_Q8_SCORE
+        ):
             return self.attend_spans(queries, keys, values, head_size, scale)
         Graph.cache(self, "tile", keys, values, head_size)  # every layer writes over the one before
         return Graph.attend(self, "tile", queries, scale, whole_grids=True)

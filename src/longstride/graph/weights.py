@@ -17,7 +17,9 @@ ExpertTensors: TypeAlias = tuple[Tensor, Tensor, Tensor]  # its gate, up and dow
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"  # their usual names
 
 # Where multimodal checkpoints keep their text model.
-_NESTED = re.compile(r"^(?:model\.language_model|model\.text_model|language_model\.model)\.|^language_model\.(?=lm_head\.)")
+_NESTED = re.compile(
+    r"^(?:model\.language_model|model\.text_model|language_model\.model)\.|^language_model\.(?=lm_head\.)"
+)
 _BESIDE_NESTED = ("lm_head.", "mtp.")
 _REDUNDANT = "rotary_emb.inv_freq"  # some exporters store it, though it follows from the config
 _COMPUTED = "A_log"  # GGUF stores -exp of it, so it comes back rounded. Stored fingerprints leave it out

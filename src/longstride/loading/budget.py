@@ -47,7 +47,9 @@ class Footprint:
     def total(self, budget: Budget) -> int:
         """Returns the bytes in use once the cache is full."""
         pages = budget.pages * self.page_bytes + budget.window_pages * self.window_page_bytes
-        return _WORKING_BYTES + self.weight_bytes + self.picture_bytes + pages + budget.states * self.state_bytes
+        return (
+            _WORKING_BYTES + self.weight_bytes + self.picture_bytes + pages + budget.states * self.state_bytes
+        )
 
 
 def fit(

@@ -58,7 +58,9 @@ def identify(recording: Recording, options: EngineOptions) -> DiskIdentity:
         return hashlib.sha256(repr((build, numerics)).encode()).digest()
 
     files = {path: checkpoint.opened for checkpoint in checkpoints for path in model_files(checkpoint)}
-    return DiskIdentity(identity(recording.target, recording.head, beside=projector), identity(recording.draft), files)
+    return DiskIdentity(
+        identity(recording.target, recording.head, beside=projector), identity(recording.draft), files
+    )
 
 
 def open_folder(options: EngineOptions) -> Folder | None:

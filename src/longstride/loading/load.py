@@ -159,7 +159,12 @@ def pack_model(
                 max_rows=recording.limits.rows,
                 advance=advance,
             )
-            program = build(target.graph, runtime, adapters=target.adapters, max_rows=recording.limits.rows + recording.vision.extra_rows)
+            program = build(
+                target.graph,
+                runtime,
+                adapters=target.adapters,
+                max_rows=recording.limits.rows + recording.vision.extra_rows,
+            )
             pages = fitted.draft_pages
             build_draft = partial(build, pages=pages, window_pages=pages) if pages else build
             draft_model = (

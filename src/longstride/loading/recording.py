@@ -12,6 +12,7 @@ from longstride.errors import ModelError, OptionError
 from longstride.graph import Graph, Weights, packed_bytes
 from longstride.graph.adapters import FittedAdapter
 from longstride.graph.cache_formats import choose_formats
+from longstride.graph.recorder import PICTURES
 from longstride.loading.adapters import (
     Adapters,
     base_of,
@@ -22,10 +23,9 @@ from longstride.loading.adapters import (
 )
 from longstride.loading.budget import Budget, Footprint
 from longstride.loading.encoder import EncoderError, encodes
-from longstride.graph.recorder import PICTURES
-from longstride.loading.vision import NoVision, VisionRecording, find_vision
 from longstride.loading.memo import remembered
 from longstride.loading.options import EngineOptions
+from longstride.loading.vision import NoVision, VisionRecording, find_vision
 from longstride.models import (
     Decoder,
     Head,
@@ -94,7 +94,9 @@ class Recording:
             + sum(one.packed_bytes for one in set(self.target.adapters.values())),
             page_bytes=sum(graph.page_bytes for graph in cached),
             window_page_bytes=sum(graph.window_page_bytes for graph in cached),
-            most_window_pages=max(graph.layout.most_window_pages(self.limits.rows + self.vision.extra_rows) for graph in cached),
+            most_window_pages=max(
+                graph.layout.most_window_pages(self.limits.rows + self.vision.extra_rows) for graph in cached
+            ),
             state_bytes=sum(graph.state_bytes for graph in cached),
             picture_bytes=self.vision.memory_bytes,
         )

@@ -120,8 +120,12 @@ def _record(
     patches = graph.input(PATCHES, 3 * architecture.patch**2)
     graph.outputs[VECTORS] = architecture.record(graph, patches, decoder.hidden)
     tokens = [
-        _marker_token(text, source.config.integer(key, None, minimum=0), is_slot, tokenizer, decoder.vocabulary)
-        for text, key, is_slot in zip(architecture.markers, architecture.marker_keys, (False, True, False), strict=True)
+        _marker_token(
+            text, source.config.integer(key, None, minimum=0), is_slot, tokenizer, decoder.vocabulary
+        )
+        for text, key, is_slot in zip(
+            architecture.markers, architecture.marker_keys, (False, True, False), strict=True
+        )
     ]
     return VisionRecording(
         architecture,
@@ -142,7 +146,9 @@ def _renamed(checkpoint: Checkpoint) -> Checkpoint:
 
     tensors = {rename(name): partial(checkpoint.tensor, name) for name in checkpoint.tensor_names}
     own = {name: tensor for name, tensor in tensors.items() if name.startswith(_FOR_PICTURES)}
-    return Checkpoint(checkpoint.name, checkpoint.folder, checkpoint.config, Config({}, ""), own, (), checkpoint.stamps)
+    return Checkpoint(
+        checkpoint.name, checkpoint.folder, checkpoint.config, Config({}, ""), own, (), checkpoint.stamps
+    )
 
 
 def _processor(folder: Path) -> Config:
@@ -154,7 +160,9 @@ def _processor(folder: Path) -> Config:
     return nested.section("image_processor") or own
 
 
-def _marker_token(text: str, configured: int | None, is_slot: bool, tokenizer: Tokenizer, vocabulary: int) -> int:
+def _marker_token(
+    text: str, configured: int | None, is_slot: bool, tokenizer: Tokenizer, vocabulary: int
+) -> int:
     for token in (tokenizer.token_id(text), configured, tokenizer.token_id(_STAND_IN) if is_slot else None):
         if token is not None and token < vocabulary and tokenizer.is_added(token):
             return token

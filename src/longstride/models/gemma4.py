@@ -129,5 +129,17 @@ def _read_kind(config: Config, name: str, names: list[str], max_positions: int, 
     scaling = config.section("rope_parameters").section(name) or Config(usual, config.source)
     rope = scaled_rope(scaling, 1e6 if name == GLOBAL else 1e4, head_size, max_positions)
     heads = config.integer("num_attention_heads", 8)
-    two_way = name == SLIDING and config.get("use_bidirectional_attention", "vision" if unified else None) == "vision"
-    return Attention(heads, kv_heads, head_size, rope, window, scale=1.0, keys_as_values=keys_as_values, whole_grids=two_way)
+    two_way = (
+        name == SLIDING
+        and config.get("use_bidirectional_attention", "vision" if unified else None) == "vision"
+    )
+    return Attention(
+        heads,
+        kv_heads,
+        head_size,
+        rope,
+        window,
+        scale=1.0,
+        keys_as_values=keys_as_values,
+        whole_grids=two_way,
+    )

@@ -24,9 +24,9 @@ from longstride.models import (
     qwen3_5,
     qwen3_moe,
     smollm3,
+    smolvlm,
     trained_head,
 )
-from longstride.models import smolvlm
 from longstride.models.decoder import Decoder
 from longstride.models.encoder import Encoder
 from longstride.models.head import Head

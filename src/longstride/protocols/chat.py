@@ -101,7 +101,9 @@ class ChatMessage(Fields):
     def message(self, field: str) -> Message:
         check_content(self.content, self.role, field)
         calls = [*self.tool_calls, *([ChatCall(function=self.function_call)] if self.function_call else [])]
-        parts = listed_pictures(self.images, f"{field}.images") + parts_of(self.content or (), f"{field}.content")
+        parts = listed_pictures(self.images, f"{field}.images") + parts_of(
+            self.content or (), f"{field}.content"
+        )
         return Message(
             "tool" if self.role == "function" else self.role,
             [*parts, self.refusal] if self.refusal else parts,

@@ -41,7 +41,9 @@ class LocalPictures:
         """Returns the chat with its files read, and its tickets redeemed."""
         messages = [replace(each, parts=[*map(self._open, each.parts)]) for each in chat.messages]
         for value in self._objects.values():  # it stood where no picture does, as in a call's arguments
-            raise RequestError(f"Only JSON data can go in messages, not this {type(value).__name__}.", "messages")
+            raise RequestError(
+                f"Only JSON data can go in messages, not this {type(value).__name__}.", "messages"
+            )
         return replace(chat, messages=messages)
 
     def _open(self, part: Part) -> Part:
@@ -56,7 +58,9 @@ class LocalPictures:
         if isinstance(given, str) and is_inline(given):
             return given
         if isinstance(given, str) and "://" in given:
-            raise PictureError("is a URL, and Longstride fetches none. Download it, and give its path or its bytes")
+            raise PictureError(
+                "is a URL, and Longstride fetches none. Download it, and give its path or its bytes"
+            )
         if isinstance(given, str | os.PathLike):
             return read_file(self._folder / os.path.expanduser(given))  # noqa: PTH111
         if isinstance(given, bytes | bytearray | memoryview):

@@ -146,7 +146,9 @@ def optional_text(value: object, name: str) -> str | None:
 
 def _chat(messages: object, fields: dict[str, Any]) -> Chat:
     pictures = LocalPictures()
-    return pictures.opened(ChatFields.read(fields | {"messages": mended(pictures.as_json(messages), "messages")}).chat())
+    return pictures.opened(
+        ChatFields.read(fields | {"messages": mended(pictures.as_json(messages), "messages")}).chat()
+    )
 
 
 def _text(prompt: object) -> RawText | Sequence[int]:

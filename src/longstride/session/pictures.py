@@ -63,7 +63,9 @@ class ChatPictures:
         slot = self._vision.recording.slot_token
         sizes = [rows * columns for picture in self.shown for rows, columns in picture.shapes]
         if tokens.count(slot) != len(sizes):
-            raise RequestError("The chat template, or a message, writes a picture's token by itself.", "messages")
+            raise RequestError(
+                "The chat template, or a message, writes a picture's token by itself.", "messages"
+            )
         left = iter(sizes)
         return [each for token in tokens for each in [token] * (next(left) if token == slot else 1)]
 
@@ -76,7 +78,9 @@ class ChatPictures:
             return part
         if part.picture is None:
             if is_new:
-                raise FieldError("", part.field, f" is {part.kind!r}, but this model reads only text and pictures.")
+                raise FieldError(
+                    "", part.field, f" is {part.kind!r}, but this model reads only text and pictures."
+                )
             return f"[{part.kind} left out: this model reads only text and pictures]"
         try:
             digest, height, width = _identify(part.picture, self._salt)
@@ -122,7 +126,10 @@ def _identify(source: Source, salt: str | None) -> tuple[bytes, int, int]:
         digest = hashlib.sha256(f"{height} {width} ".encode())
         digest.update(np.ascontiguousarray(source).data)
         return digest.digest(), height, width
-    key = salt, hashlib.sha256(b"text " + source.encode() if isinstance(source, str) else b"file " + source).digest()
+    key = (
+        salt,
+        hashlib.sha256(b"text " + source.encode() if isinstance(source, str) else b"file " + source).digest(),
+    )
     identity = _files.get(key) or _identify(decode(source), salt)
     with _files_lock:
         _files[key] = identity

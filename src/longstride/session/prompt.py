@@ -11,7 +11,6 @@ from numbers import Integral
 from typing import NamedTuple
 
 from longstride.engine.picture_encoder import Picture
-from longstride.session.pictures import ChatPictures, with_pictures
 from longstride.engine.request import Request
 from longstride.errors import ContextError, FieldError, RequestError
 from longstride.graph import LoadedAdapter
@@ -22,6 +21,7 @@ from longstride.sampling.params import CONSTRAINTS
 from longstride.sampling.sampler import check_token_ids
 from longstride.sampling.usual import with_usual_sampling
 from longstride.session.history import fit, template_messages, with_presets
+from longstride.session.pictures import ChatPictures, with_pictures
 from longstride.session.query import Chat, Infill, Prompt, Query, RawText
 from longstride.session.tool_grammar import ToolUse, tool_constraint
 from longstride.text.infill import InfillFormat
@@ -92,7 +92,9 @@ def encode_all(model: Model, query: Query) -> list[Encoded]:
     for index, prompt in enumerate(query.prompts):
         with numbered(index, query.prompts):
             encoded.append(
-                _encode_chat(model, prompt, query.cache_salt) if isinstance(prompt, Chat) else Encoded(encode(model, prompt))
+                _encode_chat(model, prompt, query.cache_salt)
+                if isinstance(prompt, Chat)
+                else Encoded(encode(model, prompt))
             )
     return encoded
 
@@ -101,7 +103,9 @@ def encode_again(model: Model, query: Query, prompts: list[list[int]]) -> list[E
     """Takes over the tokens that another replica made, since a template may print the time."""
     if not query.pictures:
         return [*map(Encoded, prompts)]
-    return [Encoded(tokens, own.pictures) for tokens, own in zip(prompts, encode_all(model, query), strict=True)]
+    return [
+        Encoded(tokens, own.pictures) for tokens, own in zip(prompts, encode_all(model, query), strict=True)
+    ]
 
 
 def make_requests(model: Model, query: Query, encoded: list[Encoded] | None = None) -> list[Request]:

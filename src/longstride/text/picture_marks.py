@@ -30,7 +30,9 @@ class PictureMarks:
         self._texts.append(text)
         return f"{self._secret}{len(self._texts) - 1}x"
 
-    def as_parts(self, messages: Sequence[Mapping[str, Any]], template: ChatTemplate) -> Sequence[Mapping[str, Any]]:
+    def as_parts(
+        self, messages: Sequence[Mapping[str, Any]], template: ChatTemplate
+    ) -> Sequence[Mapping[str, Any]]:
         """Gives a user's pictures to a template that knows them as parts, since it may space those its own way.
 
         Many would drop or refuse a picture in another role's message, so there it stays in the text.

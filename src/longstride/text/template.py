@@ -78,7 +78,9 @@ class ChatTemplate:
 
 def _with_text_parts(messages: Any) -> list[Any]:
     return [
-        {**each, "content": [{"type": "text", "text": text}]} if isinstance(text := each.get("content"), str) else each
+        {**each, "content": [{"type": "text", "text": text}]}
+        if isinstance(text := each.get("content"), str)
+        else each
         for each in messages
     ]
 

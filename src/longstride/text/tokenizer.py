@@ -135,7 +135,9 @@ class Tokenizer:
         marker = new_marker()
         mark = partial(self._guard.mark, marker=marker)
         prompt = self.template.render(
-            map_strings(pictures.as_parts(messages, self.template) if pictures else messages, mark, "messages"),
+            map_strings(
+                pictures.as_parts(messages, self.template) if pictures else messages, mark, "messages"
+            ),
             map_strings(tools, mark, "tools"),
             add_generation_prompt,
             map_strings(template_kwargs or {}, mark, "template_kwargs"),

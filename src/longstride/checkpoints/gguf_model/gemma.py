@@ -89,7 +89,9 @@ class Gemma4(_Gemma):
             ),
             "num_kv_shared_layers": settings.integer("attention.shared_kv_layers", 0, minimum=0),
             # GGUF does not store this. The models with per-layer embeddings read pictures causally.
-            "use_bidirectional_attention": None if settings.get("embedding_length_per_layer_input") else "vision",
+            "use_bidirectional_attention": None
+            if settings.get("embedding_length_per_layer_input")
+            else "vision",
             "use_double_wide_mlp": widths[-1] == 2 * widths[0],
             "hidden_size_per_layer_input": settings.integer("embedding_length_per_layer_input", 0, minimum=0),
             "vocab_size_per_layer_input": config["vocab_size"],

@@ -76,7 +76,10 @@ def projectors(files: Collection[str], model: str) -> list[str]:
 
     One that is named after another model does not count, since a wrong encoder of the right shape gives nonsense.
     """
-    family, found = _family(model), [file for file in _first_files(files) if _PROJECTOR.match(PurePosixPath(file).name)]
+    family, found = (
+        _family(model),
+        [file for file in _first_files(files) if _PROJECTOR.match(PurePosixPath(file).name)],
+    )
     alone = len({*map(_family, _models(files))}) <= 1
     return sorted(
         (file for file in found if alone or _family(file) in (family, "")),

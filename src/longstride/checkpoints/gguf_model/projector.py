@@ -3,8 +3,8 @@
 import math
 import re
 import time
-from contextlib import suppress
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -88,7 +88,11 @@ class _File:
                 self.tensors[f"{prefix}{match[1]}.{names[match[2]]}.{suffix}"] = tensor
 
     def derive(
-        self, name: str, shape: tuple[int, ...], sources: list[str], compute: Callable[..., NDArray[np.float32]]
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        sources: list[str],
+        compute: Callable[..., NDArray[np.float32]],
     ) -> None:
         tensors = tuple(self.stored.tensors[source]() for source in sources)
         self.tensors[name] = partial(DerivedTensor, sources[0], shape, tensors, compute)
@@ -114,7 +118,8 @@ def _idefics3(file: _File) -> dict[str, object]:
     return {
         "vision_config": file.add_siglip("vision_model."),
         "scale_factor": file.settings.integer("projector.scale_factor", 2),
-        "image_processor": file.normalization() | {"size": {"longest_edge": file.settings.get("preproc_image_size")}},
+        "image_processor": file.normalization()
+        | {"size": {"longest_edge": file.settings.get("preproc_image_size")}},
     }
 
 
@@ -151,7 +156,8 @@ def _qwen(file: _File) -> dict[str, object]:
         "layer_norm_eps": None,  # the file has the text model's
         "spatial_merge_size": file.settings.get("spatial_merge_size"),
         "num_position_embeddings": file.shape("v.position_embd.weight", 2)[0],
-        "deepstack_visual_indexes": [0] * any(name.startswith("v.deepstack.") for name in file.stored.tensors),
+        "deepstack_visual_indexes": [0]
+        * any(name.startswith("v.deepstack.") for name in file.stored.tensors),
     }
     return {"vision_config": config, "image_processor": file.normalization()}
 
@@ -201,11 +207,18 @@ def _gemma4_unified(file: _File) -> dict[str, object]:
     by_channel |= {f"v.patch_norm.1.{part}": f"patch_ln1.{part}" for part in ("weight", "bias")}
     for theirs, ours in by_channel.items():
         shape = file.shape(theirs, 2 if "dense" in ours else 1)
-        file.derive(f"vision_embedder.{ours}", shape, [theirs], lambda w: w.reshape(-1, 3, side**2).swapaxes(1, 2))
+        file.derive(
+            f"vision_embedder.{ours}", shape, [theirs], lambda w: w.reshape(-1, 3, side**2).swapaxes(1, 2)
+        )
     axes, positions, width = file.shape("v.position_embd.weight", 3)
     table = ["v.position_embd.weight"]
     file.derive("vision_embedder.pos_embedding", (positions, axes, width), table, lambda w: w.swapaxes(0, 1))
-    config = {"mm_embed_dim": hidden, "mm_posemb_size": positions, "patch_size": side, "pooling_kernel_size": 1}
+    config = {
+        "mm_embed_dim": hidden,
+        "mm_posemb_size": positions,
+        "patch_size": side,
+        "pooling_kernel_size": 1,
+    }
     return {"vision_config": config}
 
 
@@ -233,10 +246,17 @@ class Projector(Checkpoint):
             raise ModelError(f"{path} holds {found}. Longstride runs {', '.join(_TYPES)}.")
         model_type, feeds, read = _TYPES[kind]
         width = model.config.integer("hidden_size")
-        if not model.config.text("model_type").startswith(feeds) or file.settings.integer("projection_dim", width) != width:
-            raise ModelError(f"{path} is the encoder of another model than {model.name}. Name its own with --mmproj.")
+        if (
+            not model.config.text("model_type").startswith(feeds)
+            or file.settings.integer("projection_dim", width) != width
+        ):
+            raise ModelError(
+                f"{path} is the encoder of another model than {model.name}. Name its own with --mmproj."
+            )
         config = Config({"model_type": model_type} | read(file), str(path))
-        super().__init__(str(path), path.parent, config, Config({}, ""), file.tensors, (), [file.stored.stamps])
+        super().__init__(
+            str(path), path.parent, config, Config({}, ""), file.tensors, (), [file.stored.stamps]
+        )
         self.opened, self.processor = opened, config.section("image_processor")
 
 

@@ -12,7 +12,16 @@ from longstride.graph import Gate, Value, Weights
 from longstride.graph.vision import VisionGraph
 from longstride.models import settings
 from longstride.models.rope import scaled_rope
-from longstride.models.vision.encoder import COLUMN, POSITIONS, ROW, Floats, Layout, Markers, Tower, VisionEncoder
+from longstride.models.vision.encoder import (
+    COLUMN,
+    POSITIONS,
+    ROW,
+    Floats,
+    Layout,
+    Markers,
+    Tower,
+    VisionEncoder,
+)
 from longstride.pictures import Filter, Pixels, resize
 
 _PROJECTION = "embed_vision.embedding_projection"
@@ -35,7 +44,9 @@ class _Gemma4(VisionEncoder, ABC):
 
     def tiles(self, pixels: Pixels) -> list[Pixels]:
         rows, columns = self._grid(*pixels.shape[:2])
-        return [resize(pixels, rows * self.patch * self.merge, columns * self.patch * self.merge, Filter.bicubic)]
+        return [
+            resize(pixels, rows * self.patch * self.merge, columns * self.patch * self.merge, Filter.bicubic)
+        ]
 
     def positions(self, table: Floats, rows: int, columns: int) -> Floats:
         by_column, by_row = np.split(table, 2)
@@ -84,7 +95,8 @@ class Gemma4(_Gemma4):
             x = g.add(x, g.rms_norm(mixed, f"{layer}post_attention_layernorm", epsilon))
             normed = g.rms_norm(x, f"{layer}pre_feedforward_layernorm", epsilon)
             gate, up = (
-                self._linear(g, normed, f"{layer}mlp.{part}_proj", self.tower.intermediate) for part in ("gate", "up")
+                self._linear(g, normed, f"{layer}mlp.{part}_proj", self.tower.intermediate)
+                for part in ("gate", "up")
             )
             fed = self._linear(g, g.gated(gate, up, Gate.gelu), f"{layer}mlp.down_proj", hidden)
             x = g.add(x, g.rms_norm(fed, f"{layer}post_feedforward_layernorm", epsilon))
@@ -119,7 +131,9 @@ class Gemma4(_Gemma4):
         def clipped(y: Value, side: str) -> Value:
             if not self.clips:
                 return y
-            low, high = (g.weights.tensor(f"{name}.{side}_{end}").to_float32().item() for end in ("min", "max"))
+            low, high = (
+                g.weights.tensor(f"{name}.{side}_{end}").to_float32().item() for end in ("min", "max")
+            )
             if not low <= high:
                 raise ModelError(f"{g.weights.model}: '{name}.{side}_min' is not below its maximum.")
             return g.clamp(y, low, high)

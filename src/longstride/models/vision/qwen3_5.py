@@ -48,7 +48,9 @@ class Qwen35(VisionEncoder):
 
     def tiles(self, pixels: Pixels) -> list[Pixels]:
         rows, columns = self._grid(*pixels.shape[:2])
-        return [resize(pixels, rows * self.patch * self.merge, columns * self.patch * self.merge, Filter.bicubic)]
+        return [
+            resize(pixels, rows * self.patch * self.merge, columns * self.patch * self.merge, Filter.bicubic)
+        ]
 
     def position_table(self, weights: Weights) -> Tensor:
         return weights.tensor("visual.pos_embed.weight", self.table_side**2, self.tower.hidden)
@@ -62,7 +64,11 @@ class Qwen35(VisionEncoder):
         shape = hidden, 3, self.frames, self.patch, self.patch
         kernel = g.weights.tensor("visual.patch_embed.proj.weight", *shape)
         x = self.embed_patches(
-            g, patches, kernel, "visual.patch_embed.proj.bias", lambda w: np.add.accumulate(w, axis=2)[:, :, -1]
+            g,
+            patches,
+            kernel,
+            "visual.patch_embed.proj.bias",
+            lambda w: np.add.accumulate(w, axis=2)[:, :, -1],
         )
         frequencies = scaled_rope(Config({}, g.weights.model), self.theta, size // 2, 1).frequencies
         rotations = g.axial_rotations(frequencies, (ROW, COLUMN))

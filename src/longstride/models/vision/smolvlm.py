@@ -26,11 +26,14 @@ class SmolVlm(Siglip):
     def layout(self, height: int, width: int, markers: Markers[str]) -> Layout:
         rows, columns = self._tile_counts(height, width)
         lines = [
-            "".join(f"{markers.opening}<row_{r + 1}_col_{c + 1}>{markers.slot}" for c in range(columns)) + "\n"
+            "".join(f"{markers.opening}<row_{r + 1}_col_{c + 1}>{markers.slot}" for c in range(columns))
+            + "\n"
             for r in range(rows)
         ]
         whole = f"{markers.opening}<global-img>{markers.slot}{markers.closing}"
-        return Layout("\n".join(["".join(lines), whole]) if rows else whole, [(self.side,) * 2] * (rows * columns + 1))
+        return Layout(
+            "\n".join(["".join(lines), whole]) if rows else whole, [(self.side,) * 2] * (rows * columns + 1)
+        )
 
     def tiles(self, pixels: Pixels) -> list[Pixels]:
         size, (rows, columns) = self.size, self._tile_counts(*pixels.shape[:2])
@@ -38,7 +41,10 @@ class SmolVlm(Siglip):
         if rows:
             pixels = resize(pixels, rows * size, columns * size, Filter.lanczos)
         corners = [(row * size, column * size) for row in range(rows) for column in range(columns)]
-        return [*(pixels[y : y + size, x : x + size] for y, x in corners), resize(pixels, size, size, Filter.lanczos)]
+        return [
+            *(pixels[y : y + size, x : x + size] for y, x in corners),
+            resize(pixels, size, size, Filter.lanczos),
+        ]
 
     def record(self, g: VisionGraph, patches: Value, width: int) -> Value:
         merged = g.merge(self.states(g, patches), self.merge)
@@ -57,7 +63,9 @@ class SmolVlm(Siglip):
         across = -(-max(height, width) // self.size)
         if across == 1 or not self.splits:
             return 0, 0
-        rows, columns = (-(-side // self.size) for side in _with_longer_side(height, width, across * self.size))
+        rows, columns = (
+            -(-side // self.size) for side in _with_longer_side(height, width, across * self.size)
+        )
         return max(rows, 1), max(columns, 1)
 
 

@@ -26,7 +26,9 @@ class _InModelCache(Scratch):
     def span(self, root: bool, nodes: int) -> Span:
         tokens = self._text[-1:] if root else self.tokens[-nodes:]
         span = Span(tokens, len(self._text), self.parents, self._table.ids, len(tokens))
-        return span._replace(shortlist=self._shortlist, window_pages=self._table.window.ids, grids=self._table.grids)
+        return span._replace(
+            shortlist=self._shortlist, window_pages=self._table.window.ids, grids=self._table.grids
+        )
 
 
 class MtpDrafter(ScoringDrafter):

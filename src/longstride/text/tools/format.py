@@ -7,8 +7,8 @@ from typing import Any, ClassVar, TypeVar
 
 from longstride.text.grammars.lark import Lark, Spell
 from longstride.text.grammars.values import Values, json_answer
-from longstride.text.schemas import SchemaError, enforcing
 from longstride.text.picture_marks import PictureMarks
+from longstride.text.schemas import SchemaError, enforcing
 from longstride.text.tokenizer import Tokenizer
 from longstride.text.tools.history import Message, Turn, read_turns
 from longstride.text.tools.parser import Reader, Reading, ToolParser
