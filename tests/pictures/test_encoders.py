@@ -18,12 +18,6 @@ SCORED = SamplingParams(max_tokens=6, seed=1, prompt_logprobs=0, ignore_eos=True
 BRIEF = SamplingParams(max_tokens=3, seed=0)
 
 
-@pytest.fixture(autouse=True)
-def _masks_as_in_generate(monkeypatch):
-    """The unified model's `forward` lets global layers see ahead too, unlike its `generate` and llama.cpp."""
-    ...
-
-
 @pytest.mark.parametrize(("weights", "most"), [("bf16", 0.003), ("q8", 0.06)])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_match_transformers(saved, name, weights, most):

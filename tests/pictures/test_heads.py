@@ -76,7 +76,7 @@ def test_the_head_reads_a_pictures_vectors_at_the_models_positions(tmp_path, mon
 
 
 def test_gemmas_assistant_drafts_after_a_two_way_picture(saved, tmp_path):
-    oracle, folder = saved("gemma4, as 31B")
+    folder = saved("gemma4, as 31B")[1]
     GemmaPair(vision.families.make("gemma4", sliding_window=40)).head.save_pretrained(tmp_path)
     model, chat = load(folder, draft=tmp_path), [turn(PICTURE, "Hi")]
     params = SamplingParams(max_tokens=30, seed=0, logprobs=0, ignore_eos=True)

@@ -195,9 +195,8 @@ class _Snapshot:
             with _explained(self._repo_id):
                 hub_cache.pin(self._repo_id, self._commit)
         projectors = naming.projectors(self.sizes, files[0])
-        self._fetch_weights(
-            [*projectors[:1], *files]
-        )  # last, since the model's presence means that all is there
+        # The model comes last, since its presence means that all is there.
+        self._fetch_weights([*projectors[:1], *files])
         return first
 
     def _first_bytes(self, file: str) -> bytes:

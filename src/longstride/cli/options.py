@@ -59,7 +59,7 @@ def _engine_options(
         str,
         Option(
             metavar="auto|none|FILE",
-            help="A GGUF model's vision encoder. auto finds it beside the model, and none turns pictures off.",
+            help="A GGUF model's vision encoder. auto finds it beside the model. none turns pictures off.",
         ),
     ] = "auto",
     weights: Weights = "auto",

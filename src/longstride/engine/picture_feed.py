@@ -36,7 +36,7 @@ class PromptPictures:
         return [grid for placement in self.placements for grid in placement.grids]
 
     def content(self, tokens: list[int]) -> list[int]:
-        """Returns the prompt as caches know it: in a tile's slots, a hash of its pixels that no token equals."""
+        """Returns the prompt as caches know it. A tile's slots hold its hash, which no token equals."""
         content = list(tokens)
         for placement in self.placements:
             for index, grid in enumerate(placement.grids):
@@ -54,14 +54,14 @@ class PictureFeed:
         self._held: dict[Placement, Encoding] = {}
 
     def ready_until(self, cursor: int, length: int) -> int:
-        """Asks for the next pictures, and returns how far the sequence can be read with those that are ready."""
+        """Asks for the next pictures, and returns how far those that are ready let the sequence be read."""
         placements, encoder = self._pictures.placements, self._pictures.encoder
         unread = list(islice((each for each in placements if each.grids[-1].end > cursor), _AHEAD + 1))
         held, self._held = self._held, {}
         for placement in unread[:_AHEAD]:
-            self._held[placement] = held.pop(placement, None) or encoder.acquire(
-                placement.picture, self._salt
-            )
+            if placement not in held:
+                held[placement] = encoder.acquire(placement.picture, self._salt)
+            self._held[placement] = held.pop(placement)
         for encoding in held.values():
             encoder.release(encoding)
         for placement in unread:

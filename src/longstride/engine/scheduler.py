@@ -288,9 +288,9 @@ def _readable(sequence: Sequence) -> int:
     if sequence.table.restore:
         return 0
     end = len(sequence.tokens)
-    return (
-        sequence.pictures.ready_until(sequence.cursor, end) if sequence.pictures else end
-    ) - sequence.cursor
+    if sequence.pictures:
+        end = sequence.pictures.ready_until(sequence.cursor, end)
+    return end - sequence.cursor
 
 
 def _share_prefill(readable: dict[Sequence, int], rows: int) -> dict[Sequence, int]:
@@ -308,8 +308,8 @@ def _share_prefill(readable: dict[Sequence, int], rows: int) -> dict[Sequence, i
 def _with_whole_tiles(shares: dict[Sequence, int]) -> list[tuple[Sequence, int]]:
     """Ends no chunk inside a tile whose rows see one another. A pass has room for one chunk to grow."""
     may_grow = True
-    for sequence, count in shares.items():
-        if count and sequence.pictures and (tile := sequence.pictures.tile_around(sequence.cursor + count)):
+    for sequence, rows in shares.items():
+        if rows and sequence.pictures and (tile := sequence.pictures.tile_around(sequence.cursor + rows)):
             shares[sequence] = max(0, (tile.end if may_grow else tile.start) - sequence.cursor)
             may_grow = False
     return [(sequence, count) for sequence, count in shares.items() if count]

@@ -73,7 +73,7 @@ class Sequence:
 
     @property
     def content(self) -> list[int]:
-        """What the caches know its slots by: its tokens, but for a picture's, which are alike in all pictures."""
+        """What the caches know its slots by: its tokens, with hashes in place of its pictures' tokens."""
         if self.pictures:
             self._content += self.tokens[len(self._content) :]
         return self._content

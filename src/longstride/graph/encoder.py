@@ -41,9 +41,9 @@ class EncoderGraph(Graph):
             x = self._record("scale_columns", Buffer(x.width, x.buffer.narrowed), x, 1 / factors)
         return self.project(x, name, width, bias=bias)
 
-    def multiply(self, x: Value, matrix: Tensor) -> Value:
-        """Applies a small matrix, such as a few rows of a stored one, at full precision."""
-        (weights,) = self.weights.stack([matrix], precise=True)
+    def multiply(self, x: Value, matrix: Tensor, *, precise: bool = True) -> Value:
+        """Applies a matrix that is derived from a stored one, such as a few of its rows."""
+        (weights,) = self.weights.stack([matrix], precise=precise)
         out = Buffer(whole_panels(matrix.shape[0]), x.buffer.narrowed)
         return self._record("linear", out, x, weights, _NO_BIAS).columns(0, matrix.shape[0])
 

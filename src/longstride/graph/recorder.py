@@ -244,8 +244,8 @@ class Graph:
     ) -> Value:
         """Attends causally over a layer of the cache. The window counts the query's own position.
 
-        `first`, `anchored` and `whole_grids` are as in `Reach`. With `keep_all` the window only masks, and frees
-        no pages.
+        `first`, `anchored` and `whole_grids` are as in `Reach`. With `keep_all` the window only masks, and
+        frees no pages.
         """
         cached, reach = self.layout.layers[layer], Reach(window or NO_WINDOW, first, anchored, whole_grids)
         # One more than most need, for an anchored query.

@@ -1,4 +1,4 @@
-"""Finds, checks and sizes a model's vision encoder. None of its matrices is packed before the first picture."""
+"""Finds, checks and sizes a model's vision encoder. Its matrices are packed at the first picture."""
 
 import os
 import re

@@ -98,7 +98,7 @@ def read(outer: Config) -> Qwen35:
 
 
 def _interleaved_axes(config: Config, pairs: int) -> tuple[int, ...]:
-    """Returns M-RoPE's axis for each pair. The three take turns, and pairs past an axis's share follow the text."""
+    """Returns M-RoPE's axis for each pair. They take turns, and those past their share follow the text."""
     rope = config.section("rope_scaling") or config.section("rope_parameters")
     shares = rope.integers("mrope_section") or [11, 11, 10]
     if len(shares) < 3:

@@ -16,9 +16,7 @@ class Rope:
     frequencies: list[float]  # radians a position, for each pair of a head's elements
     magnitude: float = 1.0
     stretched_positions: int = 0  # the context that scaling reaches, where the config may not say so
-    axes: tuple[
-        int, ...
-    ] = ()  # for each pair, if pictures have positions of their own: see `Graph.rotations`
+    axes: tuple[int, ...] = ()  # for each pair, if pictures have their own positions: see `Graph.rotations`
 
 
 def read_rope(config: Config, head_size: int, max_positions: int, rotated_share: float | None = None) -> Rope:

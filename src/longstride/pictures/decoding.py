@@ -123,13 +123,13 @@ def _too_many_pixels(size: str) -> PictureError:
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         yield
     except (PictureError, MemoryError):
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise PictureError("is not a PNG, JPEG, WebP or GIF file, or its start is damaged") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_many_pixels("too many") from None

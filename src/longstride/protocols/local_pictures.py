@@ -1,4 +1,4 @@
-"""Pictures that only this process's own user may give: paths, bytes and Pillow images. No server uses this."""
+"""Reads the pictures that only a local user may give: paths, bytes and Pillow images. No server uses this."""
 
 import os
 import secrets

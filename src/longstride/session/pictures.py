@@ -23,8 +23,8 @@ from longstride.text.render_budget import interruption
 MAX_PICTURES = 256  # in one conversation
 _REMEMBERED_FILES = 4096
 
-# A conversation sends its pictures again with every turn. By cache salt and the hash of a file, this holds the
-# hash of its pixels, its height and its width.
+# A conversation sends its pictures again with every turn. By cache salt and the hash of a file, this holds
+# the hash of its pixels, its height and its width.
 _files: OrderedDict[tuple[str | None, bytes], tuple[bytes, int, int]] = OrderedDict()
 _files_lock = threading.Lock()
 
@@ -119,8 +119,7 @@ def with_pictures(request: Request, vision: Vision | NoVision, pictures: Sequenc
 
 def _identify(source: Source, salt: str | None) -> tuple[bytes, int, int]:
     """Returns the hash of a picture's pixels, its height and its width."""
-    if check := interruption.get():
-        check()
+    interruption.get()()
     if isinstance(source, np.ndarray):
         height, width, _ = source.shape
         digest = hashlib.sha256(f"{height} {width} ".encode())

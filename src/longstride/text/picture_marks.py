@@ -33,7 +33,7 @@ class PictureMarks:
     def as_parts(
         self, messages: Sequence[Mapping[str, Any]], template: ChatTemplate
     ) -> Sequence[Mapping[str, Any]]:
-        """Gives a user's pictures to a template that knows them as parts, since it may space those its own way.
+        """Gives a user's pictures to a template that knows them as parts, which it may space its own way.
 
         Many would drop or refuse a picture in another role's message, so there it stays in the text.
         """

@@ -74,12 +74,10 @@ def choose(place: str, files: Collection[str], quant: str | None) -> list[str]:
 def projectors(files: Collection[str], model: str) -> list[str]:
     """Returns the mmproj files that may hold `model`'s vision encoder, the likeliest first.
 
-    One that is named after another model does not count, since a wrong encoder of the right shape gives nonsense.
+    One that is named after another model does not count: a wrong encoder of the right shape gives nonsense.
     """
-    family, found = (
-        _family(model),
-        [file for file in _first_files(files) if _PROJECTOR.match(PurePosixPath(file).name)],
-    )
+    family = _family(model)
+    found = [file for file in _first_files(files) if _PROJECTOR.match(PurePosixPath(file).name)]
     alone = len({*map(_family, _models(files))}) <= 1
     return sorted(
         (file for file in found if alone or _family(file) in (family, "")),

@@ -1,4 +1,4 @@
-"""The vision encoders. Each family's file says how it cuts a picture into tiles, and records a tile's pass."""
+"""The vision encoders. Each file says how its family cuts a picture into tiles, and records their pass."""
 
 from collections.abc import Callable
 

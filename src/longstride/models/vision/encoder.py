@@ -83,7 +83,7 @@ class Tower:
 
 @dataclass(frozen=True, kw_only=True)
 class VisionEncoder(ABC):
-    """An encoder, as its configs describe it. Its `repr` must hold every setting, since cache keys take it."""
+    """An encoder, as its configs describe it. Its `repr` goes into cache keys, so it has every setting."""
 
     markers: ClassVar[Markers[str]]
     marker_keys: ClassVar[Markers[str]]  # in the config, for a tokenizer that spells them another way
@@ -141,7 +141,7 @@ class VisionEncoder(ABC):
     def embed_patches(
         self, g: VisionGraph, patches: Value, kernel: Tensor, bias: str, squash: Callable[[Floats], Floats]
     ) -> Value:
-        """Applies a convolution whose stride is its size. `squash` takes it to [out, channel, row, column]."""
+        """Applies a convolution whose stride is its size. `squash` makes it [out, channel, row, column]."""
         hidden = kernel.shape[0]
         matrix = DerivedTensor(
             kernel.name, (hidden, patches.width), (kernel,), lambda w: squash(w).transpose(0, 2, 3, 1)
