@@ -129,7 +129,9 @@ def _read_kind(config: Config, name: str, names: list[str], max_positions: int, 
     scaling = config.section("rope_parameters").section(name) or Config(usual, config.source)
     rope = scaled_rope(scaling, 1e6 if name == GLOBAL else 1e4, head_size, max_positions)
     heads = config.integer("num_attention_heads", 8)
-    two_way = name == SLIDING and (unified or config.get("use_bidirectional_attention") == "vision")
+    key = "use_bidirectional_attention"
+    usual_reach = "vision" if unified and not config.is_null(key) else None
+    two_way = name == SLIDING and (config.get(key) or usual_reach) == "vision"
     return Attention(
         heads,
         kv_heads,
