@@ -145,7 +145,7 @@ def main():
         ratio = median(times[name][0] / times["longstride"][0] for times in rounds)
         cosine = (unit(rounds[0][name][1]) * exact).sum(axis=1).min()
         print(
-            f"{name:<36}{rate:7.0f} tokens/s   ours is {ratio:.2f}x   least cosine {cosine:.4f}   {best[name]}"
+            f"{name:<36}{rate:7.0f} tokens/s  ours is {ratio:.2f}x  least cosine {cosine:.4f}   {best[name]}"
         )
 
 

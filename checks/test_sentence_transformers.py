@@ -1,6 +1,6 @@
 """Real embedders and a real reranker, with no options, against sentence-transformers.
 
-This needs `pip install sentence-transformers`, and for the GGUF files LLAMA_CPP_SOURCE. `-s` shows the figures.
+This needs `pip install sentence-transformers`, and LLAMA_CPP_SOURCE for GGUF. `-s` shows the figures.
 """
 
 import json
@@ -99,7 +99,5 @@ def test_the_rerankers_order():
             worst = max(worst, *(abs(r.score - theirs[r.index]) for r in ours))
             gaps = (theirs[later.index] - theirs[r.index] for r, later in combinations(ours, 2))
             swapped += [gap for gap in gaps if gap > 0]
-    print(
-        f"scores differ by {worst:.3f} at most; {len(swapped)} of 540 pairs swap, {max(swapped, default=0):.3f} apart"
-    )
+    print(f"scores within {worst:.3f}; {len(swapped)} of 540 pairs swap, {max(swapped, default=0):.3f} apart")
     assert max(swapped, default=0) < 0.1  # of scores that run from -12 to 12

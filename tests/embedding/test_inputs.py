@@ -48,7 +48,7 @@ def test_a_long_text_is_cut_only_on_request(embedder, embedder_folder):
         embedder.embed([LONG[:198], LONG[:199]])
     assert raised.value.code == "context_length_exceeded"
     assert embedder.embed(LONG, truncate=True).tobytes() == embedder.embed(LONG[:198]).tobytes()
-    with LLM(embedder_folder, context=50) as short, pytest.raises(RequestError, match="is 50.*up to 200"):
+    with LLM(embedder_folder, context=50) as short, pytest.raises(RequestError, match=r"is 50.*up to 200"):
         short.embed(LONG)
 
 

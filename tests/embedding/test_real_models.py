@@ -1,4 +1,4 @@
-"""Real weights, in the default format, against transformers. checks/ has more, against sentence-transformers."""
+"""Real weights, in the default format, against transformers. checks/ has more."""
 
 from pathlib import Path
 

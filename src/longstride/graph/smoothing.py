@@ -43,10 +43,11 @@ class SmoothedWeights(Weights):
             return None
         sample = tensor.rows(slice(0, _SAMPLED_ROWS)).to_float32()
         gains = np.abs(self.vector(f"{norm}.weight", columns)).astype(np.float64)
-        # These feed the answer: a running sum has one order on any machine, and the rest is exactly rounded.
+        # The root shares the excess equally between activations and weights, as SmoothQuant does. It feeds
+        # the answer, so the sum is a running one, which has one order, and all else is exactly rounded.
         with np.errstate(all="ignore"):  # a column of zeros takes the largest factor, and 0 / 0 takes none
             sizes = np.add.accumulate(np.abs(sample), dtype=np.float64)[-1]
-            ratios = VARIANT(gains / np.median(gains), sizes / np.median(sizes))
+            ratios = np.sqrt(gains / np.median(gains) / (sizes / np.median(sizes)))
         factors: NDArray[np.float32] = np.fmin(np.fmax(ratios, 1), _MAX_FACTOR).astype(np.float32)
         self._factors[f"{matrix}.weight"] = factors
         return factors

@@ -45,5 +45,6 @@ async def _rerank(exchange: Exchange, body: RerankBody) -> None:
 
 
 def _session(exchange: Exchange) -> EncoderSession:
-    assert isinstance(session := exchange.lease.session, EncoderSession)
+    session = exchange.lease.session
+    assert isinstance(session, EncoderSession)
     return session
