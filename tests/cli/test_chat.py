@@ -3,6 +3,7 @@
 import io
 import re
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -13,7 +14,10 @@ import pytest
 from longstride import LLM, SamplingParams
 from longstride.cli import main
 from longstride.cli.files import decode_lines
+from longstride.cli.remote import _Card, _choose
+from longstride.errors import ModelError
 from tests.cli.screen import Screen, unstyled
+from tests.server.harness import Server
 from tests.support.models import chain, scripted_model
 
 # A message's last character picks the answer, and the refusal of "?" shows what the model would have read.
@@ -35,6 +39,7 @@ def folder(tmp_path_factory):
         | chain("4", "<think>", "Hmm.", "</think>", "Yes.")
         | chain("5", HOSTILE)
         | chain("6", "fine", "nan")
+        | chain("7", "a\u2028b\x85c")
     )
     folder = tmp_path_factory.mktemp("model")
     return scripted_model(folder, table, poison=["nan"], template=TEMPLATE, max_position_embeddings=1 << 17)
@@ -42,7 +47,8 @@ def folder(tmp_path_factory):
 
 class Chat(Screen):
     def __init__(self, folder, state, *flags, **options):
-        super().__init__("chat", folder, "--threads", 1, *flags, env={"XDG_STATE_HOME": state}, **options)
+        env = {"XDG_STATE_HOME": state, "LONGSTRIDE_THREADS": "1"}
+        super().__init__("chat", folder, *flags, env=env, **options)
         self.banner = unstyled(self.until(READY))
 
     def say(self, keys):
@@ -141,7 +147,8 @@ def piped(monkeypatch, capfdbinary):
     """Runs the command in this process, which is quicker. Returns its exit code and its two outputs."""
 
     def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["longstride", "chat", *map(str, arguments), "--threads", "1"])
+        monkeypatch.setattr(sys, "argv", ["longstride", "chat", *map(str, arguments)])
+        monkeypatch.setenv("LONGSTRIDE_THREADS", "1")
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
         with pytest.raises(SystemExit) as ended:
@@ -196,3 +203,79 @@ def test_a_model_with_no_template_is_refused_before_any_message(piped, tmp_path)
     code, out, err = piped(scripted_model(tmp_path / "base", {}, template=None))
     assert (code, out) == (1, "")
     assert re.fullmatch("longstride: .* has no chat template.*run --raw.*\n", err)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with Server(folder, "--threads", "1", "--api-key", "sesame") as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--system", "S", "--max-tokens", 9],
+        ["--temperature", 90, "--top-k", 9, "--seed", 5, "--max-tokens", 1, "--stop", "on"],
+        ["--choice", "pong ", "--choice", "ping ", "--seed", 1],
+    ],
+)
+def test_a_server_gives_the_answers_of_a_chat_in_the_process(piped, folder, server, flags):
+    def outcome(*where):
+        code, out, err = piped(*where, *flags, "--show-drafts", stdin=b"1\n3\n4\n5\n7\n?\n")
+        return code, out, re.findall(r"^\d+ tokens|refused.*", err, re.M), err.count("Guessed by")
+
+    local = outcome(folder)
+    assert (local[0], len(local[2]), local[3]) == (2, 6, 5)
+    assert outcome("--url", f"{server.url}/v1/", "--api-key", "sesame") == local
+
+
+def test_a_chat_with_a_server_stops_it_and_outlives_it(folder, tmp_path):
+    with (
+        Server(folder, "--threads", "1", wait=False) as server,
+        Chat("any", tmp_path, "--url", f"127.0.0.1:{server.port}") as chat,
+    ):
+        assert "with a context of 131072 tokens" in chat.banner
+        assert "\nThinking:\nHmm.\n\nAnswer:\nYes.\n" in chat.say("4")
+        assert r"\x1b]0;title\x07[bold]\x9b2J" + "\n" in chat.say("5")
+        assert re.search("\nfinenan\n.*NaN.*as it was", chat.say("6"), re.S)
+        chat.type("3\r")
+        chat.until("pong ping")
+        chat.type("\x03")
+        assert "Stopped." in chat.until(READY)
+        server.wait_for("status=499")
+
+        chat.type("3\r")
+        chat.until("pong ping")
+        server.process.kill()
+        assert re.search("connection broke.*as it was", chat.until(READY), re.S)
+        assert "no server is listening there" in chat.say("1")
+
+
+def test_a_chat_that_cannot_use_its_server_says_why(piped, server, monkeypatch):
+    def refusal(*arguments, stdin=b""):
+        code, out, err = piped(*arguments, stdin=stdin)
+        assert (code > 0, out) == (True, "")
+        return err
+
+    monkeypatch.setenv("LONGSTRIDE_URL", server.url)
+    assert "wants an API key" in refusal()
+    assert "refused this API key" in refusal("--api-key", "other")
+    monkeypatch.setenv("LONGSTRIDE_API_KEY", "sesame")
+    assert "--weights cannot be used with --url" in refusal("--weights", "q4")
+    assert "context holds 131072" in refusal(stdin=b"x" * 140_000)
+    assert "no route GET /other/v1/models" in refusal("--url", f"{server.url}/other")
+    assert "is not a server's address" in refusal("--url", "ftp://127.0.0.1")
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        assert "no server is listening there" in refusal("--url", f"127.0.0.1:{unheard.getsockname()[1]}")
+
+
+def test_a_name_picks_one_of_a_servers_chat_models():
+    kinds = {"embedder": "embedding", "ollama:pirate": "chat", "Pirate": "chat", "ollama:owl:1b": "chat"}
+    cards = [_Card(id=name, root=name, max_model_len=9, capabilities=[kind]) for name, kind in kinds.items()]
+    chosen = [_choose(cards, name).id for name in (None, "Pirate", "owl:1B")]
+    assert chosen == ["ollama:pirate", "Pirate", "ollama:owl:1b"]
+    with pytest.raises(ModelError, match=r"no chat model 'embedder'\. It has: ollama:pirate, Pirate, "):
+        _choose(cards, "embedder")
+    with pytest.raises(ModelError, match="no model that can chat"):
+        _choose(cards[:1], None)

@@ -5,10 +5,10 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from longstride import LLM, Piece, SamplingParams
 from longstride.cli.answer import Answer
+from longstride.cli.responder import Messages, Responder, Update
 from longstride.cli.terminal import DIM, note
-from longstride.errors import GenerationError, ModelError, RequestError
+from longstride.errors import GenerationError, RequestError
 
 if TYPE_CHECKING:
     from longstride.cli.editor import Editor
@@ -24,21 +24,17 @@ _MAKE_ROOM = "/trim forgets the older half of the conversation, and /clear all o
 
 
 class Conversation:
-    def __init__(self, llm: LLM, params: SamplingParams, system: str | None, *, show_drafts: bool) -> None:
-        """Starts a chat. Raises before anyone types if the model, system prompt or constraint cannot work."""
-        self._llm, self._params, self._show_drafts = llm, params, show_drafts
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
+    def __init__(
+        self, responder: Responder, opening: Messages, *, constrained: bool, show_drafts: bool
+    ) -> None:
+        """`opening` has the messages that are never forgotten."""
+        self._responder, self._opening = responder, opening
+        self._constrained, self._show_drafts = constrained, show_drafts
         self._exchanges: list[tuple[dict[str, str], dict[str, str]]] = []
-        if not llm.has_chat_template:
-            raise ModelError(
-                f"{llm.name} has no chat template. Use its instruct version, "
-                "or continue a text with `longstride run --raw`."
-            )
-        self._request("Hi").close()  # which is checked, and never started
 
     def converse(self, editor: "Editor") -> None:
         """Answers typed messages until the person leaves. A failed turn does not end the chat."""
-        note(f"{self._llm.name}, with a context of {self._llm.context} tokens.", DIM)
+        note(f"{self._responder.name}, with a context of {self._responder.context} tokens.", DIM)
         note("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the rest.", DIM)
         editor.introduce()
         while True:
@@ -92,23 +88,23 @@ class Conversation:
         del self._exchanges[:count]
 
     def _answer(self, text: str) -> None:
-        answer = Answer(self._llm, show_drafts=self._show_drafts)
+        answer = Answer(self._responder, show_drafts=self._show_drafts)
         try:
-            with closing(self._request(text)) as pieces:
-                result = answer.stream(pieces, end_line=True)
+            with closing(self._request(text)) as updates:
+                result = answer.stream(updates, end_line=True)
         except KeyboardInterrupt:
             if answer.text:  # the next message may refer to what the person has read
                 self._keep(text, answer)
             raise
         self._keep(text, answer)
-        answer.report(result, constrained=self._params.constrained, seed=False)
-        length = len(result.prompt_token_ids) + len(result.token_ids)
-        if result.finish_reason == "length" and length == self._llm.context:
+        answer.report(result, constrained=self._constrained, seed=False)
+        length = result.prompt_tokens + result.tokens
+        if result.finish_reason == "length" and length == self._responder.context:
             note(f"The answer stops here because the context of {length} tokens is full.\n{_MAKE_ROOM}")
 
-    def _request(self, text: str) -> Generator[Piece, None, None]:
+    def _request(self, text: str) -> Generator[Update, None, None]:
         earlier = [message for exchange in self._exchanges for message in exchange]
-        return self._llm.stream([*self._opening, *earlier, {"role": "user", "content": text}], self._params)
+        return self._responder.stream([*self._opening, *earlier, {"role": "user", "content": text}])
 
     def _keep(self, text: str, answer: Answer) -> None:
         reasoning = {"reasoning_content": answer.reasoning} if answer.reasoning else {}

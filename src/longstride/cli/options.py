@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from typer import Argument, Option
 
@@ -12,10 +12,8 @@ from longstride.cli.files import read_text
 from longstride.defaults import DEFAULT_DISK_CACHE_SIZE
 from longstride.errors import OptionError
 
-if TYPE_CHECKING:
-    from longstride import LLM, SamplingParams
-
-Model = Annotated[str, Argument(help="A Hugging Face id, a folder, a GGUF file, repo:QUANT, or ollama:NAME.")]
+MODEL_HELP = "A Hugging Face id, a folder, a GGUF file, repo:QUANT, or ollama:NAME."
+Model = Annotated[str, Argument(help=MODEL_HELP)]
 Revision = Annotated[
     str | None, Option(metavar="NAME", help="A branch, tag or commit of a model on the Hub. [default: main]")
 ]
@@ -28,6 +26,9 @@ Kv = Annotated[
 Threads = Annotated[int | None, Option(metavar="N", help="[default: one for each usable core]")]
 ShowDrafts = Annotated[
     bool, Option("--show-drafts", help="Colour each token by the drafter that guessed it.")
+]
+ServersKey = Annotated[
+    str | None, Option(metavar="KEY", envvar="LONGSTRIDE_API_KEY", help="The server's, if it has one.")
 ]
 MaxTokens = Annotated[int | None, Option(metavar="N", help="[default: until the answer ends]")]
 TopK = Annotated[int | None, Option(metavar="N", help="Pick among the N likeliest tokens.")]
@@ -182,12 +183,6 @@ def applying_adapter(engine: EngineArguments) -> EngineArguments:
     if len(sources) > 1:
         raise OptionError("This command applies one adapter. Give --lora once.")
     return engine | {"lora": sources}
-
-
-def for_people(params: "SamplingParams", llm: "LLM") -> "SamplingParams":
-    from longstride.sampling.usual import with_usual_sampling  # slow to import
-
-    return with_usual_sampling(params, llm.default_params)
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typer import Option
 from longstride.cli import options
 from longstride.cli.answer import Answer
 from longstride.cli.files import decode_text, read_text
+from longstride.cli.responder import LocalResponder
 from longstride.cli.terminal import note
 from longstride.defaults import DEFAULT_MODEL
 from longstride.errors import RequestError
@@ -49,9 +50,10 @@ def run(
         raise RequestError("The prompt is empty. Give one with -p, or on standard input.")
     with LLM(model, **options.applying_adapter(engine)) as llm:
         given = text if raw else [{"role": "user", "content": text}]
-        with closing(llm.stream(given, options.for_people(params, llm))) as pieces:
-            answer = Answer(llm, show_drafts=show_drafts)
-            answer.report(answer.stream(pieces), constrained=params.constrained)
+        responder = LocalResponder(llm, params)
+        with closing(responder.stream(given)) as updates:
+            answer = Answer(responder, show_drafts=show_drafts)
+            answer.report(answer.stream(updates), constrained=params.constrained)
 
 
 def _read_piped(raw: bool) -> str:

@@ -3,17 +3,16 @@
 import sys
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit
 
+from longstride.cli import options
 from longstride.cli.terminal import takes_styles
 from longstride.errors import OptionError
 
 
 def top(
     url: Annotated[str, Argument(help="The server's address.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[
-        str | None, Option(metavar="KEY", envvar="LONGSTRIDE_API_KEY", help="The server's, if it has one.")
-    ] = None,
+    api_key: options.ServersKey = None,
 ) -> None:
     """Watch a running server: speed, latency, requests, cache and drafters."""
     from longstride.cli.dashboard.source import Source

@@ -1,19 +1,17 @@
 """Reads a server's /metrics, whatever answers at that address."""
 
 import asyncio
-import re
 import time
 from dataclasses import dataclass
 
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
-from longstride.errors import OptionError
+from longstride.cli.address import BROKEN, NOT_OURS, Address, connect_problem
 
 _MAX_BYTES = 1 << 22  # ours are about 12 KB for each model
 _LARGEST = 1e18
 _PREFIX = "longstride_"
-_NOT_OURS = "This is not a Longstride server"
 
 
 class UnreadableError(Exception):
@@ -34,9 +32,9 @@ class Reading:
                     if name.startswith(_PREFIX) and 0 <= value < _LARGEST:  # NaN is neither
                         reading.samples.setdefault(name.removeprefix(_PREFIX), []).append((labels, value))
         except Exception as error:  # the parser raises errors of many kinds
-            raise UnreadableError(f"{_NOT_OURS}: /metrics is not Prometheus text.") from error
+            raise UnreadableError(f"{NOT_OURS}: /metrics is not Prometheus text.") from error
         if not reading.by("model_info", "model"):
-            raise UnreadableError(f"{_NOT_OURS}: its metrics are another program's.")
+            raise UnreadableError(f"{NOT_OURS}: its metrics are another program's.")
         return reading
 
     def __getitem__(self, name: str) -> float:
@@ -67,64 +65,35 @@ class Reading:
 
 class Source:
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 3) -> None:
-        """Takes the server's `url`, which may lack its scheme, or be the one that a client is given."""
-        try:
-            given = httpx2.URL(url.strip() if "://" in url else f"http://{url.strip()}")
-            is_host = re.fullmatch(r"[\w.-]+|.*:.*", given.host)
-            valid = given.scheme in ("http", "https") and is_host and 0 <= (given.port or 0) < 1 << 16
-        except (httpx2.InvalidURL, UnicodeError):
-            valid = False
-        if not valid:
-            raise OptionError(f"{url!r} is not a server's address. Write it as in http://127.0.0.1:8000.")
-        if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
-            raise OptionError("The API key must be printable ASCII, with no space at either end.")
-        base = given.path.rstrip("/").removesuffix("/metrics").removesuffix("/v1")
-        self.address = f"{given.scheme}://{given.netloc.decode()}{base}"  # with no password
-        self._url = given.copy_with(path=f"{base}/metrics")
-        self._api_key = api_key
+        self._server = Address(url, api_key)
+        self.address = str(self._server)
         self._timeout = timeout
 
     def connect(self) -> httpx2.AsyncClient:
         """Makes a client that sends the key to this address alone: through no proxy, after no redirect."""
-        headers = {"Accept-Encoding": "identity"} | ({"x-api-key": self._api_key} if self._api_key else {})
-        return httpx2.AsyncClient(headers=headers, timeout=None, trust_env=False)
+        return httpx2.AsyncClient(headers=self._server.headers, timeout=None, trust_env=False)
 
     async def read(self, client: httpx2.AsyncClient) -> Reading:
-        data = bytearray()
+        data, url = bytearray(), self._server.url_of("/metrics")
         try:
-            async with asyncio.timeout(self._timeout), client.stream("GET", self._url) as response:
+            async with asyncio.timeout(self._timeout), client.stream("GET", url) as response:
                 self._check(response.status_code)
                 async for chunk in response.aiter_raw():
                     data += chunk
                     if len(data) > _MAX_BYTES:
-                        raise UnreadableError(f"{_NOT_OURS}: /metrics is far too long.")
+                        raise UnreadableError(f"{NOT_OURS}: /metrics is far too long.")
         except TimeoutError as error:
             raise UnreadableError(f"The server has not answered in {self._timeout:g} s.") from error
         except httpx2.ConnectError as error:
-            raise UnreadableError(f"Cannot connect: {_cause(error)}.") from error
+            raise UnreadableError(f"Cannot connect: {connect_problem(error)}.") from error
         except (httpx2.HTTPError, OSError) as error:
-            raise UnreadableError("The connection broke, or it does not speak HTTP.") from error
+            raise UnreadableError(BROKEN) from error
         return Reading.parse(bytes(data), time.monotonic())
 
     def _check(self, status: int) -> None:
         if status == 401:
-            raise UnreadableError(
-                "The server refused this API key."
-                if self._api_key
-                else "The server wants an API key: set LONGSTRIDE_API_KEY or --api-key."
-            )
+            raise UnreadableError(self._server.key_problem)
         if status >= 500:
             raise UnreadableError(f"The server answered {status}.")
         if status != 200:
-            raise UnreadableError(f"{_NOT_OURS}: /metrics answered {status}.")
-
-
-def _cause(error: BaseException) -> str:
-    """Returns the system's own words for a failure, from under the client's layers."""
-    while inner := (
-        error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__ or error.__context__
-    ):
-        error = inner
-    if isinstance(error, ConnectionRefusedError):
-        return "no server is listening there"
-    return str(getattr(error, "strerror", None) or error)
+            raise UnreadableError(f"{NOT_OURS}: /metrics answered {status}.")
