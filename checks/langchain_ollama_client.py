@@ -1,0 +1,65 @@
+"""Uses LangChain's Ollama classes as their documentation does, and prints what came back as JSON.
+
+Its arguments are a scenario, a server's address and a model. test_langchain_ollama.py runs it.
+"""
+
+import asyncio
+import json
+import operator
+import sys
+from functools import reduce
+from typing import Literal
+
+from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_core.tools import tool
+from langchain_ollama import ChatOllama, OllamaLLM
+from pydantic import BaseModel
+
+
+class Verdict(BaseModel):
+    mood: Literal["glad", "sad"]
+
+
+@tool
+def weather(city: str) -> str:
+    """Gets the weather in a city."""
+    return f"Rain in {city}"
+
+
+def text(**server):
+    settings = {"seed": 3, "temperature": 0.9, "num_predict": 60, "validate_model_on_init": True}
+    chat, llm = ChatOllama(**server, **settings), OllamaLLM(**server, **settings)
+    question = "Why is the sky blue?"
+    whole = chat.invoke(question)
+    return {
+        "texts": [
+            whole.content,
+            "".join(chunk.content for chunk in chat.stream(question)),
+            asyncio.run(chat.ainvoke(question)).content,
+            llm.invoke(question),
+            "".join(llm.stream(question)),
+        ],
+        "usage": whole.usage_metadata,
+        "mood": chat.with_structured_output(Verdict).invoke("I won! My mood, in JSON?").mood,
+    }
+
+
+def tools(**server):
+    chat = ChatOllama(**server, reasoning=True).bind_tools([weather], options={"frequency_penalty": 2})
+    history = [HumanMessage("Oslo and Rome?")]
+    replies = [chat.invoke(history), reduce(operator.add, chat.stream(history))]
+    results = [ToolMessage(weather.invoke(c["args"]), tool_call_id=c["id"]) for c in replies[0].tool_calls]
+    replies.append(chat.invoke([*history, replies[0], *results]))
+    return [
+        {
+            "reasoning": reply.additional_kwargs.get("reasoning_content"),
+            "text": reply.content,
+            "calls": [[call["name"], call["args"]] for call in reply.tool_calls],
+            "prompt_tokens": reply.usage_metadata["input_tokens"],
+        }
+        for reply in replies
+    ]
+
+
+scenario, url, model = sys.argv[1:]
+print(json.dumps({"text": text, "tools": tools}[scenario](base_url=url, model=model)))
