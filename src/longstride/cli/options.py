@@ -179,7 +179,7 @@ def applying_adapter(engine: EngineArguments) -> EngineArguments:
     """For a command whose requests name no model: its one adapter is applied, with a name or without."""
     from longstride.loading.options import EngineOptions
 
-    sources = list(EngineOptions(lora=engine["lora"]).adapter_sources().values())
+    sources = list(EngineOptions(lora=engine.get("lora")).adapter_sources().values())
     if len(sources) > 1:
         raise OptionError("This command applies one adapter. Give --lora once.")
     return engine | {"lora": sources}
