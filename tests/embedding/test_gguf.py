@@ -11,7 +11,7 @@ from tests.checkpoints.gguf_files import write_gguf
 from tests.support.encoders import CLS, LIMIT, PIECES, SEP, make_encoder, text_of_length, write_stages
 from tests.support.models import random_model
 
-TEXTS = ["Ab: çd", "?", text_of_length(150)]
+TEXTS = ["Ab: çd", "?", " ".join(text_of_length(50, seed) for seed in range(3))]
 
 
 def convert(folder, architecture, pooling, kind=gguf.GGMLQuantizationType.F32):

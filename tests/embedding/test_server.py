@@ -1,10 +1,11 @@
 """One server with an embedder, a reranker and a chat model, through the official clients."""
 
+import ollama
 import openai
 import pytest
 
 from tests.batch.jobs import run_job, write
-from tests.server.harness import Server, user
+from tests.server.harness import Server, eventually, user
 from tests.support.encoders import CLS, SEP, text_of_length
 
 TEXTS = ["ab", "cd ef", text_of_length(100)]
@@ -46,6 +47,41 @@ def test_a_long_input_is_a_400_unless_it_may_be_cut(server):
     assert (reply["truncated"], reply["usage"]["total_tokens"]) == ([1], 400)
 
 
+def test_ollamas_routes(server, embedder):
+    reply = server.ollama.embed("embed", TEXTS, options={"num_ctx": 8192, "temperature": 0}, keep_alive="9m")
+    assert (reply.model, reply.prompt_eval_count) == ("embed", 112)
+    assert reply.embeddings == embedder.embed(TEXTS).tolist()
+    assert 0 <= reply.load_duration < reply.total_duration
+    (short,) = server.ollama.embed("embed:latest", "ab", dimensions=5).embeddings
+    assert short == embedder.embed("ab", dimensions=5).tolist()
+    assert server.ollama.embeddings("embed", "ab").embedding == embedder.embed("ab", normalize=False).tolist()
+    shown = server.ollama.show("embed")
+    assert (shown.capabilities, shown.modelinfo["bert.embedding_length"]) == (["embedding"], 48)
+
+
+def test_ollama_loads_and_unloads_with_no_input(server):
+    def is_loaded():
+        return any(
+            model.details.family == "bert" and "embedder" in model.name for model in server.ollama.ps().models
+        )
+
+    assert server.ollama.embed("embed", keep_alive=0).embeddings == []
+    eventually(lambda: not is_loaded())
+    assert server.ollama.embeddings("embed").embedding == []
+    assert is_loaded()
+
+
+def test_ollama_cuts_a_text_only_on_request(server, embedder):
+    with pytest.raises(ollama.ResponseError, match=r"input\[0\] has 302 tokens.*limit is 200.*400"):
+        server.ollama.embed("embed", LONG)
+    with pytest.raises(ollama.ResponseError, match=r"prompt.* has 302 tokens"):
+        server.ollama.embeddings("embed", LONG)
+    (cut,) = server.ollama.embed("embed", LONG, truncate=True).embeddings
+    assert cut == embedder.embed(LONG[:198]).tolist()
+    with pytest.raises(ollama.ResponseError, match="cannot do embedding"):
+        server.ollama.embed("chat", "a")
+
+
 def test_rerank(server, reranker):
     best = reranker.rerank("why", TEXTS, top_n=2)
     body = {"model": "rank", "query": "why", "top_n": 2}
@@ -71,7 +107,7 @@ def test_rerank(server, reranker):
         ("/v1/rerank", {"model": "rank", "query": "a"}, "documents or texts"),
         ("/v1/rerank", {"model": "rank", "query": "a", "texts": [LONG]}, "texts[0] and the query have 304"),
         ("/v1/rerank", {"model": "rank", "query": "a", "texts": ["b"], "raw_scores": True}, "raw_scores"),
-        ("/v1/chat/completions", {"model": "embed", "messages": user("a")}, "chat"),
+        ("/v1/chat/completions", {"model": "embed", "messages": user("a")}, "cannot do completion"),
         ("/tokenize", {"model": "embed", "prompt": "a"}, "embed"),
     ],
 )

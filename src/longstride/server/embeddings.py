@@ -1,11 +1,14 @@
 """The routes of embedding models and rerankers."""
 
+from collections.abc import Callable
 from functools import partial
 
 from starlette.types import ASGIApp
 
 from longstride.protocols.embeddings import EmbeddingsBody
+from longstride.protocols.fields import Json
 from longstride.protocols.rerank import RerankBody
+from longstride.server import log
 from longstride.server.exchange import Endpoint, Exchange
 from longstride.server.results import BYTES_PER_ENTRY
 from longstride.server.service import Service
@@ -21,27 +24,31 @@ def routes(service: Service) -> dict[str, ASGIApp]:
     return {"/v1/embeddings": embeddings, "/v1/rerank": rerank, "/v2/rerank": rerank}
 
 
-async def embed(exchange: Exchange, query: EmbeddingQuery) -> Embeddings:
-    """Embeds with the exchange's model, under the limits on the queue and on memory."""
+async def embed(exchange: Exchange, query: EmbeddingQuery, reply: Callable[[Embeddings], Json]) -> None:
+    """Embeds with the exchange's model, under the limits on the queue and on memory, and responds."""
     session = _session(exchange)
-    exchange.share.hold(len(query.inputs) * session.dimensions * _BYTES_PER_NUMBER // BYTES_PER_ENTRY)
+    size = len(query.inputs) * session.dimensions * _BYTES_PER_NUMBER
+    exchange.share.hold(size // BYTES_PER_ENTRY)
     with exchange.service.places(1):
         result = await session.aembed(query)
-    exchange.service.metrics.record_input(exchange.lease.model.name, result.tokens)
-    return result
+    _count(exchange, result.tokens)
+    await exchange.respond_json(partial(reply, result), size)
 
 
 async def _embeddings(exchange: Exchange, body: EmbeddingsBody) -> None:
-    result = await embed(exchange, body.as_query())
-    size = result.vectors.size * _BYTES_PER_NUMBER
-    await exchange.respond_json(partial(body.reply, exchange.lease.name, result), size)
+    await embed(exchange, body.as_query(), partial(body.reply, exchange.lease.name))
 
 
 async def _rerank(exchange: Exchange, body: RerankBody) -> None:
     with exchange.service.places(1):
         result = await _session(exchange).arerank(body.as_query())
-    exchange.service.metrics.record_input(exchange.lease.model.name, result.tokens)
+    _count(exchange, result.tokens)
     await exchange.respond_json(partial(body.reply, exchange.lease.name, result))
+
+
+def _count(exchange: Exchange, tokens: int) -> None:
+    exchange.service.metrics.record_input(exchange.lease.model.name, tokens)
+    log.current().prompt_tokens = tokens
 
 
 def _session(exchange: Exchange) -> EncoderSession:

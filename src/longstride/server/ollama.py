@@ -1,5 +1,7 @@
 """Ollama's routes."""
 
+import time
+from functools import partial
 from importlib.metadata import version
 
 from starlette.requests import Request
@@ -10,9 +12,12 @@ from starlette.types import ASGIApp
 from longstride.protocols import ollama_models
 from longstride.protocols.errors import ApiError
 from longstride.protocols.ollama import OllamaBody, OllamaChatBody, OllamaGenerateBody, OllamaGeneration
+from longstride.protocols.ollama_embed import OllamaEmbedBody, OllamaEmbedding, OllamaPromptBody
 from longstride.protocols.ollama_models import NameBody
+from longstride.server import embeddings
 from longstride.server.exchange import Endpoint, Exchange, generate, json_response
 from longstride.server.service import Service
+from longstride.session.plan import Capability
 
 _NO_CHANGES = "This server does not change the machine's models."
 _TO_PULL = (
@@ -33,6 +38,8 @@ def ollama_routes(service: Service) -> list[Route]:
     posts: dict[str, ASGIApp] = {
         "/api/chat": Endpoint(service, OllamaChatBody, _generate, needs=None),
         "/api/generate": Endpoint(service, OllamaGenerateBody, _generate, needs=None),
+        "/api/embed": Endpoint(service, OllamaEmbedBody, _embed, needs=None),
+        "/api/embeddings": Endpoint(service, OllamaPromptBody, _embed, needs=None),
         "/api/show": Endpoint(service, NameBody, _show, needs=None),
         "/api/pull": Endpoint(service, NameBody, _pull, needs=None),
     }
@@ -58,9 +65,15 @@ async def _generate(exchange: Exchange, body: OllamaGeneration) -> None:
     await exchange.respond(_one_line(json_response(body.empty_reply(name))))
 
 
-def _name_for_reply(exchange: Exchange, body: OllamaBody) -> str:
+async def _embed(exchange: Exchange, body: OllamaEmbedding) -> None:
+    async with exchange.using(body.model, "embedding", body.keep_alive):
+        reply = partial(body.reply, _name_for_reply(exchange, body, "embedding"), time.perf_counter())
+        await embeddings.embed(exchange, body.as_query(), reply)
+
+
+def _name_for_reply(exchange: Exchange, body: OllamaBody, needs: Capability | None = None) -> str:
     """Apps match a reply to a model by the name that they gave. A name that is not served is not repeated."""
-    model = exchange.service.find(body.model)
+    model = exchange.service.find(body.model, needs)
     return body.model if exchange.service.ready().resolve(body.model) else model.name
 
 

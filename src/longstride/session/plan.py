@@ -1,7 +1,7 @@
 """Works out what a model can do and how much memory it will take, before any of its weights are read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, TypeAlias
 
 from longstride.graph import packed_bytes
@@ -73,6 +73,7 @@ def _plan_encoder(model: EncoderRecording) -> Plan:
         context=model.context,
         weight_bytes=packed_bytes([model.graph]),
         memory_bytes=model.memory_bytes,
+        about=replace(About.of(model.checkpoint, model.graph), width=model.graph.outputs["result"].width),
     )
     return Plan(card, lambda host: EncoderSession(model, host))
 
