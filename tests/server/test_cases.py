@@ -12,11 +12,11 @@ from jsonschema import validate
 from tests.server.calls import whole_answer
 from tests.server.harness import CHAT, RESPONSES, text_of
 from tests.server.prompts import PromptServer
-from tests.support.models import chain, scripted_model
+from tests.support.models import chain, flag_special, scripted_model
 from tests.support.shared import shared_file
 
-# Their families of models are not supported.
-LEFT_OUT = {"devstral-call", "think-brackets", "hermes3"}
+# test_family_formats.py has these, on a server that holds their families.
+ELSEWHERE = {"devstral-call", "think-brackets", "hermes3"}
 READ = {"path": "log.txt", "limit": 20, "offset": 300}
 TIDE = "\n<function=tide_table>\n<parameter=port>\nBrest\n</parameter>\n</function>\n"
 # Each template and script, by the words that name it in a line's `model`.
@@ -223,10 +223,8 @@ def serving(tmp_path_factory, smol_model):
             template=shared_file(f"templates/{template}.jinja").read_text(),
             max_position_embeddings=4096,
         )
-        tokenizer = json.loads((folder / "tokenizer.json").read_text())
-        for token in tokenizer["added_tokens"]:  # Gemma's markers are special tokens, and Qwen's are not
-            token["special"] |= "|" in token["content"]
-        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        # Gemma's markers are special tokens, and Qwen's are not.
+        flag_special(folder, lambda text: "|" in text)
         return running.enter_context(PromptServer(folder, "--weights", "bf16"))
 
     with ExitStack() as running:
@@ -234,7 +232,7 @@ def serving(tmp_path_factory, smol_model):
 
 
 def test_every_line_has_its_check(lines):
-    assert lines.keys() == CHECKS.keys() | LEFT_OUT
+    assert lines.keys() == CHECKS.keys() | ELSEWHERE
 
 
 @pytest.mark.parametrize("case", CHECKS)

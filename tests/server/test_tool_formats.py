@@ -8,7 +8,7 @@ import pytest
 from tests.server.calls import CALLED, CHAT_ROUTES, CUT, ENDED, Answer, ask, choosing, formatted, tool
 from tests.server.harness import CHAT, Server, body_for, user
 from tests.support.grammars import record
-from tests.support.models import chain, scripted_model
+from tests.support.models import chain, flag_special, scripted_model
 from tests.support.shared import shared_file
 
 ODD = "    007 R\u00f6me\n"  # a parser must not trim it
@@ -72,10 +72,7 @@ def served(family, tmp_path_factory):
         generation={"do_sample": False},
         max_position_embeddings=4096,
     )
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    for token in tokenizer["added_tokens"]:
-        token["special"] |= token["content"] in family.special
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    flag_special(folder, lambda text: text in family.special)
     with Server(folder, "--threads", "1", "--weights", "bf16") as running:
         yield running
 

@@ -107,3 +107,19 @@ def save_as_mxfp4(model, folder):
         json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}})
     )
     return folder
+
+
+def recast(folder, model_type):
+    """Rewrites a `scripted_model` in another architecture, whose layers add nothing either."""
+    head, width = torch.tensor(load_file(folder / "model.safetensors")["lm_head.weight"]), 320
+    sizes = {"vocab_size": len(head), "hidden_size": width, "max_position_embeddings": 8192}
+    exact = {"rms_norm_eps": 1e-12, "norm_eps": 1e-12, "logits_scaling": 1.0, "tie_word_embeddings": False}
+    model = make(model_type, **sizes, **exact, rope_parameters=None)
+    for name, tensor in model.state_dict().items():
+        tensor.fill_(0 if ".layers." in name else width**-0.5)  # which is right for the last norm
+    model.get_input_embeddings().weight.copy_(torch.eye(len(head), width))
+    model.lm_head.weight[:, : len(head)] = head
+    generation = (folder / "generation_config.json").read_text()
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").write_text(generation)
+    return folder

@@ -100,6 +100,15 @@ def chain(*tokens):
     return table
 
 
+def flag_special(folder, is_special):
+    """Makes special tokens of the words for which `is_special` is true, and returns `folder`."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    for token in tokenizer["added_tokens"]:
+        token["special"] |= is_special(token["content"])
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
 def edit_tensors(folder, edit):
     """`edit` takes the tensors by name, and returns those to store in their place."""
     save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from longstride.engine.picture_feed import PromptPictures
 from longstride.graph import LoadedAdapter
 from longstride.sampling import SamplingParams
-from longstride.sampling.grammar import Constraint, Grammar
+from longstride.sampling.grammar import ChannelConstraint, Constraint, Grammar
+from longstride.text.channels import Channels
 from longstride.text.reasoning import Phase, ReasoningStyle
 from longstride.text.tools import Tool
 
@@ -27,6 +28,7 @@ class Request:
     prediction: Sequence[int] = ()
     style: ReasoningStyle | None = None
     phase: Phase = Phase.CONTENT  # where the prompt leaves off
+    requires_call: bool = False
     adapter: LoadedAdapter | None = None
     lead_in: Sequence[int] = ()  # the prompt reordered to end in what the answer continues, if it does not
     min_indent: int = 0  # the answer ends where a new line has less
@@ -35,4 +37,14 @@ class Request:
     def new_constraint(self) -> Constraint | None:
         if self.grammar is None and self.style is None:
             return None
+        if isinstance(self.style, Channels):
+            headers = self.style.headers(
+                reasoning=self.params.reasoning_budget != 0,
+                calls=bool(self.tools),
+                text=not self.requires_call,
+                free=not self.params.constrained,
+            )
+            return ChannelConstraint(
+                self.grammar, self.style, self.phase, self.params.reasoning_budget, headers
+            )
         return Constraint(self.grammar, self.style, self.phase, self.params.reasoning_budget)

@@ -38,6 +38,7 @@ from longstride.speculation.drafters.recycle import RecycleDrafter
 from longstride.speculation.meter import Meter
 from longstride.speculation.planner import Planner
 from longstride.speculation.speculator import Speculator
+from longstride.text.channels import Channels
 from longstride.text.reasoning import ReasoningStyle
 from longstride.text.template_traits import end_of_turn
 from longstride.text.tools import find_tool_format
@@ -186,7 +187,7 @@ def pack_model(
         fitted.context,
         fitted.advice,
         GrammarCompiler(tokenizer, program.vocabulary, defaults.eos_tokens),
-        ReasoningStyle.find(tokenizer),
+        Channels.find(tokenizer) or ReasoningStyle.find(tokenizer),
         find_tool_format(tokenizer),
         draft_model,
         head_program,
@@ -225,9 +226,10 @@ def _sampling_defaults(recording: Recording) -> SamplingDefaults:
     ends = recording.tokenizer.eos_token_id, end_of_turn(recording.tokenizer)
     eos_tokens += [token for token in ends if token is not None]
     presets, vocabulary = recording.checkpoint.presets, recording.target.graph.outputs["logits"].width
-    return SamplingDefaults.read(
-        generation, [*eos_tokens, *presets.stop_tokens], vocabulary, presets.sampling
-    )
+    eos_tokens += presets.stop_tokens
+    if channels := Channels.find(recording.tokenizer):
+        eos_tokens = channels.ends(eos_tokens)
+    return SamplingDefaults.read(generation, eos_tokens, vocabulary, presets.sampling)
 
 
 def _make_drafters(model: Model, options: EngineOptions, disk: DiskCache | None) -> list[Drafter]:

@@ -49,12 +49,13 @@ class AnswerParser:
             tokenizer,
             params.stop or (),
             starts_text=request.starts_text and not params.constrained,  # a grammar has judged every byte
-            keep={tokenizer.token_id(marker) for marker in form.markers} if request.tools else (),
+            keep=form.kept_tokens() if request.tools else None,
         )
         self._indent_limit = IndentLimit(request.min_indent) if request.min_indent else None
         self._reasoning_stream = TextStream(tokenizer)
         self._reasoning_text = ReasoningText(request.style.label if request.style else "")
-        self._tool_parser = form.parser(request.tools) if request.tools else None
+        json_answer = params.json_schema is not None
+        self._tool_parser = form.parser(request.tools, json_answer=json_answer) if request.tools else None
         self._content: list[str] = []  # this and the next have an entry for every token
         self._reasoning: list[str] = []
         self._reasoning_tokens = 0
@@ -172,9 +173,13 @@ class AnswerParser:
         return parts + [self._with_id(part) if isinstance(part, ToolCall) else part for part in found]
 
     def _with_id(self, call: ToolCall) -> ToolCall:
-        """A call's id is derived from its number, so that another engine would give it the same."""
+        """A call's id is derived from its number, so that another engine would give it the same.
+
+        An id that the model wrote goes at its end, so that a history can show the call as it was written.
+        """
         digest = sha256(f"{self._query_id} {self._index} {call.id}".encode()).hexdigest()
-        return replace(call, id=f"call_{digest[:24]}")
+        _, joint, own_id = call.id.partition("_")
+        return replace(call, id=f"call_{digest[:24]}{joint}{own_id}")
 
     def _finish_reason(self, calls: list[ToolCall]) -> FinishReason:
         """Under a grammar, anything but "length" promises a whole answer."""

@@ -27,7 +27,7 @@ from longstride.session.tool_grammar import ToolUse, tool_constraint
 from longstride.text.infill import InfillFormat
 from longstride.text.messages import check_text
 from longstride.text.reasoning import Phase
-from longstride.text.template_traits import nearest_effort
+from longstride.text.template_traits import can_switch_reasoning, nearest_effort
 from longstride.text.tools import Tool
 
 BAN = -100.0  # the strongest logit bias
@@ -114,6 +114,8 @@ def make_requests(model: Model, query: Query, encoded: list[Encoded] | None = No
     for index, (tokens, pictures) in enumerate(encoded or encode_all(model, query)):
         prompt, params = query.prompts[index], query.params[index]
         chat = prompt if isinstance(prompt, Chat) else None
+        if chat and _needs_reasoning_closed(model, chat):
+            params = replace(params, reasoning_budget=0)
         with numbered(index, query.prompts):
             request = make_request(
                 model,
@@ -173,6 +175,7 @@ def make_request(
         prediction=_encode_prediction(model, params.prediction) if params.prediction else [],
         style=style,
         phase=style.phase_after(tokens, model.tokenizer) if style else Phase.CONTENT,
+        requires_call=use is not None and use.required,
         adapter=_adapter(model, lora),
     )
 
@@ -210,6 +213,12 @@ def _adapter(model: Model, name: str | None) -> LoadedAdapter | None:
             f"There is no adapter {reprlib.repr(name)}. This model has {known}.", "lora", "model_not_found"
         )
     return model.program.adapters.get(name)
+
+
+def _needs_reasoning_closed(model: Model, chat: Chat) -> bool:
+    """Whether reasoning is switched off, on a model whose template has no switch for it."""
+    is_off = chat.template_kwargs.get("enable_thinking", chat.thinking) is False
+    return is_off and not can_switch_reasoning(model.tokenizer)
 
 
 def _tool_use(chat: Chat) -> ToolUse | None:

@@ -1,5 +1,6 @@
 """Holds a query's answers to its tools."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,9 @@ from longstride.loading.model import Model
 from longstride.sampling import SamplingParams
 from longstride.sampling.grammar import GrammarCompiler, GrammarSource, grammar_source
 from longstride.text.schemas import SchemaError, refusal
-from longstride.text.tools import Tool
+from longstride.text.tools import Generic, Tool
+
+_log = logging.getLogger("longstride")
 
 # A grammar, and the tools as it enforces them. The parser needs those, with their schemas already read.
 ToolGrammar = tuple[GrammarSource, list[Tool]]
@@ -38,6 +41,11 @@ def tool_constraint(model: Model, use: ToolUse, params: SamplingParams) -> ToolG
     """A grammar that compiles. Only a strict tool or the response format can be refused."""
     schema = None if use.required else params.json_schema
     assert isinstance(schema, dict | None)
+    if model.grammars not in _KNOWN and isinstance(model.tool_format, Generic):  # its first tools
+        _log.warning(
+            "%s has no known tool-call format in its chat template, so the generic one is used.",
+            model.name,
+        )
     known, key = _KNOWN.setdefault(model.grammars, {}), sha256(repr((use, schema)).encode()).digest()
     if made := known.get(key):
         return made

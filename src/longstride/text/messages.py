@@ -2,12 +2,30 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from longstride.errors import RequestError
 
 _MAX_DEPTH = 100  # far beyond real tool schemas, and well inside Python's recursion limit
 SHOWN_DEPTH = 64  # of a schema or of arguments, which leaves room for the messages around them
+
+
+@dataclass(frozen=True)
+class Marker:
+    """The text of a control token that our own code puts in a message. No request can spell one."""
+
+    text: str
+
+
+class Markup:
+    """A message's text with control tokens in it, for what a chat template cannot write by itself.
+
+    A template is given it as one string. Its plain pieces are guarded like any caller's text.
+    """
+
+    def __init__(self, *pieces: "str | Marker | Markup") -> None:
+        self.pieces = pieces
 
 
 def check_text(text: object, param: str) -> str:
@@ -51,6 +69,10 @@ def map_strings(value: object, change: Callable[[str], str], param: str, depth: 
     match value:
         case str():
             return check_text(change(str.__str__(value)), param)  # an enum member becomes its value
+        case Markup():
+            return "".join(
+                piece.text if isinstance(piece, Marker) else inner(piece) for piece in value.pieces
+            )
         case None | int() | float():
             return value
         case Mapping() if not any(isinstance(key, tuple) for key in value):

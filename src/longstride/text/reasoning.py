@@ -7,7 +7,7 @@ from enum import Enum, auto
 from longstride.text.tokenizer import Tokenizer
 
 # The opening marker, the label that follows it, and the closing marker.
-_STYLES = (("<think>", "", "</think>"), ("<|channel>", "thought", "<channel|>"))
+_STYLES = (("<think>", "", "</think>"), ("<|channel>", "thought", "<channel|>"), ("[THINK]", "", "[/THINK]"))
 _PROMPT_TAIL = 8  # tokens: enough for a marker, its label and some line ends
 
 

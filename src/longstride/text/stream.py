@@ -2,7 +2,7 @@
 
 import re
 from codecs import getincrementaldecoder
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from longstride.text.messages import mend
 from longstride.text.stops import StopMatcher
@@ -16,7 +16,7 @@ class TextStream:
 
     `starts_text` says that the tokens open a text, as a chat answer does, so a SentencePiece-style
     tokenizer's dummy space is dropped. After a raw prompt that space is real, and is kept.
-    Special tokens give no text, except those in `keep`, but a stop string may spell them.
+    Special tokens give no text, but a stop string may spell them. `keep` has a text for each that is shown.
     """
 
     def __init__(
@@ -25,13 +25,13 @@ class TextStream:
         stop: Sequence[str] = (),
         *,
         starts_text: bool = False,
-        keep: Container[int | None] = (),
+        keep: Mapping[int, str] | None = None,
     ) -> None:
-        self._keep = keep
+        self._keep = keep or {}
         self.stopped_by: str | None = None
         self._tokenizer = tokenizer
         self._stand_ins, self._stop_texts = _with_stand_ins(
-            [stop] if isinstance(stop, str) else stop, tokenizer, keep
+            [stop] if isinstance(stop, str) else stop, tokenizer, self._keep
         )
         self._stops = StopMatcher(list(self._stop_texts)) if stop else None
         self._strip_space = starts_text and tokenizer.strips_leading_space
@@ -41,7 +41,9 @@ class TextStream:
         """The text that is now safe to show. A stop completed while `may_stop` is false is ordinary text."""
         if self.stopped_by is not None:
             return ""
-        if self._tokenizer.is_special(token) and token not in self._keep:
+        if token in self._keep:
+            text = self._decoder.decode(self._keep[token].encode())
+        elif self._tokenizer.is_special(token):
             text = self._stand_ins.get(token, "")
         else:
             text = self._decoder.decode(self._tokenizer.token_bytes(token))
@@ -64,7 +66,7 @@ class TextStream:
 
 
 def _with_stand_ins(
-    stops: Sequence[str], tokenizer: Tokenizer, keep: Container[int | None]
+    stops: Sequence[str], tokenizer: Tokenizer, keep: Container[int]
 ) -> tuple[dict[int, str], dict[str, str]]:
     """A character for each special token that the stops spell, and each stop by every way to write it.
 

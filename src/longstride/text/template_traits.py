@@ -58,6 +58,11 @@ def end_of_turn(tokenizer: Tokenizer) -> int | None:
     return None
 
 
+def can_switch_reasoning(tokenizer: Tokenizer) -> bool:
+    """Whether the template has a switch for reasoning."""
+    return tokenizer.template is not None and "enable_thinking" in tokenizer.template.source
+
+
 def nearest_effort(tokenizer: Tokenizer, effort: str) -> str | None:
     """The closest level of `reasoning_effort` that the template knows. None if it has no levels."""
     source = tokenizer.template.source if tokenizer.template else ""

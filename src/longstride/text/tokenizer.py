@@ -15,7 +15,7 @@ from longstride.text.detokenizer import Detokenizer
 from longstride.text.files import read_folder
 from longstride.text.gguf_tokenizer import read_gguf
 from longstride.text.guard import SpecialTokenGuard, new_marker
-from longstride.text.messages import check_text, map_strings
+from longstride.text.messages import Markup, check_text, map_strings
 from longstride.text.picture_marks import PictureMarks
 from longstride.text.template import ChatTemplate
 
@@ -51,6 +51,10 @@ class Tokenizer:
         sources = {"default": chat_template} if isinstance(chat_template, str) else chat_template
         self.template = ChatTemplate(sources, names) if sources else None
         markers = {text for source in (sources or {}).values() for text in _ROLE_MARKER.findall(source)}
+        # A template may leave a call's markers to the tool format, and so never name them.
+        markers.update(
+            e.content for e in added.values() if "tool" in e.content and _ROLE_MARKER.fullmatch(e.content)
+        )
         self._guarded_texts = {
             t: entry.content for t, entry in added.items() if entry.special or entry.content in markers
         }
@@ -117,7 +121,7 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
-        answer_start: str = "",
+        answer_start: str | Markup = "",
         pictures: PictureMarks | None = None,
     ) -> list[int]:
         """Encodes a conversation. Special tokens, BOS included, come from the template alone.
@@ -143,9 +147,10 @@ class Tokenizer:
             map_strings(template_kwargs or {}, mark, "template_kwargs"),
             marker,
         )
-        if answer_start and "</think>" not in answer_start and prompt.endswith("<think>\n"):
+        start = map_strings(answer_start, mark, "messages")
+        if start and "</think>" not in start and prompt.endswith("<think>\n"):
             prompt += "\n</think>\n\n"  # or the model would take the answer for the start of its reasoning
-        prompt = check_text(prompt + mark(answer_start), "messages")
+        prompt = check_text(prompt + start, "messages")
         return self._guard.encode(pictures.expand(prompt) if pictures else prompt, marker)
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:

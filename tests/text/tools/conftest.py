@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from longstride.text import Tokenizer
 from longstride.text.parts import Text, ToolCall, join_parts, text_of
 from longstride.text.tools import find_tool_format
-from tests.support.shared import shared_file
+from tests.support.templates import NAMES, chat_template
 from tests.support.tokens import CHATML
 
 TEMPLATES = {
@@ -22,9 +22,14 @@ TEMPLATES = {
     "mistral": "mistralai-Mistral-Nemo-Instruct-2407",
     "gemma": "google-gemma-4-31B-it",
 }
+# The families that bring a grammar of their own, each with whether its markers are tokens.
+GRAMMARS = {"gpt-oss": True, "mistral-3.2": True, "lfm2": True, "r1": False, "phi4-mini": True}
 ENDS = ["</s>", "<|im_end|>", "<|eot_id|>", "<|tool_response>"]
+ENDS += ["<|call|>", "<|end|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"]
+HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|return|>"]
 MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "<|tool_call>", "<tool_call|>"]
-MARKERS += ['<|"|>']
+MARKERS += ['<|"|>', "[CALL_ID]", "[ARGS]", "<|tool_call_start|>", "<|tool_call_end|>", "<|tool_call|>"]
+MARKERS += ["<|/tool_call|>", "<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>"]
 # Plain tokens that span the formats' boundaries, so that random walks meet them.
 PIECES = [
     "\n</parameter>",
@@ -49,11 +54,11 @@ class Model:
         entries += [level.pre_tokenize_str(piece)[0][0] for piece in PIECES + ([] if special else MARKERS)]
         backend = tokenizers.Tokenizer(models.BPE({entry: n for n, entry in enumerate(entries)}, []))
         backend.pre_tokenizer, backend.decoder = level, decoders.ByteLevel()
-        backend.add_special_tokens(["<s>", *ENDS])
+        backend.add_special_tokens(["<s>", *ENDS, *HARMONY])
         if special:  # as in Qwen, whose markers are special to llguidance alone
             backend.add_tokens(MARKERS[:2])
             backend.add_special_tokens(MARKERS[2:])
-        self.spell = backend.token_to_id if special else lambda marker: None
+        self.spell = lambda marker: backend.token_to_id(marker) if special or marker in HARMONY else None
         self.eos = backend.token_to_id("</s>")
         self.vocabulary = llguidance.LLTokenizer(backend.to_str(), eos_token=self.eos)
         names = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -111,13 +116,13 @@ class Model:
         texts = [self.tokenizer.token_bytes(token) for token in range(self.tokenizer.vocab_size)]
         return np.array([40 if len(text) > 1 or text in b'"{}[],:>\n\\' else 1 for text in texts])
 
-    def events(self, tools, *chunks):
-        parser = self.format.parser(tools)
+    def events(self, tools, *chunks, **options):
+        parser = self.format.parser(tools, **options)
         return join_parts([event for chunk in chunks for event in parser.push(chunk)] + parser.flush())
 
-    def parse(self, tools, text):
+    def parse(self, tools, text, **options):
         """The content, and the finished calls as (name, arguments)."""
-        parts = self.events(tools, text)
+        parts = self.events(tools, text, **options)
         calls = [part for part in parts if isinstance(part, ToolCall) and part.complete]
         return text_of(parts, Text), [(call.name, json.loads(call.text)) for call in calls]
 
@@ -126,8 +131,7 @@ class Model:
 def load(name, special=True):
     if name == "generic":
         return Model(name, CHATML, special)
-    path = shared_file(f"templates/{TEMPLATES[name]}.jinja")
-    return Model(name, path.read_text(), special)
+    return Model(name, chat_template(TEMPLATES.get(name, name)), special)
 
 
 @pytest.fixture(scope="session")
@@ -135,20 +139,27 @@ def named():
     return load
 
 
-@pytest.fixture(params=[*TEMPLATES, "generic"])
+@pytest.fixture(params=[*TEMPLATES, *GRAMMARS, "generic"])
 def model(request):
     return load(request.param)
 
 
+@pytest.fixture(params=[*TEMPLATES, *NAMES, "generic"])
+def templated(request):
+    """Every template, for the tests of prompts."""
+    return load(request.param)
+
+
 @pytest.fixture(
-    params=[(name, special) for name in [*TEMPLATES, "generic"] for special in (True, False)],
+    params=[(name, special) for name in [*TEMPLATES, "generic"] for special in (True, False)]
+    + list(GRAMMARS.items()),
     ids=lambda param: f"{param[0]}-{'tokens' if param[1] else 'text'}",
 )
 def spelled(request):
     return load(*request.param)
 
 
-@pytest.fixture(params=["qwen3.5", "gemma"])
+@pytest.fixture(params=["qwen3.5", "gemma", "lfm2"])
 def raw(request):
     """The formats whose arguments are not JSON."""
     return load(request.param)

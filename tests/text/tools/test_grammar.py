@@ -125,7 +125,7 @@ def test_wrong_names_and_arguments_are_refused(spelled):
 
 
 def test_parallel_calls(spelled):
-    if spelled.name == "llama":
+    if spelled.name in ("llama", "gpt-oss"):
         assert not spelled.accepts(spelled.matcher(TOOLS), spelled.written(GOOD[3]) * 2)
         return
     text = spelled.written(*GOOD)
@@ -160,9 +160,10 @@ def test_a_json_answer_or_calls(spelled, schema):
     assert not spelled.accepts(matcher, "Hello")
     assert not spelled.accepts(matcher, spelled.written(BAD[1]))
     for name in "Ann", "now", call:
-        answer = json.dumps({"name": name})
+        answer = json.dumps({"name": name}, ensure_ascii=False)
         assert spelled.accepts(matcher, answer, spelled_out=True)
-        assert spelled.parse(TOOLS, answer) == (answer, [])
+        assert spelled.parse(TOOLS, answer, json_answer=True) == (answer, [])
+    assert spelled.parse(TOOLS, call, json_answer=True) == ("", [GOOD[3]])
 
 
 def test_llama_may_tag_its_call(named):
@@ -172,6 +173,26 @@ def test_llama_may_tag_its_call(named):
     assert llama.parse(TOOLS, text) == ("", [GOOD[0]])
     with pytest.raises(RequestError, match="look the same"):
         llama.matcher(TOOLS, required=False, content_schema=record(name=STRING, parameters=STRING))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "lfm2",
+            '<|tool_call_start|>[edit(path="p", note=\'a "b"\\\'\\\\\n\', all=true)]<|tool_call_end|>',
+        ),
+        ("mistral-3.2", "[TOOL_CALLS]edit[ARGS]JSON"),
+        ("gpt-oss", " to=functions.edit <|constrain|>json<|message|>JSON"),
+        ("gpt-oss", " to=functions.edit<|channel|>commentary<|message|>JSON"),
+    ],
+)
+def test_a_model_may_spell_a_call_unlike_its_history(named, name, text):
+    arguments = {"path": "p", "note": 'a "b"\'\\\n', "all": True}
+    model, text = named(name), text.replace("JSON", json.dumps(arguments))
+    assert model.accepts(model.matcher(TOOLS), text)
+    assert model.parse(TOOLS, text) == ("", [("edit", arguments)])
+    assert model.events(TOOLS, *text) == model.events(TOOLS, text)
 
 
 @pytest.mark.parametrize("required", [True, False])
@@ -187,7 +208,7 @@ def test_random_walks_give_valid_calls(spelled, required):
             assert len(calls) == sum(isinstance(event, ToolCall) for event in spelled.events(TOOLS, text))
             assert (calls and not content) if required else (calls or content == text)
         made += len(calls)
-    assert made >= (10 if required else spelled.name != "llama")
+    assert made >= (10 if required else spelled.name not in ("llama", "gpt-oss"))
 
 
 @pytest.mark.parametrize(("schema", "good", "bad"), VALUES)
@@ -220,6 +241,7 @@ def test_odd_names_and_keys(spelled):
     assert spelled.parse(tools, text) == ("", [('a"b\\', {"x:y}": 1})])
 
 
+@pytest.mark.parametrize("raw", ["qwen3.5", "gemma"], indirect=True)
 def test_a_constant_cannot_hold_the_end_of_a_raw_string(raw):
     schema = record(x={"const": '<|"|>\n</parameter>'})
     with pytest.raises(RequestError, match=r"tool 'f'.*ends a string"):

@@ -19,7 +19,8 @@ def reply(model):
 
 def test_every_cut_gives_the_same_events(model):
     text = reply(model)
-    assert model.parse(TOOLS, text) == (("", CALLS[:1]) if model.name == "llama" else ("So <", CALLS))
+    expected = {"llama": ("", CALLS[:1]), "gpt-oss": ("So <", CALLS[:1])}
+    assert model.parse(TOOLS, text) == expected.get(model.name, ("So <", CALLS))
     whole = model.events(TOOLS, text)
     assert model.events(TOOLS, *text) == whole
     for cut in range(len(text)):
@@ -46,7 +47,8 @@ def test_strings_round_trip_exactly(model, value):
 def test_arguments_stream(model):
     text = model.written(("write", {"a": "one two"}))
     events = model.format.parser(TOOLS).push(text[: text.index("two")])
-    assert events == [ToolCall("1", "write", '{"a": "one ')]
+    call_id = "1_a5c77cca2" if model.name == "mistral-3.2" else "1"
+    assert events == [ToolCall(call_id, "write", '{"a": "one ')]
 
 
 def test_a_reply_that_is_cut_off_loses_nothing(model):

@@ -45,7 +45,7 @@ class Constraint:
         self._matcher: LLMatcher | None = None  # copied on first use, so that a queued request holds none
 
     def copy(self) -> "Constraint":
-        other = object.__new__(Constraint)  # `copy.copy` takes longer than copying the matcher
+        other = object.__new__(type(self))  # `copy.copy` takes longer than copying the matcher
         other.__dict__ = self.__dict__.copy()
         other._matcher = self._matcher.deep_copy() if self._matcher else None
         return other
@@ -102,10 +102,13 @@ class Constraint:
                 self.phase = Phase.GAP if self._in_phase < _GAP_TOKENS else Phase.CONTENT
                 return None
             self.phase = Phase.CONTENT
+        self._consume(token)
+        return Phase.CONTENT
+
+    def _consume(self, token: int) -> None:
         if matcher := self.matcher:
             matcher.consume_token(token)
             self._check()
-        return Phase.CONTENT
 
     def _reason(self, held: tuple[int, ...], token: int) -> Phase:
         """Takes a token of reasoning, which may start or complete the opening of a call."""

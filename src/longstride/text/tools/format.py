@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 from longstride.text.grammars.lark import Lark, Spell
 from longstride.text.grammars.values import Values, json_answer
+from longstride.text.messages import Markup
 from longstride.text.picture_marks import PictureMarks
 from longstride.text.schemas import SchemaError, enforcing
 from longstride.text.tokenizer import Tokenizer
@@ -17,7 +18,7 @@ from longstride.text.workarounds.lark import ANY, either, without
 
 T = TypeVar("T")
 ReadArguments = Callable[[Reader], Reading[bool]]
-Encode = Callable[..., list[int]]  # the tokenizer's encode_chat, with a request's options
+Encode = Callable[..., list[int]]  # takes messages, and then `tools` or other variables of the template
 
 
 class ToolFormat:
@@ -31,6 +32,7 @@ class ToolFormat:
     """
 
     signs: ClassVar[tuple[str, ...]]  # a template is in this format if its source has all of these
+    reads: ClassVar[tuple[str, ...]] = ("tools", "tool_calls")  # and names these, which it is trusted to show
     markers: tuple[str, ...]  # special tokens that must be kept in the text for the parser
     opener: str
     lead = ""
@@ -40,6 +42,17 @@ class ToolFormat:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+
+    @classmethod
+    def fits(cls, tokenizer: Tokenizer) -> bool:
+        """Whether the chat template is written for this format."""
+        # Templates write the same text with and without Jinja's escapes.
+        source = tokenizer.tool_template_source.replace("\\n", "\n").replace('\\"', '"')
+        return all(sign in source for sign in (*cls.signs, *cls.reads))
+
+    def kept_tokens(self) -> dict[int, str]:
+        """The special tokens that the parser must see, each with its text."""
+        return {token: text for text in self.markers if (token := self._tokenizer.token_id(text)) is not None}
 
     def encode_chat(
         self,
@@ -52,16 +65,22 @@ class ToolFormat:
         pictures: PictureMarks | None = None,
     ) -> list[int]:
         """Encodes a conversation in OpenAI's chat shape, with the calls and results in it."""
+
+        def encode(
+            shown: list[Message], tools: list[Message] | None = None, **variables: object
+        ) -> list[int]:
+            return self._tokenizer.encode_chat(
+                shown,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                template_kwargs={**(template_kwargs or {}), **variables},
+                answer_start=answer_start and self._continued(answer_start),
+                pictures=pictures,
+            )
+
         turns = read_turns(messages)
         has_tools = tools or any(turn.calls for turn in turns)
-        encode = partial(
-            self._tokenizer.encode_chat,
-            add_generation_prompt=add_generation_prompt,
-            template_kwargs=template_kwargs,
-            answer_start=answer_start,
-            pictures=pictures,
-        )
-        return self._encode(encode, self._messages(turns), tools) if has_tools else encode(messages)
+        return self._encode(encode, self._messages(turns) if has_tools else list(map(dict, messages)), tools)
 
     def grammar(
         self,
@@ -90,10 +109,14 @@ class ToolFormat:
             return lark.source(f"{content} | {self._opener_rule(lark)} {calls}")
         return lark.source(self._free_rule(lark, calls))
 
-    def parser(self, tools: Sequence[Tool]) -> ToolParser:
-        """A parser for one reply. Whitespace just before a call is layout, and is dropped."""
-        calls = {self._head(tool.name): (tool.name, _fitted(self._arguments_reader, tool)) for tool in tools}
-        return ToolParser(partial(self._read, calls))
+    def parser(self, tools: Sequence[Tool], *, json_answer: bool = False) -> ToolParser:
+        """A parser for one reply. Whitespace just before a call is layout, and is dropped.
+
+        A reply that may be a `json_answer` has calls only at its start, since a string could spell one.
+        """
+        readers = {tool.name: _fitted(self._arguments_reader, tool) for tool in tools}
+        calls = {head: (name, read) for name, read in readers.items() for head in self._heads(name)}
+        return ToolParser(partial(self._read, calls, json_answer))
 
     def openings(self, tools: Sequence[Tool]) -> tuple[str, ...]:
         """For each tool, the start of a call, up to the character after its name."""
@@ -109,12 +132,20 @@ class ToolFormat:
     def _messages(self, turns: list[Turn]) -> list[Message]:
         return [message for turn in turns for message in (turn.message, *turn.results)]
 
+    def _continued(self, answer_start: str) -> str | Markup:
+        """What follows the generation prompt, when the model is to continue an answer."""
+        return answer_start
+
     def _declaration(self, tool: Tool) -> dict[str, Any]:
         return tool.declaration()
 
     def _head(self, name: str) -> str:
         """The text that names a call's tool. No tool's head may be a prefix of another's."""
         return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
+
+    def _heads(self, name: str) -> list[str]:
+        """Every way to write the head."""
+        return [self._head(name)]
 
     def _call_rule(self, lark: Lark, tool: Tool) -> str:
         return f"{self._head_rule(lark, tool)} {self._arguments_rule(lark, tool)}"
@@ -136,16 +167,17 @@ class ToolFormat:
         return f"{lark.terminal(without(ANY, self.opener))} | {lark.until(ANY, self.opener)} {calls}"
 
     def _json_content_rule(self, lark: Lark, schema: Mapping[str, Any]) -> str:
-        """The rule for a JSON answer. A string in it may hold the opener, but never a head after that."""
         return json_answer(lark, schema)
 
-    def _read(self, calls: dict[str, tuple[str, ReadArguments]], reader: Reader) -> Reading[None]:
+    def _read(
+        self, calls: dict[str, tuple[str, ReadArguments]], only_first: bool, reader: Reader
+    ) -> Reading[None]:
         first = {self.opener + self.lead + head: call for head, call in calls.items()}
         later = {} if self.separator is None else {self.separator + h: call for h, call in calls.items()}
-        found = yield from self._read_start(reader, first)
+        found = yield from self._read_start(reader, first, only_first)
         while found is not None:
             name, read_arguments = first.get(found) or later[found]
-            reader.begin_call(name)
+            reader.begin_call(name, (yield from self._read_id(reader)))
             reader.end_call(complete=(complete := (yield from read_arguments(reader))))
             if not complete:
                 break
@@ -155,9 +187,11 @@ class ToolFormat:
                 found = yield from self._read_content(reader, first)
         yield from reader.rest_as_content()
 
-    def _read_start(self, reader: Reader, openings: Mapping[str, object]) -> Reading[str | None]:
+    def _read_start(
+        self, reader: Reader, openings: Mapping[str, object], only_first: bool
+    ) -> Reading[str | None]:
         """Reads as far as the first call's arguments, and gives its opening. None makes the rest content."""
-        return self._read_content(reader, openings)
+        return reader.choose(openings) if only_first else self._read_content(reader, openings)
 
     def _read_content(self, reader: Reader, openings: Mapping[str, object]) -> Reading[str | None]:
         spaces: list[str] = []
@@ -174,6 +208,11 @@ class ToolFormat:
             show((yield from reader.take()))
         reader.content("".join(spaces))
         return None
+
+    def _read_id(self, reader: Reader) -> Reading[str]:
+        """Reads the id that the model gives a call between its head and its arguments, if it gives one."""
+        yield from ()
+        return ""
 
     def _arguments_reader(self, tool: Tool) -> ReadArguments:
         """A function that reads a call's arguments, and says whether they were complete."""

@@ -4,24 +4,22 @@
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from longstride.text.grammars.cases import Case, Constants, Node, Others, objects
 from longstride.text.grammars.lark import Lark
 from longstride.text.grammars.values import other_keys
+from longstride.text.tools.declarations import HIDING_TEST, declared
 from longstride.text.tools.format import ReadArguments, ToolFormat
-from longstride.text.tools.gemma_declaration import HIDING_TEST, declared
 from longstride.text.tools.history import Message, Turn, with_text_after_calls
 from longstride.text.tools.parser import WORDS, Reader, Reading
 from longstride.text.tools.raw import RawValues
 from longstride.text.tools.tool import Tool
-from longstride.text.workarounds.lark import ANY, either, literal, without
+from longstride.text.workarounds.lark import either, literal
 
 _QUOTE = '<|"|>'
 _BARE_KEY = r"[^:<{}\[\],\n]+"
-# A call could sit inside a string of a JSON answer, so a reply that starts like one has no calls.
-_JSON_STARTS = ("{", "[", '"')
 
 
 class Gemma(ToolFormat):
@@ -46,15 +44,6 @@ class Gemma(ToolFormat):
     def _arguments_rule(self, lark: Lark, tool: Tool) -> str:
         values = _Values(lark, strict=tool.strict)
         return either(values.members(case, '"}"') for case in objects(tool.arguments()))
-
-    def _free_rule(self, lark: Lark, calls: str) -> str:
-        prose = f"{ANY} & ~({either(map(literal, _JSON_STARTS))} {ANY})"
-        return f"{lark.terminal(without(ANY, self.opener))} | {lark.until(prose, self.opener)} {calls}"
-
-    def _read_start(self, reader: Reader, openings: Mapping[str, object]) -> Reading[str | None]:
-        if (yield from reader.peek()) in _JSON_STARTS:
-            return None
-        return (yield from self._read_content(reader, openings))
 
     def _arguments_reader(self, tool: Tool) -> ReadArguments:
         return _read_arguments

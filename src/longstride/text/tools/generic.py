@@ -1,6 +1,5 @@
 """For a template that knows no tools: Hermes JSON, taught by a system prompt and example turns."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from longstride.text.grammars.lark import Spell
 from longstride.text.tools.format import Encode
 from longstride.text.tools.hermes import Hermes
 from longstride.text.tools.history import Message, Turn
+from longstride.text.tools.inline import dump
 from longstride.text.tools.tool import Tool
 
 _PROMPT = """You can call these tools:
@@ -40,7 +40,7 @@ class Generic(Hermes):
     def _encode(self, encode: Encode, messages: list[Message], tools: Sequence[Tool]) -> list[int]:
         if not tools:
             return encode(messages)
-        prompt = _PROMPT.format(tools="\n".join(_dump(tool.declaration()["function"]) for tool in tools))
+        prompt = _PROMPT.format(tools="\n".join(dump(tool.declaration()["function"]) for tool in tools))
         if messages[0]["role"] == "system":
             prompt, messages = f"{messages[0]['content']}\n\n{prompt}", messages[1:]
         first, *rest = [{"role": role, "content": content} for role, content in _EXAMPLES] + messages
@@ -61,8 +61,8 @@ class Generic(Hermes):
         messages: list[Message] = []
         after_results = False
         for turn in turns:
-            message = {key: value for key, value in turn.message.items() if key != "tool_calls"}
-            calls = [f"<tool_call>\n{_dump(call['function'])}\n</tool_call>" for call in turn.calls]
+            message = turn.without_calls
+            calls = [f"<tool_call>\n{dump(call['function'])}\n</tool_call>" for call in turn.calls]
             message["content"] = "\n".join(filter(None, [message["content"], *calls]))
             if after_results and message["role"] == "user":  # many templates insist that roles alternate
                 messages[-1]["content"] += f"\n\n{message['content']}"
@@ -72,7 +72,3 @@ class Generic(Hermes):
                 results = (f"<tool_response>\n{r['content']}\n</tool_response>" for r in turn.results)
                 messages.append({"role": "user", "content": "\n".join(results)})
         return messages
-
-
-def _dump(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -16,6 +16,13 @@ class Turn(NamedTuple):
     def calls(self) -> list[dict[str, Any]]:
         return list(self.message.get("tool_calls", ()))
 
+    @property
+    def without_calls(self) -> Message:
+        return {key: value for key, value in self.message.items() if key != "tool_calls"}
+
+    def results_of(self, call: Mapping[str, Any]) -> list[Message]:
+        return [result for result in self.results if result["tool_call_id"] == call["id"]]
+
 
 def read_turns(messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
     """Groups the session's messages, in which each result already follows its call."""

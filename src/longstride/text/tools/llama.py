@@ -28,11 +28,10 @@ class Llama(ToolFormat):
         """The template takes one call a turn, and no text with it."""
         messages = []
         for turn in turns:
-            results = {result["tool_call_id"]: [result] for result in turn.results}
             if turn.message["content"] or not turn.calls:
-                messages.append({key: value for key, value in turn.message.items() if key != "tool_calls"})
+                messages.append(turn.without_calls)
             for call in turn.calls:
-                messages += [turn.message | {"tool_calls": [call]}, *results.get(call["id"], ())]
+                messages += [turn.message | {"tool_calls": [call]}, *turn.results_of(call)]
         return messages
 
     def _head(self, name: str) -> str:
@@ -63,7 +62,9 @@ class Llama(ToolFormat):
             "tools",
         )
 
-    def _read_start(self, reader: Reader, openings: Mapping[str, object]) -> Reading[str | None]:
+    def _read_start(
+        self, reader: Reader, openings: Mapping[str, object], only_first: bool
+    ) -> Reading[str | None]:
         found = yield from reader.choose([*openings, *(text.removeprefix(_TAG) for text in openings)])
         return found and _TAG + found.removeprefix(_TAG)
 

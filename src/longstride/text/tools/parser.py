@@ -21,6 +21,7 @@ WORDS = {"true": "true", "True": "true", "false": "false", "False": "false", "nu
 
 _WORD = re.compile(r"[A-Za-z0-9.+-]*")
 _INSIDE_STRING = re.compile(r'[^"\\]*')
+_INSIDE_SINGLE_QUOTES = re.compile(r"[^'\\]*")
 _OUTSIDE_STRING = re.compile(r'[^"{}\[\]]*')
 
 
@@ -42,9 +43,10 @@ class Reader:
         if text:
             self.parts.append(Text(text))
 
-    def begin_call(self, name: str) -> None:
+    def begin_call(self, name: str, own_id: str = "") -> None:
         self._calls += 1
-        self._call, self._repeats = ToolCall(str(self._calls), name, ""), RepeatFilter()
+        call_id = f"{self._calls}_{own_id}" if own_id else str(self._calls)
+        self._call, self._repeats = ToolCall(call_id, name, ""), RepeatFilter()
         self.parts.append(self._call)
 
     def arguments(self, fragment: str) -> None:
@@ -126,6 +128,19 @@ class Reader:
             self.arguments('"')
         return closed
 
+    def quoted(self) -> Reading[bool]:
+        """Copies the string that opens here, in double or single quotes, into the arguments as JSON."""
+        quote = yield from self.take()
+        self.arguments('"')
+        while True:
+            yield from self._run(_INSIDE_STRING if quote == '"' else _INSIDE_SINGLE_QUOTES, self.escaped)
+            if (yield from self.take()) == quote:
+                self.arguments('"')
+                return True
+            if not (escaped := (yield from self.take())):
+                return False
+            self.arguments("'" if escaped == "'" else f"\\{escaped}")
+
     def json(self) -> Reading[bool]:
         """Copies a JSON object or array into the arguments."""
         if (yield from self.peek()) not in ("{", "["):
@@ -159,7 +174,7 @@ class ToolParser:
         self._reading = read(self._reader)
 
     def push(self, text: str) -> list[Part]:
-        """The text and calls that are new. A call's id is its number, from 1."""
+        """The new text and calls. A call's id is its number, from 1, then `_` and any id that it had."""
         self._reader.feed(text)
         next(self._reading, None)
         parts, self._reader.parts = self._reader.parts, []

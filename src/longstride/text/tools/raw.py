@@ -12,12 +12,16 @@ from longstride.text.workarounds.lark import ANY, either, literal
 from longstride.text.workarounds.regexes import searching
 
 
-class RawValues(Values):
-    delimiter: str
+class PythonWords(Values):
+    """Allows Python's names for true, false and null beside JSON's."""
 
     def spellings(self, constant: object) -> list[str]:
         text = json.dumps(constant)
         return [word for word, meaning in WORDS.items() if meaning == text] or [text]
+
+
+class RawValues(PythonWords):
+    delimiter: str
 
     def raw_strings(self, cases: Sequence[Case], taken: Sequence[str] = ()) -> str:
         """The strings of `cases`, and then the delimiter. Texts that match any of `taken` are left out."""
