@@ -12,7 +12,7 @@ from typing import Literal
 
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_core.tools import tool
-from langchain_ollama import ChatOllama, OllamaLLM
+from langchain_ollama import ChatOllama, OllamaEmbeddings, OllamaLLM
 from pydantic import BaseModel
 
 
@@ -61,5 +61,11 @@ def tools(**server):
     ]
 
 
+def vectors(**server):
+    embedder = OllamaEmbeddings(**server, validate_model_on_init=True)
+    texts = ["Cats purr.", "Rain fell in Oslo."]
+    return [*embedder.embed_documents(texts), asyncio.run(embedder.aembed_query(texts[0]))]
+
+
 scenario, url, model = sys.argv[1:]
-print(json.dumps({"text": text, "tools": tools}[scenario](base_url=url, model=model)))
+print(json.dumps(globals()[scenario](base_url=url, model=model)))

@@ -16,6 +16,7 @@ from tests.server.test_tools import ODD, THOUGHT, family  # noqa: F401 (a fixtur
 from tests.support.ollama_store import add_model
 
 CLIENT = Path(__file__).with_name("langchain_ollama_client.py")
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 pytestmark = pytest.mark.skipif("LONGSTRIDE_FRAMEWORKS" not in os.environ, reason="see docs/ollama.md")
 
@@ -45,3 +46,12 @@ def test_reasoning_calls_and_their_results(family, tmp_path):  # noqa: F811
     assert (whole["reasoning"], whole["text"]) == (THOUGHT, "Checking.")
     assert whole["calls"] == [["weather", {"city": city}] for city in ("Oslo", ODD)]
     assert after_results["prompt_tokens"] > whole["prompt_tokens"] + len("Rain in Oslo")
+
+
+def test_embeddings_have_the_bits_of_the_other_route(tmp_path):
+    with Server(EMBEDDER, "--threads", "1") as server:
+        found = run("vectors", server, EMBEDDER, tmp_path)
+        expected = server.post(
+            "/v1/embeddings", {"input": ["Cats purr.", "Rain fell in Oslo.", "Cats purr."]}
+        )
+    assert found == [item["embedding"] for item in expected["data"]]
