@@ -187,6 +187,9 @@ def test_a_name_picks_its_model_on_every_route(several):
         status, error = refusal(call, "pirate:7b")
         assert status == 404
         assert "This server has: ollama:pirate" in error
+    assert several.openai.models.retrieve("pirate:latest").id == "ollama:pirate"
+    assert refusal(several.ollama.embed, "pirate", "Hi")[0] == 400
+    several.wait_for("route=/api/embed status=400 model=ollama:pirate .*ollama:pirate .* cannot do embedding")
 
 
 def test_generate_continues_the_prompt_only_for_a_base_model(several):

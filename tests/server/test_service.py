@@ -12,7 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from longstride.errors import RequestError
+from longstride.protocols.errors import ApiError
 from longstride.server import log_output
+from longstride.server.log import cause_of
 from tests.server.harness import CHAT, COMPLETIONS, MESSAGES, ROUTES, Server, body_for, text_of, user
 
 SECRET = "zebra"
@@ -90,6 +93,7 @@ def test_a_request_has_one_line_with_its_counts(server, model_folder, route, str
     [
         (CHAT, body_for(CHAT, "x" * 600), {}, "400", "but the context holds 512"),
         (MESSAGES, body_for(MESSAGES, "x", top_p=7), {}, "400", "top_p must be a number from 0 to 1, not 7"),
+        (COMPLETIONS, {"prompt": [[1], [10**6]]}, {}, "400", "Prompt 1: Token id 1000000"),
         (CHAT, b"{", {}, "400", "The body is not valid JSON"),
         (CHAT, b"", {"headers": {"Content-Length": str(1 << 30)}}, "413", "over the limit"),
         ("/v1/models", None, {"headers": {"Origin": "http://app.test"}}, "403", "'http://app.test' may not"),
@@ -101,6 +105,19 @@ def test_a_refusal_has_its_cause(server, path, body, options, status, cause):
     _, [line] = logged(server, lambda: server.send(path, body, **options))
     assert (line["level"], line["status"]) == ("WARNING", status)
     assert cause in line["cause"]
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ("ollama:owl:1b has no chat template.", "ollama:owl:1b has no chat template."),
+        ("The model's limit is the server's.", "The model's limit is the server's."),
+        ("The model's role is 'sly', not \"it's\".", "The model's role is (omitted)."),
+        ("The model's template refused:\nsly", "The model's template refused (rest omitted)"),
+    ],
+)
+def test_a_cause_loses_only_what_it_quotes(message, cause):
+    assert cause_of(ApiError.wrapping(RequestError(message))) == cause
 
 
 def test_a_client_that_hangs_up_is_logged_and_polls_are_not(server):

@@ -30,6 +30,7 @@ class ApiError(LongstrideError):
         self.status = status
         self.overflow: ContextError | None = None
         self.may_quote = False  # whether the message may repeat some of the request's body
+        self.place = ""  # the message's first words, if they say which of several prompts is at fault
 
     @classmethod
     def wrapping(cls, error: Exception) -> "ApiError":
@@ -40,6 +41,7 @@ class ApiError(LongstrideError):
             wrapped = cls(str(error), param=error.param, code=error.code)
             wrapped.overflow = error if isinstance(error, ContextError) else None
             wrapped.may_quote = wrapped.overflow is None
+            wrapped.place = error.place if isinstance(error, RequestError) else ""
             return wrapped
         if isinstance(error, LongstrideError) and error.code == "closed":
             return cls("The server is shutting down.", 503)

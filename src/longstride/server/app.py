@@ -119,7 +119,7 @@ async def _models(request: Request) -> Response:
 
 async def _model(request: Request) -> Response:
     service: Service = request.app.state.service
-    if (name := request.path_params["name"]) not in service.ready().names:
+    if (name := service.ready().resolve(request.path_params["name"])) is None:
         raise ApiError(f"There is no such model. {service.ready().listing()}", 404, code="model_not_found")
     return json_response(_card(service, name))
 

@@ -21,7 +21,8 @@ request_log = logging.getLogger("longstride.requests")
 
 _POLLED = ("/health", "/metrics")
 _MAX_CHARACTERS = 300
-_QUOTES = r"""'"{}"""
+_QUOTE = r"""(?:["{}]|(?<!\w)'|'(?!s\b))"""  # or a brace, but not the apostrophe of "the model's"
+_COLON = r":\s"  # not those of a name such as ollama:llama3.2:1b
 
 
 @dataclass
@@ -100,12 +101,12 @@ def cause_of(error: ApiError) -> str:
 
     A message gives a client's value in quotes or braces, and what a template or a parser said after a colon.
     """
-    text = str(error)
     if not error.may_quote:
-        return text
-    if ":" in text:
-        return re.split(f"[:{_QUOTES}]", text)[0].rstrip() + " (rest omitted)"
-    return re.sub(f"[{_QUOTES}].*[{_QUOTES}]", "(omitted)", text, flags=re.DOTALL)
+        return str(error)
+    text = str(error).removeprefix(error.place)
+    if re.search(_COLON, text):
+        return error.place + re.split(f"{_COLON}|{_QUOTE}", text)[0].rstrip() + " (rest omitted)"
+    return error.place + re.sub(f"""{_QUOTE}.*["'{{}}]""", "(omitted)", text, flags=re.DOTALL)
 
 
 def _level(route: str, status: int) -> int:

@@ -23,7 +23,7 @@ from longstride.session.plan import Capability
 from longstride.session.query import Query
 from longstride.session.workers import Workers
 
-_STATUSES = {"model_not_found": 404, "model_load_failed": 500}
+_STATUSES = {"model_not_supported": 400, "model_not_found": 404, "model_load_failed": 500}
 
 
 class Service:
@@ -47,9 +47,11 @@ class Service:
 
     def find(self, name: object, needs: Capability | None = None) -> Served:
         """As `Models.find`, with HTTP's statuses. The request is logged under this model."""
+        entry = log.current()
+        entry.model = self.ready().resolve(name)
         with _with_statuses():
             model = self.ready().find(name, needs)
-        log.current().model = self.ready().resolve(name) or model.name
+        entry.model = entry.model or model.name
         return model
 
     @asynccontextmanager
