@@ -9,7 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from longstride import LLM, ModelError
 from longstride.models import qwen3_reranker
 from tests.support import families
+from tests.support.adapters import random_adapter
 from tests.support.encoders import FAMILIES, edit_json, make_encoder, run, text_of_length, write_stages
+from tests.support.models import random_model
 from tests.support.tokens import write_tokenizer
 
 # With their frames, these lie on both sides of a block of queries and of a chunk of keys.
@@ -138,3 +140,11 @@ def test_other_stages_and_classifiers_are_refused(tmp_path):
         LLM(tmp_path)
     with pytest.raises(ModelError, match="'LSTM' that is not supported"):
         LLM(write_stages(tmp_path, "mean", "LSTM"))
+
+
+def test_an_adapter_is_refused_and_never_ignored(tmp_path):
+    base = write_stages(random_model(tmp_path / "base", model_type="qwen3"), "lasttoken")
+    adapter = random_adapter(tmp_path / "tuned", base)
+    for model, lora in ((base, adapter), (base, {"tuned": adapter}), (adapter, None)):
+        with pytest.raises(ModelError, match="take no adapter"):
+            LLM(model, lora=lora)

@@ -88,6 +88,11 @@ def encodes(checkpoint: Checkpoint) -> bool:
 
 def record_encoder(checkpoint: Checkpoint, options: EngineOptions, available: int) -> EncoderRecording:
     """Checks and records a model, which must fit in the `available` bytes."""
+    if checkpoint.adapter or options.adapter_sources():
+        raise ModelError(
+            f"{checkpoint.name} is an embedding model or a reranker, and those take no adapter. "
+            "Merge the adapter into the weights, with PEFT's merge_and_unload."
+        )
     architecture, pipeline = read_encoder(checkpoint.config), read_pipeline(checkpoint)
     tokenizer = remembered(
         "encoder tokenizer",
