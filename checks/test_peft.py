@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.adapters import MODEL, QUESTIONS, trained_adapter
 from longstride import LLM, ModelError, SamplingParams, machine
-from tests.support import families
+from tests.support import decoders, families
 from tests.support.engine import all_logits, load
 from tests.support.statistics import mean_divergence
 
@@ -20,6 +20,7 @@ ALL = {"target_modules": "all-linear"}
 HONOURED = {
     "defaults": {},
     "all linear layers": ALL,
+    "attention": {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]},
     "rslora": ALL | {"use_rslora": True, "r": 5, "lora_alpha": 3},
     "patterns": ALL
     | {
@@ -34,6 +35,7 @@ HONOURED = {
     "transposed": ALL | {"fan_in_fan_out": True, "lora_dropout": 0.5},
     **{start: ALL | {"init_lora_weights": start} for start in ("gaussian", "orthogonal", "mica", "nora")},
 }
+WITH_EXPERTS = ("qwen3_moe", "gpt_oss", "lfm2_moe")
 REFUSED = {
     "use_dora": {"use_dora": True},
     "modules_to_save": {"modules_to_save": ["norm"]},
@@ -49,6 +51,8 @@ REFUSED = {
 def tiny(variant):
     if variant in families.VARIANTS:
         return families.make(variant)
+    if variant in decoders.DECODERS:
+        return decoders.make(variant)
     sizes = {"vocab_size": 270, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3}
     config = AutoConfig.for_model(
         "llama", num_attention_heads=4, tie_word_embeddings="tied" in variant, **sizes
@@ -74,6 +78,10 @@ def adapt(folder, variant, settings):
         *(("llama", name) for name in HONOURED),
         ("llama, tied", "output head"),
         *((variant, "all linear layers") for variant in families.VARIANTS if "experts" not in variant),
+        *(
+            (family, "attention" if family in WITH_EXPERTS else "all linear layers")
+            for family in decoders.DECODERS
+        ),
     ],
 )
 def test_settings_give_the_librarys_logits(tmp_path, variant, name):

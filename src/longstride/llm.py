@@ -128,7 +128,8 @@ class LLM:
     @property
     def adapters(self) -> list[str]:
         """The names that `lora=` takes."""
-        return list(self._session.model.adapters)
+        session = self._any_session
+        return list(session.model.adapters) if isinstance(session, Session) else []
 
     def prefill_progress(self) -> tuple[int, int]:
         """Of the prompts that are being read now: the tokens read or found cached, and those in all."""

@@ -41,10 +41,10 @@ def expected(tiny_folder, adapters):
 
 def test_a_request_picks_an_adapter_as_its_model(tiny_folder, adapters, expected):
     flags = [f"--lora={name}={folder}" for name, folder in adapters.items()]
-    with Server(tiny_folder, "--threads", "1", *flags) as server:
+    with Server(tiny_folder, "--threads", "1", "--alias=gpt-4=sql", *flags) as server:
         cards = server.send("/v1/models").json["data"]
         assert {card["id"]: card["root"] for card in cards} == dict.fromkeys(
-            (str(tiny_folder), *adapters), str(tiny_folder)
+            (str(tiny_folder), *adapters, "gpt-4"), str(tiny_folder)
         )
         for route in ROUTES:
             for name in (None, *adapters):
@@ -53,6 +53,22 @@ def test_a_request_picks_an_adapter_as_its_model(tiny_folder, adapters, expected
                 assert reply["model"] == (name or str(tiny_folder))
         with pytest.raises(openai.NotFoundError, match="sql, poet"):
             server.openai.chat.completions.create(model="sqll", messages=user("Hi"))
+
+        options = {"temperature": 0, "num_predict": 8}
+        for name, adapter in (
+            ("poet:latest", "poet"),
+            ("SQL", "sql"),
+            ("gpt-4", "sql"),
+            (str(tiny_folder), None),
+        ):
+            reply = server.ollama.chat(name, user("Hi"), options=options)
+            assert (reply.model, reply.message.content) == (name, expected[adapter, True])
+        assert (
+            server.ollama.generate("sql", "Hi", raw=True, options=options).response == expected["sql", False]
+        )
+        digests = {each.model: each.digest for each in server.ollama.list().models}
+        assert digests.pop("gpt-4:latest") == digests["sql:latest"]
+        assert len(set(digests.values())) == 3
 
 
 def test_replicas_serve_adapters_and_must_agree_on_their_content(tiny_folder, adapters, expected):
@@ -108,4 +124,6 @@ def test_among_several_models_an_adapter_goes_to_the_base_that_it_names_or_fits(
         with pytest.raises(OptionError, match=words):
             share_adapters(EngineOptions(lora=given), among, [])
     with pytest.raises(OptionError, match="already that of a model"):
-        Models(EngineOptions(lora=lora)).open(models, aliases={"named": models[0]})
+        Models(EngineOptions(lora=lora)).open(models, aliases={"named:latest": models[0]})
+    with pytest.raises(OptionError, match="already that of another adapter"):
+        Models(EngineOptions(lora=lora | {"Named": vague})).open(models)

@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import load_file
 
 from tests.checkpoints.gguf_files import convert
-from tests.support import families
+from tests.support import decoders, families
 from tests.support.adapters import PREFIX, edit_adapter, merged, random_adapter, updates
 from tests.support.engine import all_logits, load
 from tests.support.hybrids import GEMMA3, GEMMA4_SHARED
@@ -29,9 +29,11 @@ def assert_near(got, expected, without, share):
     assert np.linalg.norm(got - expected) < share * np.linalg.norm(without - expected)
 
 
-@pytest.mark.parametrize("variant", ["gemma4, as E2B", "gemma4, experts", "qwen3.5, experts"])
+@pytest.mark.parametrize(
+    "variant", ["gemma4, as E2B", "gemma4, experts", "qwen3.5, experts", *decoders.DECODERS]
+)
 def test_logits_are_those_of_transformers_with_merged_weights(tmp_path, variant):
-    oracle = families.make(variant)
+    oracle = families.make(variant) if variant in families.VARIANTS else decoders.make(variant)
     base = families.save(oracle, tmp_path / "base")
     adapter = random_adapter(tmp_path / "adapter", base, modules=r"model\.(?!embed|.*\.experts\.).*")
     without = oracle(torch.tensor([TOKENS])).logits[0].numpy()

@@ -14,12 +14,14 @@ from longstride.loading.options import EngineOptions
 from tests.checkpoints.gguf_files import convert
 from tests.checkpoints.mock_hub import MODEL, mock_hub
 from tests.support.adapters import CONFIG, PREFIX, WEIGHTS, edit_adapter, random_adapter
+from tests.support.encoders import write_stages
 from tests.support.engine import load, plain
 from tests.support.hybrids import QWEN35_EXPERTS
 from tests.support.models import random_model
 from tests.support.tokens import write_tokenizer
 
 PARAMS = SamplingParams(max_tokens=6, seed=0, logprobs=1, ignore_eos=True)
+HI = [{"role": "user", "content": "Hi"}]
 QUERY = f"{PREFIX}model.layers.0.self_attn.q_proj"
 
 
@@ -50,7 +52,18 @@ def test_an_adapters_folder_loads_over_its_base_with_its_own_tokenizer(adapter, 
     write_tokenizer(adapter, template="{{ messages[0].content }}!")
     model = load(adapter)
     assert model.name == str(adapter)
-    assert model.tokenizer.encode_chat([{"role": "user", "content": "Hi"}]) == list(b"Hi!")
+    assert model.tokenizer.encode_chat(HI) == list(b"Hi!")
+
+
+def test_a_template_of_its_own_is_used_without_a_name_and_warned_of_with_one(tiny_folder, adapter, caplog):
+    write_tokenizer(adapter)
+    usual = load(tiny_folder, lora={"x": adapter}).tokenizer.encode_chat(HI)
+    assert not caplog.text
+    write_tokenizer(adapter, template="{{ messages[0].content }}!")
+    assert load(tiny_folder, lora=adapter).tokenizer.encode_chat(HI) == list(b"Hi!")
+    assert not caplog.text
+    assert load(tiny_folder, lora={"x": adapter}).tokenizer.encode_chat(HI) == usual
+    assert "x comes with another chat template" in caplog.text
 
 
 def test_a_base_may_be_named_from_the_adapters_folder(tiny_folder, tmp_path, adapted):
@@ -169,6 +182,16 @@ def test_an_adapter_of_experts_is_refused(tmp_path):
     )
     with pytest.raises(ModelError, match="changes experts"):
         load(base, lora=adapter)
+
+
+def test_an_embedder_has_no_adapters_and_refuses_one_however_it_is_given(tmp_path):
+    base = write_stages(random_model(tmp_path / "embedder", model_type="qwen3"), "lasttoken")
+    adapter = random_adapter(tmp_path / "adapter", base)
+    with LLM(base, threads=1) as llm:
+        assert llm.adapters == []
+    for model, lora in ((base, adapter), (base, {"x": adapter}), (adapter, None)):
+        with pytest.raises(ModelError, match="take no adapter"):
+            LLM(model, lora=lora, threads=1)
 
 
 def test_what_is_not_a_usable_adapter_says_why(tiny_folder, adapter, tmp_path):

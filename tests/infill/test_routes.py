@@ -2,6 +2,7 @@
 
 import warnings
 
+import ollama
 import pytest
 
 from longstride import LLM, RequestError, SamplingParams
@@ -60,6 +61,17 @@ def test_a_suffix_fills_the_middle_for_openais_client(server):
     )
     assert server.send("/v1/completions", fields | {"echo": True}).json["error"]["param"] == "echo"
     assert server.send("/v1/models").json["data"][0]["capabilities"] == ["chat", "completion", "infill"]
+
+
+def test_a_suffix_fills_the_middle_for_ollamas_client(server):
+    reply = server.ollama.generate("any", "ab", "cde", system="It has no place in such a prompt.")
+    assert (reply.response, reply.done_reason, reply.prompt_eval_count) == (MIDDLE, "stop", 8)
+    at_the_top = server.ollama.generate("any", "", "cde", stream=True)  # with no suffix, this would only load
+    assert "".join(line.response for line in at_the_top) == MIDDLE
+    assert "insert" in server.ollama.show("any").capabilities
+    for other in ({"raw": True}, {"context": [1]}):
+        with pytest.raises(ollama.ResponseError, match="cannot be used with"):
+            server.ollama.generate("any", "ab", "cde", **other)
 
 
 def test_infill_answers_llama_vim(server):

@@ -45,7 +45,7 @@ class Adapter:
         self.name, self.folder = name, folder
         self.config_path, weights_path = folder / layout.ADAPTER_CONFIG, folder / layout.ADAPTER_WEIGHTS
         beside = [folder / file for file in layout.SETTINGS_FILES]  # trainers save the tokenizer here
-        self._stamps = Stamps([self.config_path, weights_path, *beside])
+        self.stamps = Stamps([self.config_path, weights_path, *beside])
         try:
             layout.require_adapter_files(name, os.listdir(folder))  # noqa: PTH208
         except OSError as error:
@@ -72,7 +72,7 @@ class Adapter:
 
     def require_unchanged(self) -> None:
         """Raises if its files have changed since they were opened, as a trainer may be writing them."""
-        self._stamps.require_unchanged()
+        self.stamps.require_unchanged()
 
     def _read_updates(self, file: SafetensorsFile) -> dict[str, Update]:
         modules: dict[str, dict[str, Tensor]] = defaultdict(dict)

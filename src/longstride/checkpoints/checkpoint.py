@@ -48,7 +48,7 @@ class Checkpoint:
         self.folder = folder
         self.opened = 0  # nanoseconds: just before `open_checkpoint` opened its files
         self.downloaded = False  # whether `open_checkpoint` had to fetch any of its weights
-        self.adapter: Adapter | None = None  # if the model that the user named is one, over these weights
+        self.adapter: Adapter | None = None  # the one that is applied unless a request names another
         self.config = config
         self.generation_config = generation_config
         self.presets = Presets()

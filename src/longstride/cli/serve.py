@@ -112,9 +112,8 @@ def serve(
         page=page,
     )
     aliases = _read_aliases(alias or [])
-    named = list(dict.fromkeys([*(models or ()), *aliases.values()])) or (
-        [] if everything else [DEFAULT_MODEL]
-    )
+    aliased = [model for model in aliases.values() if model not in engine_options.adapter_sources()]
+    named = list(dict.fromkeys([*(models or ()), *aliased])) or ([] if everything else [DEFAULT_MODEL])
     budget = None if memory is None else machine.parse_size(memory)
     if budget is not None and budget > (total := machine.total_memory()):
         raise OptionError(f"--memory is more than this machine's {machine.format_size(total)}.")

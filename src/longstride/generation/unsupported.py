@@ -86,7 +86,7 @@ _ADVICE: dict[str, dict[str, object]] = {
         "input_features": None,
     },
     "Tokenize the prompts yourself, and use input_ids.": {"tokenization_kwargs": None},
-    "Merge the adapter into the checkpoint, and load that.": {"lora_request": None},
+    "Give the adapter to LLM(lora={name: path}), and pick it with lora=name.": {"lora_request": None},
     "Use a streamer to follow progress.": {"use_tqdm": False},
     "Leave it out: requests start in the order in which they come.": {"priority": 0},
     "Leave it out, or use transformers for this call.": {

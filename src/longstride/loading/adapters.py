@@ -15,6 +15,8 @@ from longstride.errors import ModelError
 from longstride.graph import Graph
 from longstride.graph.adapters import FittedAdapter, fit_adapter
 from longstride.loading.options import EngineOptions
+from longstride.text import Tokenizer
+from longstride.text.files import read_templates
 
 # By the name that a request gives. The one under None is for requests that give none.
 Adapters: TypeAlias = Mapping[str | None, Adapter]
@@ -143,6 +145,17 @@ def require_own_base(adapter: Adapter, model: str | os.PathLike[str]) -> None:
             "Use that model. If you do mean this one, change 'base_model_name_or_path' in "
             f"{adapter.config_path}."
         )
+
+
+def warn_of_own_templates(adapters: Adapters, tokenizer: Tokenizer) -> None:
+    """Named adapters share their model's tokenizer, though one may have been trained on other prompts."""
+    used = tokenizer.template.source if tokenizer.template else ""
+    for name, adapter in adapters.items():
+        if name is not None and read_templates(adapter.folder).get("default", "").strip() not in used:
+            _log.warning(
+                f"The adapter {name} comes with another chat template, but named adapters use their model's. "
+                f"To use its own, give {adapter.name} as a model."
+            )
 
 
 def _name_a_base(adapter: Adapter) -> str:

@@ -20,6 +20,7 @@ from longstride.loading.adapters import (
     open_adapted,
     open_adapters,
     require_own_base,
+    warn_of_own_templates,
 )
 from longstride.loading.budget import Budget, Footprint
 from longstride.loading.encoder import EncoderError, encodes
@@ -126,9 +127,10 @@ def read_generator(checkpoint: Checkpoint) -> Decoder:
 
 def read_target(checkpoint: Checkpoint, options: EngineOptions) -> Target:
     architecture, weights = read_generator(checkpoint), Weights(checkpoint, options.weight_format())
+    tuned = checkpoint.adapter and checkpoint.adapter.stamps
     tokenizer = remembered(
         "tokenizer",
-        (checkpoint.stamps, options.chat_template, checkpoint.presets.fallback_template),
+        (checkpoint.stamps, tuned, options.chat_template, checkpoint.presets.fallback_template),
         lambda: Tokenizer.from_checkpoint(checkpoint, options.chat_template),
     )
     return Target(checkpoint, architecture, weights, tokenizer)
@@ -147,7 +149,10 @@ def open_target(name: str | os.PathLike[str], options: EngineOptions, progress: 
         raise OptionError(
             f"{checkpoint.name} has an adapter of its own. Give the other a name: --lora NAME=PATH."
         )
+    checkpoint.adapter = checkpoint.adapter or adapters.get(None)  # so it brings its tokenizer and template
     target = read_target(checkpoint, options)
+    if not options.chat_template:
+        warn_of_own_templates(adapters, target.tokenizer)
     vision = find_vision(checkpoint, target.architecture, target.tokenizer, options)
     return replace(target, adapters=adapters, vision=vision)
 

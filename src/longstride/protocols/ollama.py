@@ -15,7 +15,7 @@ from longstride.protocols.fields import Body, Items, Json
 from longstride.protocols.generation import GenerationBody, TopLogprobs
 from longstride.protocols.ollama_reply import ChatReply, GenerateReply, heading
 from longstride.session.events import Started
-from longstride.session.query import Attachment, Chat, Message, Prompt, Query, RawText, ToolChoice
+from longstride.session.query import Attachment, Chat, Infill, Message, Prompt, Query, RawText, ToolChoice
 
 # Apps send these with every request. Ollama has dropped the first two, and our penalties have no window.
 _IGNORED_OPTIONS = ("mirostat", "tfs_z", "repeat_last_n")
@@ -102,13 +102,14 @@ class OllamaGenerateBody(OllamaGeneration):
     spelling: ClassVar = {"messages": "prompt", "template_kwargs": "chat_template_kwargs"}
 
     prompt: str = ""
+    suffix: str = ""
     raw: bool = False
     images: Items[object] = Field(default_factory=list)
     context: Items[int] = Field(default_factory=list)
 
     @property
     def is_empty(self) -> bool:
-        return not (self.prompt or self.images)
+        return not (self.prompt or self.suffix or self.images)
 
     def empty_reply(self, model: str) -> Json:
         return super().empty_reply(model) | {"response": ""}
@@ -119,15 +120,21 @@ class OllamaGenerateBody(OllamaGeneration):
         return replace(chat, context=self.context, plain_text=None if images else self.prompt)
 
     def query(self) -> Query:
-        if not self.raw:
-            return self.query_for(self.chat())
-        for field in ("instructions", "context", "images"):
-            if getattr(self, field):
-                raise FieldError("", self.given_name(field), " cannot be used with raw.")
-        return self.query_for(RawText(self.prompt))
+        if self.raw:
+            self._refuse_beside("raw", "instructions", "context", "images", "suffix")
+            return self.query_for(RawText(self.prompt))
+        if self.suffix:  # as in Ollama, this prompt has no place for `system`
+            self._refuse_beside("suffix", "context", "images")
+            return self.query_for(Infill(self.prompt, self.suffix))
+        return self.query_for(self.chat())
 
     def reply(self, model: str, started: Started) -> GenerateReply:
         return GenerateReply(model, started, self._received, gives_context=not self.raw)
+
+    def _refuse_beside(self, given: str, *fields: str) -> None:
+        for field in fields:
+            if getattr(self, field):
+                raise FieldError("", self.given_name(field), f" cannot be used with {given}.")
 
 
 def _paired_by_name(chat: Chat) -> list[Message]:

@@ -28,11 +28,12 @@ class NameBody(Body):
 
 
 def tags(models: Models) -> Json:
-    by_name = {full_name(name): model for name, model in models.names.items()}
+    by_name = {full_name(name): (model, models.adapter_of(name)) for name, model in models.names.items()}
     return {
         "models": [
-            _entry(name, model) | {"modified_at": _modified(model), "capabilities": _capabilities(model)}
-            for name, model in by_name.items()
+            _entry(name, model, adapter)
+            | {"modified_at": _modified(model), "capabilities": _capabilities(model)}
+            for name, (model, adapter) in by_name.items()
         ]
     }
 
@@ -78,8 +79,9 @@ def show(model: Served) -> Json:
     }
 
 
-def _entry(name: str, model: Served) -> Json:
-    digest = hashlib.sha256(ascii((model.name, model.card.about.modified)).encode()).hexdigest()
+def _entry(name: str, model: Served, adapter: str | None = None) -> Json:
+    """Equal digests tell an app that two names are one model."""
+    digest = hashlib.sha256(ascii((model.name, adapter, model.card.about.modified)).encode()).hexdigest()
     size = model.card.weight_bytes
     return {"name": name, "model": name, "size": size, "digest": digest, "details": _details(model)}
 

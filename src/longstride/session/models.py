@@ -80,11 +80,7 @@ class Lease:
     name: str  # for the reply: the one that the request gave, if it is served, or else the model's own
     model: Served
     session: Loaded
-
-    @property
-    def lora(self) -> str | None:
-        """The adapter that the request named, if any."""
-        return self.name if self.name in self.model.card.adapters else None
+    lora: str | None = None  # the adapter that the name stands for
 
 
 class Models:
@@ -98,6 +94,7 @@ class Models:
         self.names: dict[str, Served] = {}  # aliases and adapters too
         self.memory = machine.available_memory() if memory is None else memory
         self._options, self._keep_alive = options, keep_alive
+        self._aliases: Mapping[str, str] = {}
         self._own_options: dict[str, EngineOptions] = {}  # each model's, with its adapters alone
         self._room = Room(self.memory)
         self._runtime: _native.Runtime | None = None
@@ -118,15 +115,15 @@ class Models:
     ) -> None:
         """Downloads and checks `names`, and adds those of `found` that can be run as they are.
 
-        Each alias stands for one of `names`. A model that is alone, with no keep-alive, is loaded too.
+        Each alias stands for one of `names`, or for an adapter. A model that is alone, with no keep-alive, is
+        loaded too.
         """
-        aliases = aliases or {}
+        self._aliases = aliases = aliases or {}
         given = dict.fromkeys(names)
         known = {*aliases, *given, *(PREFIX + _tag(name) for name in given if name.startswith(PREFIX))}
         others = [name for name in dict.fromkeys(found) if known.isdisjoint((name, name.lower()))]
         adapters = list(filter(None, self._options.adapter_sources()))
-        if taken := next((name for name in adapters if name in (*given, *others, *aliases)), None):
-            raise OptionError(f"The adapter's name {taken} is already that of a model.")
+        _require_own_names(adapters, [*given, *others, *aliases])
         self._own_options = share_adapters(self._options, list(given), others)
         self._runtime = self._options.make_runtime()
         self._room = Room(self.memory, len(given) + len(others))
@@ -180,6 +177,11 @@ class Models:
             return None
         return name if name in self.names else {_tag(each): each for each in self.names}.get(_tag(name))
 
+    def adapter_of(self, name: str) -> str | None:
+        """Returns the adapter that a served name stands for, if any."""
+        own = self._aliases.get(name, name)
+        return own if own in self.names[name].card.adapters else None
+
     def listing(self) -> str:
         return f"This server has: {', '.join(self.names)}."
 
@@ -202,7 +204,8 @@ class Models:
                 model.loading = model.loading or asyncio.create_task(self._load(model))
             await request
             assert model.session is not None
-            yield Lease(self.resolve(name) or model.name, model, model.session)
+            known = self.resolve(name) or model.name
+            yield Lease(known, model, model.session, self.adapter_of(known))
         finally:
             if request in model.waiting:
                 model.waiting.remove(request)
@@ -391,6 +394,15 @@ def choose_to_unload(models: Iterable[Served], shortfall: int) -> list[Served]:
 def _tag(name: str) -> str:
     """Returns a name as Ollama compares it: in lower case, with `:latest`, and with no `ollama:`."""
     return full_name(name).lower()
+
+
+def _require_own_names(adapters: list[str], models: list[str]) -> None:
+    """Names are compared as Ollama's apps write them, or a request for one could get the other's answer."""
+    taken = {_tag(name): f"a model, {name}" for name in models}
+    for name in adapters:
+        if other := taken.get(_tag(name)):
+            raise OptionError(f"The adapter's name {name} is already that of {other}.")
+        taken[_tag(name)] = f"another adapter, {name}"
 
 
 def _close(model: Served) -> None:

@@ -26,7 +26,6 @@ def read_folder(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str], dic
         _apply_llama_settings(backend, config)
         _add_listed_tokens(backend, config.get("added_tokens_decoder") or {})
         named, unnamed = _special_tokens(config)
-        templates = _templates(config)
 
     with _blaming(folder / "special_tokens_map.json") as path:
         mapped, more_unnamed = _special_tokens(_read_object(path))
@@ -34,7 +33,14 @@ def read_folder(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str], dic
         named = mapped | named if "added_tokens_decoder" in config else named | mapped
     _make_special(backend, [*named.values(), *unnamed, *more_unnamed])
 
-    return backend, named, _read_template_files(folder) or templates
+    return backend, named, read_templates(folder)
+
+
+def read_templates(folder: Path) -> dict[str, str]:
+    """Returns a folder's chat templates by name. Files of their own go before the tokenizer's config."""
+    with _blaming(folder / "tokenizer_config.json") as path:
+        templates = _templates(_read_object(path))
+    return _read_template_files(folder) or templates
 
 
 @contextmanager
