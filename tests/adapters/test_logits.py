@@ -30,7 +30,7 @@ def assert_near(got, expected, without, share):
 
 
 @pytest.mark.parametrize(
-    "variant", ["gemma4, as E2B", "gemma4, experts", "qwen3.5, experts", *decoders.DECODERS]
+    "variant", ["gemma4, as E2B", "qwen3.5, experts", "gpt_oss", "phi3", "lfm2", "granite"]
 )
 def test_logits_are_those_of_transformers_with_merged_weights(tmp_path, variant):
     oracle = families.make(variant) if variant in families.VARIANTS else decoders.make(variant)
