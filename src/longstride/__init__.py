@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from longstride.errors import GenerationError, LongstrideError, ModelError, OptionError, RequestError
 
 if TYPE_CHECKING:
+    from longstride.batch.rows import answer_rows
     from longstride.llm import LLM
     from longstride.sampling import SamplingParams, TokenLogprob
     from longstride.session.embedding_query import Ranking
@@ -30,11 +31,13 @@ __all__ = [
     "Speculation",
     "TokenLogprob",
     "ToolCall",
+    "answer_rows",
 ]
 
 # Imported on first use, so that `longstride --help` does not wait for the engine.
 _HOMES = {
     "LLM": "llm",
+    "answer_rows": "batch.rows",
     "Completion": "session.events",
     "Piece": "session.events",
     "Ranking": "session.embedding_query",

@@ -5,17 +5,22 @@ import csv
 import gzip
 import io
 import json
+import re
 import tempfile
+import zipfile
+from contextlib import ExitStack
+from datetime import datetime
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from openpyxl import Workbook
 
-from longstride import RequestError
+from longstride import OptionError, RequestError
 from longstride.batch import json_items
 from longstride.batch.items import MAX_CHARACTERS
 from longstride.batch.requests import custom_id, read_request
-from longstride.batch.source import Source
+from longstride.batch.source import InputFile, Source
 from longstride.batch.template import Template
 
 TEXTS = ["plain", 'é漢🦊, "quoted"; {id} \\', "two\nlines\tand\u2028more ]}"]
@@ -37,6 +42,7 @@ SAVED = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 BE": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
     "no last newline": lambda text: text.rstrip("\n").encode(),
     "blank lines": lambda text: f"\n \n{text}\n\t\n\x1a".encode(),
 }
@@ -58,6 +64,10 @@ TABLE_FORMS = {
     "header": table((" ID", "Full Text\xa0")),
     "hint": "sep=;\n" + table(delimiter=";"),
     "title": "Export,\n,\n" + table(),
+    "title that names a column": "Full text\n" + table(),
+    "padded title": "Full text,,\n,,\n" + table(("id", "full_text", "n"), [[*row, 1] for row in ROWS]),
+    "title as wide as the table": "Export, May 2024\n,\n" + table(),
+    "last cells left out": table(("id", "full_text", "note")),
     "empty rows and columns": table(("id", "full_text", ""), [*([*row, ""] for row in ROWS), [""] * 3]),
     "spaces": table().replace("d,f", "d, f").replace("0,", "0, ").replace("1,", "1, ").replace("2,", "2, "),
 }
@@ -67,10 +77,14 @@ TABLE_FORMS = {
 def read(tmp_path):
     """Each item's line and id, and its prompt or its error."""
 
-    def read(data, template=None, name="input"):
+    def read(data, template=None, name="input", **options):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        with tempfile.TemporaryFile() as scratch:
-            source = Source(tmp_path / name, scratch, template and Template(template))
+        with ExitStack() as files:
+            source = Source(
+                InputFile(tmp_path / name, **options),
+                lambda: files.enter_context(tempfile.TemporaryFile()),
+                template and Template(template),
+            )
             return [(item.line, custom_id(item), prompt(item, source)) for item in source.items()]
 
     def prompt(item, source):
@@ -108,14 +122,15 @@ def test_an_array_is_read_whole_wherever_its_chunks_end(objects, indent, chunk):
     text = json.dumps(objects, indent=indent)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_items, "_CHUNK", chunk)
-        items = list(json_items.read_json(io.StringIO(text), text, "input"))
+        items = list(json_items.read_json(io.StringIO(text), text))
     assert [(item.fields, item.fault) for item in items] == [(fields, None) for fields in objects]
 
 
 BAD_JSON = {
     "at column 12": b'{"prompt": "hi',
+    "not valid JSON": b'{"prompt": hi}',
     "Extra data": b'{"prompt": "a"}{"prompt": "b"}',
-    "Windows-1252": b'{"prompt": "caf\xe9"}',
+    "--encoding cp1252": b'{"prompt": "caf\xe9"}',
     "must be a JSON object": b'["hi"]',
     "nested too deeply": b"[" * 100_000,
     "too many digits": b'{"n": %s}' % (b"1" * 5000),
@@ -125,15 +140,15 @@ BAD_JSON = {
     "both prompt and messages": b'{"prompt": "a", "messages": []}',
     "url must be one of": b'{"url": "/v1/moderations", "body": {}}',
     "method must be POST": b'{"method": "GET", "url": "/v1/completions", "body": {}}',
-    "over the limit": b'{"prompt": "%s"}' % (b"a" * 2 * MAX_CHARACTERS),
+    "over the limit": b'{"prompt": "%s"}' % (b"a" * MAX_CHARACTERS),
 }
 BAD_ROWS = {
     "not closed": b'2,"open',
     "not doubled": b'2,"say "hi" now"',
     "with a ',' in it": b"2,one,two",
     "line break": b"2",
-    "Windows-1252": b"2,caf\xe9",
-    "over the limit": b"2," + b"a" * 2 * MAX_CHARACTERS,
+    "--encoding cp1252": b"2,caf\xe9",
+    "over the limit": b"2," + b"a" * MAX_CHARACTERS,
 }
 
 
@@ -161,7 +176,7 @@ def test_a_bad_row_spoils_only_itself(read, cause):
     spoils_only_itself(read(b'id,text\n1,a\n%s\n3,b\n4,"c"' % BAD_ROWS[cause], "{text}"), 2, cause)
 
 
-@pytest.mark.parametrize("cause", ["must be a JSON object", "Windows-1252", "over the limit"])
+@pytest.mark.parametrize("cause", ["not valid JSON", "--encoding cp1252", "over the limit"])
 def test_a_bad_element_spoils_only_itself(read, cause):
     array = b'[{"prompt": "a"},\n%s,\n{"prompt": "b"},\n{"prompt": "c"},]' % BAD_JSON[cause]
     spoils_only_itself(read(array), 1, cause)
@@ -174,8 +189,19 @@ def test_a_bad_element_spoils_only_itself(read, cause):
         ('id\tprompt\n1\t"Hi" she said\n2\t"open\n', ['"Hi" she said', '"open']),
         ("id,prompt\n1, indented\n", [" indented"]),
         ('prompt\n{"a": 1}\n', ['{"a": 1}']),
+        ("Prompt\n\nprompt\nHi\nprompt\n", ["Hi", "prompt"]),
+        ("id,prompt\n1,prompt\n", ["prompt"]),
+        ("Export\nprompt\nHi\n", ["Hi"]),
     ],
-    ids=["one column", "tabs without quoting", "leading space", "JSON"],
+    ids=[
+        "one column",
+        "tabs without quoting",
+        "leading space",
+        "JSON",
+        "title",
+        "a column's name",
+        "short title",
+    ],
 )
 def test_text_in_cells_stays_as_it_is(read, data, prompts):
     assert [item[2] for item in read(data)] == prompts
@@ -186,18 +212,34 @@ def test_text_in_cells_stays_as_it_is(read, data, prompts):
     [
         (table(), "{txet}", "no column 'txet' for the template, among 'id', 'full_text'"),
         (table(delimiter=";"), "{txet}", "among 'id', 'full_text'"),
-        ("id,word\n1,text\n2,b\n", "{text}", "no column 'text'"),
+        ("id,word\n1,text\n2,b\n", "{text}", "no column 'text'.*If line 2 is the header"),
+        ("café,text\n1,a".encode("cp1252"), "{text}", "Line 1: The header .*--encoding"),
+        ('id\ttext\tnote\n1\t"best tv\n2\tfine\n3\tit is 55"\n', "{text}", "Line 2: .*--no-quotes"),
+        ('id,text\n1,"Big\nat 55" wide\nand, alas, heavy"\n2,fine', "{text}", "Line 2: .*not doubled"),
+        ('id,text\n1,"Big\nso, 55" wide"\n2,fine', "{text}", "Line 2: .*not doubled"),
         (table(("Text", "TEXT")), "{text}", "fits both 'Text' and 'TEXT'"),
         (table(("text", "text")), "{text}", "fits both"),
         (table(), "{full_text:>9}", "names no column"),
         (table(), "Summarise", "names no column"),
         (table(), None, "needs a --template"),
         ("id,café\n1,a".encode("cp1252"), "{café}", "Windows-1252"),
-        (LINES.encode("utf-16-le"), None, "unmarked UTF-16"),
-        (gzip.compress(LINES.encode()), None, "gzip"),
-        (b"PK\x03\x04", "{text}", "Excel"),
-        (json.dumps(OBJECTS)[:-1], None, "before its array is closed"),
-        ('[\n{"prompt": "a"},\n{"prompt": "b",\n{"prompt": "c"}', None, "starts on line 3"),
+        (gzip.compress(LINES.encode()), None, "not UTF-8 text.*such as .xls or .gz"),
+        ("id,text\n1,a".encode("utf-16")[:-1], "{text}", "cannot be decoded"),
+        (b"PK\x05\x06" + bytes(18), "{text}", "zip archive, but no workbook"),
+        (json.dumps(OBJECTS)[:-1], None, "Line 1: Its array is not closed"),
+        (json.dumps(OBJECTS)[:-1] + ",\n", None, "Line 2: The file ends before its array is closed"),
+        ('[\n{"prompt": "a"},\n{"prompt": b}, {"prompt": "c"}]', None, "Line 3: It is not valid JSON"),
+        ('id\ttext\n1\t"best tv\n2\tfine\n3\tit is 55"\n4\tok\n', "{text}", "Line 2: .*line 4.*--no-quotes"),
+        (
+            'id,text\n1,"She said "no" and left.\nLater, she came\nBob"\n2,fine',
+            "{text}",
+            "Line 2: .*not doubled",
+        ),
+        ('id,text\n1,"It is 55" wide\nand, alas, heavy"\n2,fine', "{text}", "Line 2: .*not doubled"),
+        ('id\ttext\n1\t"Say "no" now\nor never"\n2\tfine', "{text}", "Line 2: .*not doubled"),
+        (table(("id", "Price (USD)")), "{id} {Price (EUR)}", "no column 'Price .EUR.'"),
+        (table(("id", "2024 sales, net")), "{id} {2024 sale, net}", "no column '2024 sale, net'"),
+        (table(), "{id} {user.name}", "no column 'user.name'"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
@@ -211,11 +253,116 @@ def test_a_file_that_cannot_be_read_gets_its_cause(read, data, template, cause):
     [
         ("{a} {b}", "{b} %s \\1 {0} x"),
         ('{"k": {"v": {b}}} {} {0} }{', '{"k": {"v": x}} {} {0} }{'),
-        ("{b:>9} {b!r} {b.__class__} {b[0]} %(b)s $b {b}", "{b:>9} {b!r} {b.__class__} {b[0]} %(b)s $b x"),
+        ("{b:>9} {list!r} {yes|no} {a, b} %(b)s $b {b}", "{b:>9} {list!r} {yes|no} {a, b} %(b)s $b x"),
+        ('{{b.c}} {{f(x)}} {{"k": 1}} {"list"} {b}', '{b.c} {f(x)} {{"k": 1}} {"list"} x'),
+        ("{user.name} {User.Home.Town}", "Ada Leeds"),
         ("{{b}} {{other}} { B }", "{b} {other} x"),
         ("{price ($)}|{none}|{list}", '1.5||["é", true]'),
     ],
 )
 def test_braces_and_specifiers_stay_text(read, template, prompt):
     fields = {"a": "{b} %s \\1 {0}", "b": "x", "Price ($)": 1.5, "none": None, "list": ["é", True]}
+    fields["user"] = {"name": "Ada", "home": {"town": "Leeds"}}
     assert read(json.dumps(fields), template)[0][2] == prompt
+
+
+@pytest.mark.parametrize("name", ["user.nme", "b.__class__", "b[0]"])
+def test_a_path_that_leads_nowhere_is_an_error(read, name):
+    [(_, _, error)] = read('{"b": "x", "user": {"name": "Ada"}}', f"{{b}} {{{name}}}")
+    assert f"no field {name!r}" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "prompts"),
+    [
+        ("id,text\n1,café €".encode("cp1252"), {"encoding": "cp1252"}, ["café €"]),
+        ("text,id\né,1".encode("utf-8-sig"), {"encoding": "utf-8"}, ["é"]),
+        ("id:text\n1:a,b", {"delimiter": ":"}, ["a,b"]),
+        ('id\ttext\n1\t"tv\n2\tfine\n3\t55"', {"quotes": False}, ['"tv', "fine", '55"']),
+        ('id\ttext\n1\t"tv\n2\tfine\n3\t55"', {"quotes": True}, ["tv\n2\tfine\n3\t55"]),
+    ],
+    ids=str,
+)
+def test_options_settle_what_is_ambiguous(read, data, options, prompts):
+    assert [item[2] for item in read(data, "{text}", **options)] == prompts
+
+
+@pytest.mark.parametrize(
+    "options", [{"encoding": "latin-99"}, {"encoding": "hex"}, {"delimiter": ";;"}], ids=str
+)
+def test_a_bad_option_is_named(read, options):
+    with pytest.raises(OptionError, match=f"--{min(options)}"):
+        read(table(), "{id}", **options)
+
+
+def test_a_quote_joins_no_rows_of_a_tsv_with_one_column(read):
+    with pytest.raises(RequestError, match=r"Line 2: .*line 4.*--no-quotes"):
+        read('text\n"best tv\nfine\nit is 55"\nok\n', "{text}", "in.tsv")
+
+
+def test_each_of_several_badly_quoted_rows_spoils_only_itself(read):
+    items = read('id,text\n1,"a "b" c"\n2,fine\n3,"5" tv"\n4,"two\nlines"\n', "{text}")
+    assert [isinstance(item[2], str) and item[2] for item in items] == [False, "fine", False, "two\nlines"]
+
+
+def test_a_huge_cell_of_many_lines_is_one_row(read):
+    cell = ("a line, of a document " * 5 + "\n") * 40_000
+    huge, fine = read(table(rows=[["1", cell], ["2", "fine"]]), "{full_text}")
+    assert (huge[:2], "over the limit" in str(huge[2]), fine) == ((2, "1"), True, (40_003, "2", "fine"))
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.text('a ",;\t|\n', min_size=1, max_size=6), max_size=4), st.sampled_from(",;|"))
+def test_whatever_a_csv_writer_saves_is_read_back(read, texts, delimiter):
+    rows = [[str(number), text] for number, text in enumerate(texts)]
+    assert [list(item[1:]) for item in read(table(rows=rows, delimiter=delimiter), "{full_text}")] == rows
+
+
+def test_ids_as_pandas_writes_them(read):
+    lines = '{"id": 2.0, "prompt": "a"}\n{"id": 2.5, "prompt": "a"}\n{"id": NaN, "prompt": "a"}'
+    assert [repr(item[1]) for item in read(lines)] == ["2", "'2.5'", "None"]
+
+
+def workbook(edit=lambda book: None, **sheets):
+    book, file = Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    edit(book)
+    book.save(file)
+    return file.getvalue()
+
+
+def test_a_workbook_gives_the_requests_of_its_csv(read):
+    data = workbook(
+        Notes=[["Read me"]], Data=[["Full text"], [], ["id", "Full Text"], ROWS[0], [], *ROWS[1:]]
+    )
+    assert read(data, "{full_text}") == [(line, *row) for line, row in zip((4, 6, 7), ROWS, strict=True)]
+
+
+def test_a_workbooks_values_become_the_text_that_excel_shows(read):
+    values = [7, 3.0, 0.1 + 0.2, True, datetime(2024, 2, 1), datetime(2024, 2, 1, 9, 30), "a_x000D_\nb"]
+    data = workbook(lambda book: setattr(book["S"]["A2"], "number_format", "000"), S=[["v"], *zip(values)])
+    texts = ["007", "3", "0.3", "TRUE", "2024-02-01", "2024-02-01 09:30:00", "a\nb"]
+    assert [item[2] for item in read(data, "{v}")] == texts
+
+
+def test_a_formula_gives_its_saved_value_or_a_refusal(read):
+    unsaved, saved = workbook(S=[["v"], ["a"], ["=1+1"]]), io.BytesIO()
+    with pytest.raises(RequestError, match="Line 3: A formula has no saved value"):
+        read(unsaved, "{v}")
+    with zipfile.ZipFile(io.BytesIO(unsaved)) as old, zipfile.ZipFile(saved, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb"</f><v ?(/>|></v>)", b"</f><v>2</v>", old.read(name)))
+    assert [item[2] for item in read(saved.getvalue(), "{v}")] == ["a", "2"]
+
+
+def test_of_several_sheets_one_must_be_chosen(read):
+    data = workbook(May=[["v"], ["a"]], June=[["v"], ["b"]])
+    assert read(data, "{v}", sheet="June") == [(2, None, "b")]
+    for options, cause in (({}, "'May' and 'June'.*--sheet"), ({"sheet": "July"}, "no sheet 'July'")):
+        with pytest.raises(RequestError, match=cause):
+            read(data, "{v}", **options)
+    with pytest.raises(RequestError, match="no column 'w' for the template, among 'v'"):
+        read(data, "{w}")

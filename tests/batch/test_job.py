@@ -155,3 +155,27 @@ def test_an_edit_to_the_input_does_not_reach_a_running_job(tiny_folder, tmp_path
     editor.started = lambda: source.write_text(json.dumps({"prompt": "b"}))
     records = run_job(tiny_folder, source, tmp_path / "out", observer=editor, max_tokens=1)
     assert [record["custom_id"] for record in records] == [0, 1, 2]
+
+
+def test_a_rows_own_system_message_comes_before_the_flag(tiny_folder, tmp_path):
+    def answers(name, lines, **settings):
+        source = write(tmp_path / name, lines)
+        records = run_job(tiny_folder, source, tmp_path / f"{name}.out", max_tokens=8, seed=1, **settings)
+        return [(text_of(record), record["response"]["body"]["usage"]["prompt_tokens"]) for record in records]
+
+    chats = [[{"role": "system", "content": text}, *user("hi")] for text in ("Own.", "The flag's.")]
+    own, flag, none = answers("expected", [{"messages": chat} for chat in (*chats, user("hi"))])
+    lines = [{"prompt": "hi", "System": "Own."}, {"messages": chats[0]}, {"prompt": "hi", "system": None}]
+    lines.append({"url": CHAT, "body": {"messages": user("hi")}})
+    assert answers("lines", lines, system="The flag's.") == [own, own, flag, flag]
+    table = ["text,System", "hi,Own.", "hi,"]
+    assert answers("table", table, template="{text}", system="The flag's.") == [own, flag]
+    assert answers("no flag", table, template="{text}") == [own, none]
+    assert answers("ignored", table, template="{text}", system="") == [none, none]
+    assert answers("as data", ["system", "hi"], template="{system}") == [none]
+
+
+def test_numbers_as_pandas_writes_them(tiny_folder, tmp_path):
+    line = {"id": 2.0, "prompt": "hi", "max_tokens": 4.0, "seed": float("nan"), "ignore_eos": True}
+    [record] = run_job(tiny_folder, write(tmp_path / "in", [line]), tmp_path / "out")
+    assert (repr(record["custom_id"]), record["response"]["body"]["usage"]["completion_tokens"]) == ("2", 4)

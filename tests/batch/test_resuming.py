@@ -1,19 +1,16 @@
 """An output that is already there: resumed if it is this job's, and otherwise left as it is."""
 
 import gc
-import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
-from longstride import LongstrideError, OptionError, _native
+from longstride import LongstrideError, OptionError
 from longstride.engine.step import Engine
-from longstride.loading.options import EngineOptions
-from tests.batch.jobs import Silent, read, run_job, settled, write
+from tests.batch.jobs import Silent, read, run_job, settled, text_of, write
 from tests.checkpoints.gguf_files import random_gguf
-from tests.support.models import random_model
+from tests.support.models import chain, random_model, scripted_model
 
 LINES = [*({"prompt": f"line {n}", "max_tokens": 9 - n} for n in range(5)), "oops"]
 FLAGS = {"temperature": 0.9, "stop": ["zz"]}
@@ -107,6 +104,10 @@ def test_a_resumed_job_keeps_its_context(tiny_folder, tmp_path):
         ({"temperature": 0, "seed": 0}, "--seed was not given then, and --temperature was 0.9"),
         ({"stop": ["z"]}, "--stop has changed"),
         ({"stop": None}, "--stop was given then"),
+        ({"system": "Be brief."}, "--system was not given"),
+        ({"lines": [LINES[1], LINES[0], *LINES[2:], "more"]}, "the input has changed on line 1"),
+        ({"lines": ["new", *LINES], "retry": True}, "the input has changed on line 1"),
+        ({"max_tokens": 5, "retry": True}, "--max-tokens was not given then"),
         ({"raw": True}, "--raw was not given"),
         ({"template": "{prompt}!"}, "--template was not given"),
         ({"json_schema": "{}"}, "--json-schema was not given"),
@@ -147,7 +148,7 @@ def test_a_damaged_output_is_refused_by_its_line(refuses, whole):
     refuses(whole[0] + whole[1] + whole[0], "Line 3 of .* repeats")
     refuses(whole[0] + whole[1].replace(b"auto", b"q4"), "Line 2 of .* is from another job")
     refuses(whole[0].replace(b'"index":0', b'"index":6'), "does not hold")
-    refuses(whole[0].replace(b'batch":1', b'batch":2'), "later Longstride")
+    refuses(whole[0].replace(b'batch":2', b'batch":3'), "later Longstride")
 
 
 def test_a_second_job_on_one_output_is_refused(tiny_folder, tmp_path):
@@ -179,23 +180,59 @@ def test_sorting_keeps_a_link_and_a_files_permissions(tiny_folder, tmp_path):
     assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
 
 
-def test_an_output_in_format_1_resumes_with_the_answers_that_it_had(tiny_folder, tmp_path, monkeypatch):
-    """Users keep such files. The fixture must never be written anew."""
-    # It was written with a cache of floats, whose bits in a short context are still the same.
-    monkeypatch.setattr(EngineOptions, "kv_format", lambda _: _native.KvFormat.f16)
-    # Libraries may lay out the model's files differently, so its digest is worked out as the format says.
-    files = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
-    digests = [hashlib.sha256((tiny_folder / f).read_bytes()).digest() for f in [*files, "model.safetensors"]]
-    records = read(Path(__file__).with_name("format_1.jsonl"))
-    for record in records:
-        record["job"]["model"] = hashlib.sha256(b"".join(digests)).hexdigest()[:16]
-    source = write(tmp_path / "in.csv", ["id;text", "a;one", "b;two;three", "", 'c;"fo\nur"', "d;five"])
-    output = write(tmp_path / "out", [records[3], records[1]])
-    flags = {"max_tokens": 6, "temperature": 0.9, "stop": ["é"], "json_schema": '{"type": "string"}'}
-    resumed = run_job(tiny_folder, source, output, template="Say {text}", **flags)
-    assert resumed[1::2] == records[1::2]
-    for old, new in zip(records[::2], resumed[::2], strict=True):
-        assert all(new[key] == old[key] for key in ("longstride_batch", "custom_id", "line", "index", "job"))
-        assert all(
-            new["response"]["body"][key] == old["response"]["body"][key] for key in ("choices", "seed")
-        )
+def test_a_job_grows_by_its_new_rows_however_the_table_was_saved(tiny_folder, tmp_path):
+    def run(lines, output="out"):
+        source = write(tmp_path / "in.csv", lines)
+        return run_job(tiny_folder, source, tmp_path / output, template="{text}", max_tokens=4)
+
+    before = run(["id,text", "1,a", "2,b"])
+    longer = ['"ID";"Text"', '1;"a"', "2;b", "3;c", "4;d"]
+    grown = run(longer)
+    assert grown[:2] == before
+    assert list(map(text_of, grown)) == list(map(text_of, run(longer, "fresh")))
+    assert run(longer) == grown
+    with pytest.raises(OptionError, match="changed on line 5"):
+        run([*longer[:-1], "4;e", "5;f"])
+
+
+def test_a_retry_answers_only_what_failed_or_was_cut_short_and_loses_nothing_if_stopped(tmp_path):
+    def run(lines, **settings):
+        source = write(tmp_path / "in", lines)
+        return run_job(model, source, output, raw=True, **{"max_tokens": 9} | settings)
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    model, output = scripted_model(tmp_path / "model", chain(*"123456")), tmp_path / "out"
+    lines = [{"prompt": "1"}, {"prompt": "5"}, "oops"]
+    mended = [*lines[:2], {"prompt": "4"}]
+    first = run(lines, max_tokens=3)
+    with pytest.raises(OptionError, match=r"--max-tokens was 3 \(--retry may raise it\)"):
+        run(lines)
+    with pytest.raises(OptionError, match=r"changed on line 3 \(--retry"):
+        run(mended, max_tokens=3)
+    stopper = Silent()
+    stopper.started = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        run(mended, retry=True, observer=stopper)
+    assert read(output) == first
+
+    second = run(mended, retry=True)
+    assert (list(map(text_of, second)), second[1]) == (["23456", "6", "56"], first[1])
+    assert run(mended) == run(mended, retry=True) == second
+    with pytest.raises(OptionError, match="--max-tokens was 9"):
+        run(mended, max_tokens=3, retry=True)
+
+    write(output, [*first, second[2]])  # as a kill in the middle of the retry leaves it
+    assert run(mended) == [*first[:2], second[2]]
+    write(output, [*first, second[2]])
+    assert settled(run(mended, retry=True)) == settled(second)
+
+
+def test_an_output_that_is_named_as_a_table_resumes_but_starts_no_job(tiny_folder, whole, tmp_path):
+    source, output = write(tmp_path / "in", LINES), tmp_path / "res.CSV"
+    with pytest.raises(OptionError, match="--table"):
+        run_job(tiny_folder, source, output, **FLAGS)
+    assert not output.exists()
+    output.write_bytes(whole[0])
+    assert len(run_job(tiny_folder, source, output, **FLAGS)) == len(LINES)

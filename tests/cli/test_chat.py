@@ -13,7 +13,7 @@ import pytest
 
 from longstride import LLM, SamplingParams
 from longstride.cli import main
-from longstride.cli.files import decode_lines
+from longstride.cli.files import read_lines
 from longstride.cli.remote import _Card, _choose
 from longstride.errors import ModelError
 from tests.cli.screen import Screen, unstyled
@@ -131,14 +131,14 @@ def test_a_history_linked_to_what_is_no_file_is_left_alone(folder, tmp_path):
 
 
 def test_piped_lines_are_not_kept():
-    stream = io.BytesIO((b"a" * 1000 + b"\r\n%PDF- opens a PDF\n") * 500)
+    stream = io.BufferedReader(io.BytesIO((b"a" * 1000 + b"\r\nb\n") * 500))
     tracemalloc.start()
     try:
-        lines = set(decode_lines(stream, "input"))
+        lines = set(read_lines(stream, "input"))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert lines == {"a" * 1000, "%PDF- opens a PDF"}
+    assert lines == {"a" * 1000 + "\n", "b\n"}
     assert peak < 100_000
 
 
@@ -149,7 +149,7 @@ def piped(monkeypatch, capfdbinary):
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "argv", ["longstride", "chat", *map(str, arguments)])
         monkeypatch.setenv("LONGSTRIDE_THREADS", "1")
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
         monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
         with pytest.raises(SystemExit) as ended:
             main()
@@ -188,7 +188,7 @@ def test_a_pipe_is_answered_a_line_at_a_time_and_ctrl_c_ends_it(start, folder):
     ("flags", "stdin", "expected", "message"),
     [
         ([], b"1\n?\n2\n", "one\n", "template refused"),
-        ([], b"1\ncaf\xe9\n", "one\n", "UTF-8 at byte 5, on line 2"),
+        ([], b"1\ncaf\xe9\n", "one\n", "not UTF-8 on line 2"),
         (["--system", "forbidden"], b"", "", "No system role"),
     ],
     ids=["refusal", "encoding", "system prompt"],

@@ -66,7 +66,7 @@ def test_the_shortest_answers_still_get_their_line(longstride, folder, limit):
     ("flags", "stdin", "message"),
     [
         ([], b"\n \n", "The prompt is empty"),
-        ([], b"caf\xe9", "not valid UTF-8 at byte 3"),
+        ([], b"caf\xe9", "not UTF-8 on line 1"),
         (["--temperature", "nan"], b"hi", "temperature must be"),
         (["--weights", "q5"], b"hi", "weights must be"),
         (["--context", "128", "--raw"], b"a" * 129, "129 tokens, but the context holds 128"),

@@ -1,41 +1,28 @@
-"""The item that every kind of input is reduced to, and the reader of its lines."""
+"""The item that every kind of input is reduced to."""
 
-import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TextIO
+from typing import Any
 
+from longstride.charsets import has_bad_bytes
 from longstride.protocols.limits import BODY_BYTES
 
 MAX_CHARACTERS = BODY_BYTES
-TOO_LONG = f"It is over the limit of {MAX_CHARACTERS:,} characters."
-
-# Bytes that cannot be decoded become a lone surrogate, which no valid text has, and so spoil only their line.
-MARK_BAD_BYTES = "longstride-mark"
-_MARK = "\udc80"
-codecs.register_error(MARK_BAD_BYTES, lambda error: (_MARK, getattr(error, "end", 0)))
+NAME_THE_ENCODING = "Give its encoding, as in --encoding cp1252 for Windows-1252, or save it as UTF-8."
 
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # with the marks that open and, from DOS, close a file
 
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """One entry of the input: a JSON object or a table's row, or else what is wrong with it."""
+    """One entry of the input: a JSON object or a table's row, with what is wrong with it, if anything."""
 
     line: int  # where it starts, from 1
+    text: str  # all that it holds, as JSON. Its digest tells when it has been edited
     fields: dict[str, Any] = field(default_factory=dict)
-    characters: int = 0
     fault: str | None = None
-
-
-def read_lines(text: TextIO) -> Iterator[str]:
-    """Yields the lines. One that is too long is cut just past the limit, so it is never held whole."""
-    while line := text.readline(MAX_CHARACTERS + 1):
-        rest = line
-        while rest and not rest.endswith("\n"):
-            rest = text.readline(MAX_CHARACTERS)
-        yield line
+    cells: Sequence[object] = ()  # a row's, one for each column, since columns may share a name or have none
 
 
 def is_blank(text: str) -> bool:
@@ -44,7 +31,7 @@ def is_blank(text: str) -> bool:
 
 def text_fault(text: str) -> str | None:
     if len(text) > MAX_CHARACTERS:
-        return TOO_LONG
-    if _MARK in text:
-        return "It has bytes that are not UTF-8, as in a Windows-1252 file. Save the file as UTF-8."
+        return f"It is over the limit of {MAX_CHARACTERS:,} characters."
+    if has_bad_bytes(text):
+        return f"It has bytes that are not of the file's encoding. {NAME_THE_ENCODING}"
     return None

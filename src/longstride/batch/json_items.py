@@ -5,75 +5,61 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from longstride.batch.items import MAX_CHARACTERS, Item, is_blank, read_lines, text_fault
+from longstride.batch.items import Item, is_blank, text_fault
 from longstride.errors import RequestError
 
 _CHUNK = 1 << 16
-_ARRAY = re.compile(r"[\s\ufeff]*\[(\s*[{\]]|[ \t]*\n)")
-_INDENTED_OBJECT = re.compile(r'[\s\ufeff]*\{[ \t]*\n\s*"')
-_STRUCTURE = re.compile(r'\\.|["\[\]{},\n]')
+_DECODER = json.JSONDecoder(strict=False)
+_SPANS_LINES = re.compile(r'[\s\ufeff]*(\[(\s*[{\]]|[ \t]*\n)|\{[ \t]*\n\s*")')
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a,\[\]]*")
 
 
-def read_json(text: TextIO, head: str, source: str) -> Iterator[Item]:
-    spans_lines = _ARRAY.match(head) or _INDENTED_OBJECT.match(head)
-    for line, value in _values(text, source) if spans_lines else enumerate(read_lines(text), 1):
-        if len(value) > MAX_CHARACTERS or not is_blank(value):
-            yield _item(line, value)
+def read_json(text: TextIO, head: str) -> Iterator[Item]:
+    for line, value in _values(text) if _SPANS_LINES.match(head) else enumerate(text, 1):
+        if not is_blank(value):  # files joined end to end keep their marks, and an array's lines their commas
+            yield json_item(line, value.lstrip("\ufeff").rstrip().removesuffix(","))
 
 
-def _item(line: int, text: str) -> Item:
-    if fault := text_fault(text):
-        return Item(line, fault=fault)
+def json_item(line: int, text: str) -> Item:
+    fault = text_fault(text)
     try:
-        # Files joined end to end keep their marks, and lines cut out of an array their commas.
-        value = json.loads(text.lstrip("\ufeff").rstrip().removesuffix(","), strict=False)
+        value = _DECODER.decode(text)
+        if isinstance(value, dict):
+            return Item(line, text, value, fault)
+        problem = 'It must be a JSON object, as in {"prompt": "Hi"}.'
     except json.JSONDecodeError as error:
         place = f"column {error.colno}" if error.lineno == 1 else f"line {line + error.lineno - 1}"
-        return Item(line, fault=f"It is not valid JSON at {place}: {error.msg.removesuffix(' at')}.")
-    except RecursionError:
-        return Item(line, fault="It is nested too deeply.")
-    except ValueError:
-        return Item(line, fault="It has a number with too many digits.")
-    if not isinstance(value, dict):
-        return Item(line, fault='It must be a JSON object, as in {"prompt": "Hi"}.')
-    return Item(line, value, len(text))
+        problem = f"It is not valid JSON at {place}: {error.msg.removesuffix(' at')}."
+    except (RecursionError, ValueError):
+        problem = "It is nested too deeply, or has a number with too many digits."
+    return Item(line, text, fault=fault or problem)
 
 
-def _values(text: TextIO, source: str) -> Iterator[tuple[int, str]]:
-    """Cuts out the values, by their brackets alone, so that one that is not valid spoils no other.
-
-    Each comes with its first line. Outermost arrays are opened, and the gaps between values come too.
-    """
-    line = first_line = 1
-    depth, in_array, in_string, value = 0, False, False, ""
-    while chunk := text.read(_CHUNK):
-        if (len(chunk) - len(chunk.rstrip("\\"))) % 2:  # keeps an escape in one piece
-            chunk += text.read(1)
-        start = 0
-        for match in _STRUCTURE.finditer(chunk):
-            mark, ends = match[0], False
-            if mark == "\n":
-                line, in_string, ends = line + 1, False, not depth
-            elif mark == '"':
-                in_string = not in_string
-            elif in_string or len(mark) > 1:
-                continue
-            elif depth:
-                depth += (mark in "[{") - (mark in "]}")
-                if not depth:
-                    yield first_line, value + chunk[start : match.end()]
-                    value, start, first_line = "", match.end(), line
-            elif mark == "{" or (mark == "[" and in_array):
-                yield first_line, value + chunk[start : match.start()]
-                value, start, depth = "", match.start(), 1
-            elif mark != "}":
-                in_array, ends = in_array if mark == "," else mark == "[", True
-            if ends:
-                yield first_line, value + chunk[start : match.start()]
-                value, start, first_line = "", match.end(), line
-        if len(value) <= MAX_CHARACTERS:
-            value += chunk[start:]
-    if depth or in_array:
-        what = f"the value that starts on line {first_line}" if depth else "its array"
-        raise RequestError(f"{source} ends before {what} is closed. Is a bracket or a quote missing?")
-    yield first_line, value
+def _values(text: TextIO) -> Iterator[tuple[int, str]]:
+    """Yields the text of each value, with its first line, and never holds much more than one."""
+    line, held, done, brackets = 1, "", 0, 0
+    while True:
+        gap = _BETWEEN_VALUES.match(held, done)
+        assert gap
+        start = gap.end()
+        try:
+            end = _DECODER.raw_decode(held, start)[1]
+        except (ValueError, RecursionError) as error:
+            # It is incomplete or invalid. An invalid one ends where a line opens the next, as it was opened.
+            indent = gap[0].rpartition("\n")[2]
+            is_last = held.find(f"\n{indent}{{", getattr(error, "pos", start)) < 0
+            end = len(held) if is_last else held.find(f"\n{indent}{{", start)
+        if end == len(held) and (more := text.read(max(_CHUNK, end - done))):
+            held, done = held[done:] + more, 0
+            continue
+        line += gap[0].count("\n")
+        brackets += gap[0].count("[") - gap[0].count("]")
+        if start == end:
+            break
+        if end == len(held) and brackets:  # there is no telling how many values the rest holds
+            fault = json_item(line, held[start:]).fault or "Its array is not closed."
+            raise RequestError(f"Line {line}: {fault}")
+        yield line, held[start:end]
+        line, done = line + held.count("\n", start, end), end
+    if brackets:
+        raise RequestError(f"Line {line}: The file ends before its array is closed.")

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 from longstride.batch.identity import Identity
 from longstride.identity import ARITHMETIC
@@ -9,7 +10,7 @@ from longstride.protocols.errors import ApiError, openai_error
 from longstride.protocols.fields import Json
 from longstride.protocols.reply import new_id
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY = "longstride_batch"
 OPENING = f'{{"{VERSION_KEY}":'.encode()  # by which even a torn record is known for ours
 
@@ -21,6 +22,7 @@ class Place:
     index: int
     line: int
     custom_id: str | int | None
+    row: str  # the digest of what the input has there
 
 
 def answered(place: Place, job: Identity, body: Json | list[Json]) -> Json:
@@ -55,6 +57,29 @@ def is_cut_short(record: Json) -> bool:
     return False
 
 
+def needs_retry(record: Json) -> bool:
+    return record.get("error") is not None or is_cut_short(record)
+
+
+def answer_of(record: Json) -> tuple[Any, str | None]:
+    """Returns the first choice of an answered request, as its text or else its calls, and why it ended."""
+    match record["response"]["body"]:
+        case {"choices": [{"message": message} as choice, *_]}:
+            return message.get("tool_calls") or message["content"], choice["finish_reason"]
+        case {"choices": [choice, *_]}:
+            return choice["text"], choice["finish_reason"]
+        case {"output": [*items]}:
+            calls = [item for item in items if "call_id" in item]
+            text = "".join(
+                part["text"] for item in items if item["type"] == "message" for part in item["content"]
+            )
+            return calls or text, "length" if is_cut_short(record) else "tool_calls" if calls else "stop"
+        case {"data": [{"embedding": vector}]}:
+            return vector, None
+        case body:
+            return body, None
+
+
 def _response(status: int, body: Json | list[Json]) -> Json:
     return {"status_code": status, "request_id": new_id("req_"), "body": body}
 
@@ -66,6 +91,7 @@ def _record(place: Place, job: Identity, response: Json | None, error: Json | No
         "custom_id": place.custom_id,
         "line": place.line,
         "index": place.index,
+        "row": place.row,
         "response": response,
         "error": error and error | {"line": place.line},
         "job": job,

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from longstride.batch.items import Item
-from longstride.batch.template import Template, find_field
+from longstride.batch.template import Template, find_field, is_empty
 from longstride.errors import GenerationError, LongstrideError, RequestError
 from longstride.protocols.body import parse_json
 from longstride.protocols.chat import ChatBody
@@ -52,17 +53,54 @@ def custom_id(item: Item) -> str | int | None:
     for name in ("custom_id", "id"):
         with suppress(RequestError):  # two columns of that name
             key = find_field(name, item.fields)
-            if key is not None and type(value := item.fields[key]) in (str, int):
-                return value if isinstance(value, int) else str(value)
+            value = item.fields.get(key or "")
+            if key and type(value) in (str, int):
+                return value
+            if key and isinstance(value, float) and math.isfinite(value):  # pandas writes 2 as 2.0
+                return int(value) if value.is_integer() else str(value)
     return None
 
 
-def read_request(item: Item, template: Template | None, raw: bool) -> Request:
+def read_request(item: Item, template: Template | None, raw: bool, system: str | None = None) -> Request:
+    """Reads the request. `system` is for one that has none. If empty, it turns an item's own field off."""
+    request = _read_request(item, template, raw)
+    own = None if system == "" else _own_system(item, template)
+    if own and request.route is CompletionBody:
+        raise RequestError(
+            "A raw prompt has no system message. To ignore that field, give --system ''.", "system"
+        )
+    if (own or system) and request.route in (ChatBody, ResponsesBody) and not _has_system(request.data):
+        return replace(request, data=request.data | {"system": own or system})
+    return request
+
+
+def has_system_field(item: Item, template: Template | None) -> bool:
+    with suppress(RequestError):  # two fields of that name
+        return bool(_own_system(item, template))
+    return True
+
+
+def _own_system(item: Item, template: Template | None) -> object:
+    """Returns the item's system message: its field called system, unless the template takes that as data."""
+    if (template and template.names("system")) or not (key := find_field("system", item.fields)):
+        return None
+    return None if is_empty(item.fields[key]) else item.fields[key]
+
+
+def _has_system(body: Json) -> bool:
+    match body.get("messages") or body.get("input"):
+        case [{"role": "system" | "developer"}, *_]:
+            return True
+    return bool(body.get("system") or body.get("instructions"))
+
+
+def _read_request(item: Item, template: Template | None, raw: bool) -> Request:
     if item.fault:
         raise RequestError(item.fault)
     if template:
         return _from_prompt(template.fill(item.fields), {}, raw)
-    fields = without_data({key.strip().lower(): v for key, v in item.fields.items() if v is not None})
+    fields = without_data({key.strip().lower(): v for key, v in item.fields.items() if not is_empty(v)})
+    fields.pop("system", None)
     given = [name for name in ("prompt", "messages") if name in fields]
     if len(given) > 1:
         raise RequestError("It has both prompt and messages. Give one.")

@@ -1,143 +1,112 @@
-"""Reads CSV as spreadsheets save it. The template's columns show the header and the separator."""
+"""Makes items of a table's rows. The template's columns show which row is the header."""
 
-import csv
-import re
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TextIO
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import date, time
 
-from longstride.batch.items import MAX_CHARACTERS, TOO_LONG, Item, is_blank, read_lines, text_fault
-from longstride.batch.template import Template
+from longstride.batch.items import NAME_THE_ENCODING, Item, is_blank, text_fault
+from longstride.batch.template import Template, fold
+from longstride.charsets import has_bad_bytes
 from longstride.errors import RequestError
 
-# The first is for a table of one column, whose commas and semicolons are all text.
-_SEPARATORS = ("\x1f", ",", ";", "\t", "|")
-_SEPARATOR_HINT = re.compile(r'"?sep=.?"?\s*', re.IGNORECASE)  # Excel's
-_MAX_TITLE_LINES = 20
+MAX_TITLE_ROWS = 20
 
 
 @dataclass(frozen=True)
-class _Header:
-    names: list[str]
-    last_line: int
-    separator: str
-    separators: int
-    padded: bool  # a space follows each of them
+class Header:
+    """A row, read as the names of the columns."""
+
+    cells: Sequence[object]
+    line: int  # its last
+    delimiter: str = ""
+    has_title: bool = False  # whether rows above it are left out
+
+    @property
+    def names(self) -> list[str]:
+        names = [cell_text(cell).lstrip("\ufeff").strip() for cell in self.cells]
+        while names and not names[-1]:
+            names.pop()
+        return names
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
 
 
-def read_table(text: TextIO, head: str, source: str, template: Template) -> Iterator[Item]:
-    if is_blank(head):
-        return
-    try:
-        header = _find_header(head, template)
-    except RequestError as error:
-        raise RequestError(f"{source}, in its header: {error}", "template") from None
-    lines = _Lines(read_lines(text))
-    for _ in range(header.last_line):
-        next(lines, None)
-    while (item := _read_row(lines, header)) is not None:
-        if item.fields or item.fault:
-            yield item
+def find_header(rows: Iterable[Sequence[Header]], template: Template) -> Header:
+    """Finds the first row with the template's columns that has only a title above it.
 
-
-def has_header(head: str, template: Template) -> bool:
-    try:
-        _find_header(head, template)
-    except RequestError:
-        return False
-    return True
-
-
-def _find_header(head: str, template: Template) -> _Header:
-    """Finds the first row with the template's columns, if only narrower rows, such as a title, are above."""
-    csv.field_size_limit(MAX_CHARACTERS)
-    lines = [f"{line}\n" for line in head.split("\n")]
-    starts = [n for n, line in enumerate(lines) if not (is_blank(line) or _SEPARATOR_HINT.fullmatch(line))]
-    widest_above, refusals = 0, []
-    for start in starts[:_MAX_TITLE_LINES]:
-        readings = [_read_header(lines, start, separator) for separator in _SEPARATORS]
-        readings.sort(key=lambda header: -header.separators)
+    Each row comes in every way that it can be read, the likeliest first. A title is narrower than the header,
+    or an empty row sets it apart. A row of one cell may be a title even if it names a column, so it gives way
+    to a header below it.
+    """
+    found: Header | None = None
+    refusals: list[tuple[int, RequestError]] = []
+    widest_above = last_line = 0
+    doubt, has_gap = "", False
+    for number, readings in enumerate(rows):
+        is_first_gap = number > 0 and not has_gap and readings[0].line > last_line + 1
+        has_gap |= is_first_gap
         for header in readings:
-            if _width(header) > widest_above:
-                try:
-                    if fault := text_fault("".join(header.names)):
-                        raise RequestError(fault)
-                    template.fields_used(header.names, "column")
-                    return header
-                except RequestError as error:
-                    refusals.append(error)
-        widest_above = max(widest_above, _width(readings[0]))
-    raise refusals[0] if refusals else RequestError("It names no columns.")
+            is_wider = header.width > widest_above
+            try:
+                template.fields_used(header.names, "column")
+            except RequestError as error:
+                refusals += [(header.width, error)] * is_wider
+                continue
+            is_second_of_one_column = number == 1 and header.width == widest_above == 1
+            if is_wider or is_second_of_one_column or (is_first_gap and not found):
+                found = replace(header, has_title=number > 0)
+                if header.width > 1:
+                    return found
+                break
+            doubt = doubt or f" If line {header.line} is the header, delete the lines above it."
+        widest_above, last_line = max(widest_above, readings[0].width), readings[0].line
+    if found:
+        return found
+    if not refusals:
+        raise RequestError("It names no columns.")
+    raise RequestError(f"{max(refusals, key=lambda each: each[0])[1]}{doubt}")
 
 
-def _read_header(lines: list[str], start: int, separator: str) -> _Header:
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
-    names = [name.strip() for name in next(reader)]
-    separators = len(names) - 1
-    padded = 0 < separators <= lines[start].count(f"{separator} ")
-    while names and not names[-1]:
-        names.pop()
-    return _Header(names, start + reader.line_num, separator, separators, padded)
+class Columns:
+    """The columns of a table, which make an item of each row."""
 
+    def __init__(self, header: Header, template: Template) -> None:
+        self.names = header.names
+        self.header_line = header.line if header.has_title else None  # if there is a title to tell of
+        if has_bad_bytes("".join(self.names)):
+            raise RequestError(
+                f"Line {header.line}: The header is not of the file's encoding. {NAME_THE_ENCODING}"
+            )
+        self._delimiter = header.delimiter
+        self._keys = [fold(name) for name in self.names]
+        self._first_used = min(map(self.names.index, template.fields_used(self.names, "column").values()))
 
-def _width(header: _Header) -> int:
-    return sum(map(bool, header.names))
-
-
-class _Lines:
-    """Remembers the lines of the row being read, so that a stray quote cannot swallow the rows below it."""
-
-    def __init__(self, lines: Iterator[str]) -> None:
-        self.number = self.characters = 0
-        self.row: list[str] = []
-        self._lines = lines
-        self._again: deque[str] = deque()
-
-    def __iter__(self) -> "_Lines":
-        return self
-
-    def __next__(self) -> str:
-        line = self._again.popleft() if self._again else next(self._lines)
-        self.number += 1
-        self.characters += len(line)
-        self.row.append(line)
-        if self.characters > MAX_CHARACTERS:
-            raise csv.Error
-        return line
-
-    def begin_row(self) -> None:
-        self.row, self.characters = [], 0
-
-    def keep_only_first(self) -> None:
-        self._again.extendleft(reversed(self.row[1:]))
-        self.number -= len(self.row) - 1
-        del self.row[1:]
-
-
-def _read_row(lines: _Lines, header: _Header) -> Item | None:
-    """Reads the next row. Returns None at the end, and an item with no fields for an empty row."""
-    lines.begin_row()
-    line, width = lines.number + 1, len(header.names)
-    try:
-        cells = next(
-            csv.reader(lines, delimiter=header.separator, skipinitialspace=header.padded, strict=True)
-        )
-    except StopIteration:
-        return None
-    except csv.Error:
-        lines.keep_only_first()
-        if len(lines.row[0]) > MAX_CHARACTERS:
-            return Item(line, fault=TOO_LONG)
-        cells = lines.row[0].removesuffix("\n").split("\t")
-        if header.separator != "\t" or len(cells) < width:  # many writers of tabs quote nothing
-            return Item(line, fault='A quoted cell is not closed, or has a " in it that is not doubled.')
-    if fault := text_fault("".join(lines.row)):
-        return Item(line, fault=fault)
-    if all(map(is_blank, cells)):
-        return Item(line)
-    if len(cells) < width or not all(map(is_blank, cells[width:])):  # the columns may have shifted
-        advice = "line break" if len(cells) < width else repr(header.separator)
+    def item(self, line: int, cells: Sequence[object], fault: str | None = None) -> Item | None:
+        """Returns the row's item, or None for an empty row. Empty cells at its end may be left out."""
+        texts, width = [cell_text(cell) for cell in cells], len(self.names)
+        if all(map(is_blank, texts)):
+            return None
+        fault = fault or text_fault("".join(texts))
         counts = f"Its cells number {len(cells)}, and the header's {width}."
-        return Item(line, fault=f"{counts} A cell with a {advice} in it must be quoted.")
-    return Item(line, dict(zip(header.names, cells, strict=False)), lines.characters)
+        if not all(map(is_blank, texts[width:])):  # the columns may have shifted
+            advice = f"A cell with a {self._delimiter!r} in it must be quoted."
+            fault = fault or f"{counts} {advice if self._delimiter else 'Give each column a name.'}"
+            cells = texts = [*texts[: width - 1], (self._delimiter or " ").join(texts[width - 1 :])]
+        elif self._delimiter and len(cells) <= self._first_used:  # it would be a prompt with nothing in it
+            fault = fault or f"{counts} A cell with a line break in it must be quoted."
+        padding = [""] * (width - len(cells))
+        held = json.dumps([pair for pair in zip(self._keys, texts, strict=False) if pair[1]])
+        fields = dict(zip(self.names, texts + padding, strict=False))
+        return Item(line, held, fields, fault, [*cells[:width], *padding])
+
+
+def cell_text(value: object) -> str:
+    """Returns a cell's value as text. A workbook's numbers have 15 digits, as Excel shows them."""
+    if isinstance(value, date | time):
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, bool):
+        return str(value).upper()
+    return f"{value:.15g}" if isinstance(value, float) else "" if value is None else str(value)

@@ -1,5 +1,6 @@
 """Makes a prompt from an item's fields. It is plain replacement: nothing in either is ever evaluated."""
 
+import difflib
 import json
 import math
 import re
@@ -11,8 +12,9 @@ from typing import Any
 
 from longstride.errors import RequestError
 
-_NAME = r" *[^\W\d][\w -]*"
-_BRACES = re.compile(rf"\{{(?P<escaped>\{{{_NAME}\}})\}}|\{{(?P<name>[^{{}}\n]+)\}}")
+_BRACES = re.compile(r"\{\{(?P<doubled>[^{}\n]+)\}\}|\{(?P<name>[^{}\n]+)\}")
+# What reads as a column's name, and not as JSON, a list of choices or a format specifier.
+_NAME = re.compile(r" *[^\W\d][\w .()\[\]/%#&'?$€£°-]*")
 _MAX_LISTED = 12
 
 
@@ -26,32 +28,56 @@ class Template:
             raise RequestError("--template names no column. Put one in braces, as in 'Summarise: {text}'.")
 
     def fields_used(self, fields: Collection[str], kind: str) -> dict[str, str]:
-        """Returns the field for each name. A plain word that matches none is taken for a slip, not text."""
+        """Returns the field for each name. What reads as a name and matches none is a slip, and not text."""
         used = {}
         for name in self._names:
             if (found := find_field(name, fields)) is not None:
                 used[name] = found
-            elif re.fullmatch(_NAME, name):
-                raise RequestError(f"There is no {kind} {name!r} for the template, {_among(fields)}.")
+            elif _is_name(name, fields):
+                advice = f"For the text {{{name}}}, write {{{{{name}}}}}."
+                raise RequestError(
+                    f"There is no {kind} {name!r} for the template, {_among(fields)}. {advice}"
+                )
         if not used:
             raise RequestError(f"--template names no {kind}, {_among(fields)}.")
         return used
 
+    def names(self, field: str) -> bool:
+        return any(fold(name) == fold(field) for name in self._names)
+
     def fill(self, fields: Mapping[str, Any]) -> str:
-        values = {name: _as_text(fields[key]) for name, key in self.fields_used(fields, "field").items()}
-        return _BRACES.sub(lambda match: match["escaped"] or values.get(match["name"], match[0]), self._text)
+        if depth := max(name.count(".") for name in self._names):
+            fields = _with_paths(fields, depth)
+        values = {name: as_text(fields[key]) for name, key in self.fields_used(fields, "field").items()}
+
+        def replace(match: re.Match[str]) -> str:
+            if match["doubled"] and _is_name(match["doubled"], fields):
+                return match[0][1:-1]
+            return values.get(match["name"], match[0])
+
+        return _BRACES.sub(replace, self._text)
 
 
 def find_field(name: str, fields: Collection[str]) -> str | None:
     """Finds the field of exactly that name, or else the one that differs in case, spaces, `_` or `-`."""
-    found = [key for key in fields if key == name] or [key for key in fields if _fold(key) == _fold(name)]
+    found = [key for key in fields if key == name] or [key for key in fields if fold(key) == fold(name)]
     if len(found) > 1:
         raise RequestError(f"The name {name!r} fits both {found[0]!r} and {found[1]!r}. Rename one of them.")
-    return found[0] if found and _fold(name) else None
+    return found[0] if found and fold(name) else None
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     return _fold_short(name) if len(name) < 256 else name
+
+
+def is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # how empty cells are exported
+
+
+def as_text(value: object) -> str:
+    return (
+        "" if is_empty(value) else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    )
 
 
 @lru_cache(4096)
@@ -59,10 +85,23 @@ def _fold_short(name: str) -> str:
     return re.sub(r"[\s_\ufeff\u200b-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def _as_text(value: object) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # how empty cells are exported
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _is_name(text: str, fields: Collection[str]) -> bool:
+    """Whether text in braces is meant as a name: it has the form of one, or is nearly that of a field."""
+    if _NAME.fullmatch(text):
+        return True
+    is_code = re.match(r"""\s*["']|\w+[:!]\S*$""", text)
+    return not is_code and bool(difflib.get_close_matches(fold(text), map(fold, fields), 1, 0.8))
+
+
+def _with_paths(fields: Mapping[str, Any], depth: int) -> Mapping[str, Any]:
+    """Adds the fields of inner objects, under names such as `user.name`."""
+    paths = {
+        f"{key}.{name}": inner
+        for key, value in fields.items()
+        if depth and isinstance(value, dict)
+        for name, inner in _with_paths(value, depth - 1).items()
+    }
+    return {**paths, **fields}
 
 
 def _among(fields: Collection[str]) -> str:

@@ -1,10 +1,12 @@
 """Shows a batch job's progress on standard error."""
 
 import time
+from pathlib import Path
 from typing import Self
 
-from longstride.batch.job import Survey
+from longstride.batch.observer import Observer
 from longstride.batch.output import Tally
+from longstride.batch.survey import Survey
 from longstride.cli.status_line import StatusLine
 from longstride.cli.terminal import clock
 
@@ -12,9 +14,9 @@ _MAX_FAILURES_SHOWN = 5
 _MAX_MESSAGE_CHARACTERS = 300
 
 
-class BatchProgress:
-    def __init__(self, output: str) -> None:
-        self._output = output
+class BatchProgress(Observer):
+    def __init__(self, output: Path, table: Path | None) -> None:
+        self._output, self._table = output, table
         self._total = self._done_before = self._tokens = self._failures = 0
         self._tally = Tally()
         self._first_fault = ""
@@ -28,12 +30,23 @@ class BatchProgress:
         self._line.stop()
         if error is None:
             self._line.say(self._summary())
+            if self._tally.cut_short:
+                self._line.say("To complete those cut short, add --retry and raise --max-tokens.")
+            if self._table:
+                self._line.say(f"The table is in {self._table}.")
         elif error is KeyboardInterrupt and self._tally.done:
             self._line.say(f"Stopped with {self._count()} done, in {self._output}. The same command resumes.")
+
+    def noted(self, message: str) -> None:
+        self._line.say(message)
 
     def surveyed(self, survey: Survey, tally: Tally) -> None:
         self._total, self._tally, self._done_before = survey.total, tally, tally.done
         self._first_fault = survey.first_fault
+        if survey.header_line:
+            self._line.say(f"The header is on line {survey.header_line}. What is above it is left out.")
+        if survey.has_system_field:
+            self._line.say("The input's system field is each row's system message. --system '' ignores it.")
         if survey.unreadable:
             self._line.say(
                 f"{survey.unreadable:,} of {_requests(survey.total)} cannot be read. {survey.first_fault}"

@@ -9,7 +9,7 @@ from typer import Argument, Context, Option
 
 from longstride.cli import options
 from longstride.cli.conversation import Conversation
-from longstride.cli.files import decode_lines
+from longstride.cli.files import read_lines
 from longstride.cli.responder import LocalResponder, Messages, Responder
 from longstride.defaults import DEFAULT_MODEL
 from longstride.errors import ModelError, OptionError
@@ -64,7 +64,8 @@ def chat(
 
             conversation.converse(Editor(None if no_history else history_path()))
         else:
-            conversation.follow(decode_lines(sys.stdin.buffer, "Standard input"))
+            lines = read_lines(sys.stdin.buffer, "Standard input")
+            conversation.follow(line.removesuffix("\n") for line in lines)
 
 
 @contextmanager

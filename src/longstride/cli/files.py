@@ -1,54 +1,45 @@
 """Reads text as people save it."""
 
+import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
-from longstride.charsets import find_encoding, nul_error
+from longstride.charsets import has_bad_bytes, open_text
 from longstride.errors import RequestError
 
 
 def read_text(path: Path) -> str:
     try:
-        return decode_text(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            return "".join(read_lines(file, str(path)))
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def decode_text(data: bytes, source: str) -> str:
-    """Decodes UTF-8, or whatever a byte-order mark says, and makes Windows and old Mac line ends plain."""
-    return _decode(data, find_encoding(data, source), source)
-
-
-def decode_lines(stream: BinaryIO, source: str) -> Iterator[str]:
-    """Yields each line as soon as it comes, for a program that awaits one answer before it sends more."""
-    data = stream.readline()
-    if (encoding := find_encoding(data, source)) != "utf-8":  # the others' line ends are not single bytes
-        data += stream.read()
-    bytes_before = lines_before = 0
-    while data:
-        text = _decode(data, encoding, source, bytes_before, lines_before)
-        yield from text.removesuffix("\n").split("\n")
-        bytes_before += len(data)
-        lines_before += text.count("\n")
-        data = stream.readline()
-
-
-def _decode(data: bytes, encoding: str, source: str, bytes_before: int = 0, lines_before: int = 0) -> str:
+def read_schema(path: Path) -> str:
+    """Reads a JSON Schema, and checks its syntax here, where the file's name is known."""
+    text = read_text(path)
     try:
-        text = _plain_line_ends(data.decode(encoding).lstrip("\ufeff"))
-    except UnicodeDecodeError as error:
-        line = (
-            lines_before + _plain_line_ends(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        )
-        raise RequestError(
-            f"{source} is not valid {encoding.upper()} at byte {bytes_before + error.start}, on line {line}. "
-            "Save it as UTF-8."
-        ) from error
-    if "\0" in text:
-        raise nul_error(source)
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{path} is not valid JSON: {error}.") from error
     return text
 
 
-def _plain_line_ends(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def read_lines(stream: BinaryIO, source: str) -> Iterator[str]:
+    """Yields each line as soon as it comes, for a program that awaits one answer before it sends more."""
+    text = open_text(cast(io.BufferedReader, stream))
+    try:
+        for number, line in enumerate(text, 1):
+            if has_bad_bytes(line) or "\0" in line:
+                raise RequestError(
+                    f"{source} is not UTF-8 on line {number}. Save it as plain text, in UTF-8."
+                )
+            yield line.lstrip("\ufeff")
+    except UnicodeError as error:
+        raise RequestError(f"{source} is not text ({error}). Save it as plain text, in UTF-8.") from error
+    finally:
+        if not text.closed:
+            text.detach()  # or it would close standard input

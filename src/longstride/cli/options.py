@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 
 from typer import Argument, Option
 
-from longstride.cli.files import read_text
+from longstride.cli.files import read_schema, read_text
 from longstride.defaults import DEFAULT_DISK_CACHE_SIZE
 from longstride.errors import OptionError
 
@@ -187,8 +187,9 @@ def applying_adapter(engine: EngineArguments) -> EngineArguments:
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:
     """Returns the flags that have a value, with each file's text in place of its path."""
+    readers = {"json_schema": read_schema}
     return {
-        name: read_text(value) if isinstance(value, Path) else value
+        name: readers.get(name, read_text)(value) if isinstance(value, Path) else value
         for name, value in flags.items()
         if value is not None
     }

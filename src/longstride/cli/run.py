@@ -11,7 +11,7 @@ from typer import Option
 
 from longstride.cli import options
 from longstride.cli.answer import Answer
-from longstride.cli.files import decode_text, read_text
+from longstride.cli.files import read_lines, read_text
 from longstride.cli.responder import LocalResponder
 from longstride.cli.terminal import note
 from longstride.defaults import DEFAULT_MODEL
@@ -70,6 +70,6 @@ def _read_piped(raw: bool) -> str:
 def _read_prompt(raw: bool) -> str:
     if sys.stdin.isatty():
         print("Type a prompt, then Ctrl-D.", file=sys.stderr)
-    text = decode_text(sys.stdin.buffer.read(), "Standard input")
+    text = "".join(read_lines(sys.stdin.buffer, "Standard input"))
     # Editors and `echo` add blank lines around a message. A raw prompt may mean them.
     return text if raw else re.sub(r"\A\s*\n", "", text).rstrip()

@@ -1,0 +1,58 @@
+"""Brings an output of format 1 up to format 2. Its records know the input only by a digest of its text."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+from longstride.batch import records
+from longstride.batch.identity import DIGITS, NO_SYSTEM, Identity, row_digest
+from longstride.batch.output import Output
+from longstride.batch.resuming import check_settings, different_job
+from longstride.batch.source import Source
+from longstride.errors import OptionError
+from longstride.protocols.fields import Json
+
+_BAD_BYTES = re.compile("[\udc80-\udcff]+")
+
+
+def migrate(output: Output, source: Source, identity: Identity, retry: bool) -> None:
+    """Ties each record to its row, and changes nothing else. If one has no row, the file is left alone."""
+    added = {"input": identity["input"], "requests": identity["requests"]}
+    if identity.get("system") == NO_SYSTEM:  # which is what format 1 did
+        added["system"] = NO_SYSTEM
+    check_settings(output, {name: value for name, value in identity.items() if name not in added}, retry)
+    if not source.text or output.text_digests.difference(_digests_of_starts(source.text)):
+        raise different_job(output, "the input has changed")
+
+    def migrated() -> Iterator[Json]:
+        left = output.tally.done
+        for index, item in enumerate(source.items()):
+            if record := output.record(index):
+                if record.get("line") != item.line:
+                    break
+                row = record.get("row", row_digest(item))
+                yield {**record, records.VERSION_KEY: 2, "job": record["job"] | added, "row": row}
+                left -= 1
+        if left:
+            raise OptionError(
+                f"{output.name} has records of rows that {source.name} does not hold: an earlier release may "
+                "have misread a title or a quote. They are left as they are. Choose another output."
+            )
+
+    output.rewrite(migrated())
+
+
+def _digests_of_starts(text: TextIO) -> Iterator[str]:
+    """Yields the text's digest before and after each line end, since rows may have been added."""
+    text.seek(0)
+    digest = hashlib.sha256()
+    for line in text:
+        for part in (_BAD_BYTES.sub(_marks, line.removesuffix("\n")), "\n"):
+            digest.update(part.encode(errors="surrogatepass"))
+            yield digest.hexdigest()[:DIGITS]
+
+
+def _marks(bad: re.Match[str]) -> str:
+    """Format 1 has one U+DC80 for each sequence of bytes that is not UTF-8."""
+    return "\udc80" * len(bad[0].encode(errors="surrogateescape").decode(errors="replace"))
