@@ -55,7 +55,7 @@ def main(tokenizer, out, layers="8"):
         writer.add_tensor(f"{name}.weight", np.ones(size, np.float32))
 
     vocabulary = len(fields["tokenizer.ggml.tokens"].data)
-    # Large embeddings keep tokens apart through the layers, so that different tokens choose different experts.
+    # Large embeddings keep tokens apart through the layers, so that they choose different experts.
     matrix("token_embd", Type.Q4_K, vocabulary, HIDDEN, deviation=2)
     norm("output_norm", HIDDEN)
     matrix("output", Type.Q6_K, vocabulary, HIDDEN)

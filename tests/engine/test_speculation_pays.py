@@ -27,6 +27,11 @@ def compute_bound(rows):
     return 0.3 + 0.7 * rows
 
 
+def experts(rows):
+    """A row uses one expert in sixteen, and pays for those that no other row has brought in."""
+    return 0.4 + 0.6 * 16 * (1 - (15 / 16) ** rows)
+
+
 def small_model(rows):
     """A twelfth of the size, so that it reads a prompt about ten times as fast."""
     return max(0.12, 0.015 * rows)
@@ -190,6 +195,13 @@ def test_a_drafter_that_comes_good_is_noticed(speedup, seconds):
 @pytest.mark.parametrize("accuracy", [0.15, 0.3, 0.5])
 def test_probing_rows_that_are_truly_dear_costs_little(speedup, accuracy):
     assert speedup(compute_bound, (0.001, lambda _: accuracy)) > 0.97
+
+
+@pytest.mark.parametrize(("accuracy", "believed"), [(0.3, memory_bound), (0.9, experts), (1, experts)])
+def test_with_experts_guesses_are_checked_only_as_deep_as_pays(speedup, accuracy, believed):
+    best = max(sum(accuracy**depth for depth in range(rows)) / experts(rows) for rows in range(1, 10))
+    got = speedup(experts, (0.001, lambda _: accuracy), believed=believed, settled=True)
+    assert got > max(0.9 * best, 0.96)
 
 
 def test_rows_wrongly_believed_dear_are_found_out(speedup):

@@ -43,7 +43,7 @@ _MAX_PREFILL_ROWS = 512  # a new request waits for the chunk in progress
 class Limits:
     sequences: int = 64  # in ordinary places
     express_places: int = 8  # half are kept for requests whose `max_tokens` is within a turn
-    prefill_rows: int = 128  # past two of the kernels' blocks of rows, longer chunks are no faster
+    prefill_rows: int = 128  # two of the kernels' blocks of rows: a dense model is no faster with more
     prefill_rows_beside_decoding: int = 56
     prompts: int = 4  # long prompts in progress at once
     draft_nodes: int = 32  # for each sequence
