@@ -90,7 +90,7 @@ TEST_EACH_SET(a_row_of_a_mixed_batch_has_the_bits_that_it_has_alone) {
     for (bool narrowed : {false, true})
       CHECK(same_bits(AdaptedProduct(kernels, threads, 41, narrowed).run(parts), expected));
   }
-  check_hash(expected, 0x0u);
+  check_hash(expected, 0x8C826B44FACFC206u);
 }
 
 TEST(an_update_that_does_not_fit_is_refused) {
