@@ -69,6 +69,8 @@ def test_a_request_picks_an_adapter_as_its_model(tiny_folder, adapters, expected
         digests = {each.model: each.digest for each in server.ollama.list().models}
         assert digests.pop("gpt-4:latest") == digests["sql:latest"]
         assert len(set(digests.values())) == 3
+        parents = [server.ollama.show(name).details.parent_model for name in ("gpt-4", str(tiny_folder))]
+        assert parents == [f"{tiny_folder}:latest", ""]
 
 
 def test_replicas_serve_adapters_and_must_agree_on_their_content(tiny_folder, adapters, expected):

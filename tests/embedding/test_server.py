@@ -57,6 +57,8 @@ def test_ollamas_routes(server, embedder):
     assert server.ollama.embeddings("embed", "ab").embedding == embedder.embed("ab", normalize=False).tolist()
     shown = server.ollama.show("embed")
     assert (shown.capabilities, shown.modelinfo["bert.embedding_length"]) == (["embedding"], 48)
+    listed = {each.model for each in server.ollama.list().models}
+    assert ("embed:latest" in listed, "rank:latest" in listed) == (True, False)
 
 
 def test_ollama_loads_and_unloads_with_no_input(server):

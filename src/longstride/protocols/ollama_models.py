@@ -28,12 +28,14 @@ class NameBody(Body):
 
 
 def tags(models: Models) -> Json:
+    """Leaves out rerankers. No route of Ollama's can use one, and its apps would offer it for a chat."""
     by_name = {full_name(name): (model, models.adapter_of(name)) for name, model in models.names.items()}
     return {
         "models": [
             _entry(name, model, adapter)
             | {"modified_at": _modified(model), "capabilities": _capabilities(model)}
             for name, (model, adapter) in by_name.items()
+            if _capabilities(model)
         ]
     }
 
@@ -54,7 +56,7 @@ def running(models: Models) -> Json:
     }
 
 
-def show(model: Served) -> Json:
+def show(model: Served, adapter: str | None) -> Json:
     about = model.card.about
     settings = [
         f"{name:<30} {json.dumps(each, ensure_ascii=False)}"
@@ -66,7 +68,7 @@ def show(model: Served) -> Json:
         "parameters": "\n".join(settings),
         "template": about.template,
         "system": about.system,
-        "details": _details(model),
+        "details": _details(model, adapter),
         "model_info": {
             "general.architecture": about.family,
             "general.basename": model.name,
@@ -82,15 +84,15 @@ def show(model: Served) -> Json:
 def _entry(name: str, model: Served, adapter: str | None = None) -> Json:
     """Equal digests tell an app that two names are one model."""
     digest = hashlib.sha256(ascii((model.name, adapter, model.card.about.modified)).encode()).hexdigest()
-    size = model.card.weight_bytes
-    return {"name": name, "model": name, "size": size, "digest": digest, "details": _details(model)}
+    size, details = model.card.weight_bytes, _details(model, adapter)
+    return {"name": name, "model": name, "size": size, "digest": digest, "details": details}
 
 
-def _details(model: Served) -> Json:
+def _details(model: Served, adapter: str | None) -> Json:
     about = model.card.about
     billions = about.parameters / 1e9
     return {
-        "parent_model": "",
+        "parent_model": full_name(model.name) if adapter else "",
         "format": about.format,
         "family": about.family,
         "families": [about.family],

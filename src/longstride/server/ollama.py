@@ -78,7 +78,9 @@ def _name_for_reply(exchange: Exchange, body: OllamaBody, needs: Capability | No
 
 
 async def _show(exchange: Exchange, body: NameBody) -> None:
-    await exchange.respond(json_response(ollama_models.show(exchange.service.find(body.model))))
+    model, models = exchange.service.find(body.model), exchange.service.ready()
+    adapter = models.adapter_of(models.resolve(body.model) or model.name)
+    await exchange.respond(json_response(ollama_models.show(model, adapter)))
 
 
 async def _pull(exchange: Exchange, body: NameBody) -> None:
