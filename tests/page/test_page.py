@@ -337,7 +337,7 @@ def test_a_key_a_path_prefix_and_a_lost_server(page, server):
 
 
 def test_a_model_that_is_loading_and_one_that_takes_pictures(page):
-    """No model takes pictures yet, so the list of models is staged. The refusal is the server's own."""
+    """This model takes no pictures, so the list of models is staged. The refusal is the server's own."""
     expect(button(page, "Add a picture")).to_be_hidden()
     name = page.get_by_label("Model").input_value()
     cards = [

@@ -6,8 +6,10 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from transformers.models.gemma4_unified import modeling_gemma4_unified as unified
 
 from longstride import LLM, GenerationError, RequestError, SamplingParams
+from tests.models.test_hybrids import TOLERANCES
 from tests.support import vision
 from tests.support.engine import Rig, load
 from tests.support.vision import FAMILIES, SLOT, noise, turn
@@ -18,16 +20,18 @@ SCORED = SamplingParams(max_tokens=6, seed=1, prompt_logprobs=0, ignore_eos=True
 BRIEF = SamplingParams(max_tokens=3, seed=0)
 
 
-@pytest.mark.parametrize(("weights", "most"), [("bf16", 0.003), ("q8", 0.06)])
+@pytest.mark.parametrize("weights", ["bf16", "q8"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_logits_match_transformers(saved, name, weights, most):
+def test_logits_match_transformers(saved, name, weights, monkeypatch):
+    # The unified model's `forward` lets global layers see ahead too, unlike its `generate` and llama.cpp.
+    monkeypatch.setattr(unified, "create_masks_for_generate", unified.create_masks_for_vision_model)
     oracle, folder = saved(name)
     sequence = Rig(load(folder, weights=weights)).run(CHAT, SCORED)
     ours = np.frombuffer(b"".join(sequence.logits), np.float32).reshape(len(sequence.logits), -1)
     inputs = vision.oracle_inputs(name, sequence.tokens[:-1], PICTURES)
     theirs = oracle(**inputs, use_cache=False).logits[0].numpy()
-    print(name, weights, np.sqrt(np.mean((ours - theirs) ** 2)) / theirs.std())
-    assert np.sqrt(np.mean((ours - theirs) ** 2)) < most * theirs.std()
+    errors = np.sqrt(np.mean((ours - theirs) ** 2, axis=1)) / theirs.std()
+    assert (errors.max() if weights == "bf16" else errors.mean()) < TOLERANCES[weights]  # as for text alone
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "gemma4, as 31B", "qwen3.5"])

@@ -26,9 +26,9 @@ def test_resizing_gives_pillows_bytes(method):
             rng.choice([1, 2, 64, *rng.sample(range(3, 100), 6)]) for _ in range(4)
         )
         pixels = np.frombuffer(rng.randbytes(height * width * 3), np.uint8).reshape(height, width, 3)
-        expected = Image.fromarray(pixels).resize(
-            (to_width, to_height), Image.Resampling[method.name.upper()]
-        )
+        expected = Image.fromarray(pixels)
+        for size in ((to_width, height), (to_width, to_height)):  # newer releases may choose the other order
+            expected = expected.resize(size, Image.Resampling[method.name.upper()])
         assert np.array_equal(resize(pixels, to_height, to_width, method), expected)
 
 

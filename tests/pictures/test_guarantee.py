@@ -25,7 +25,14 @@ HARD_PATHS = {
     "page evicted",
     "guess rejected",
 }
-GOLDEN = {}
+GOLDEN = {
+    "smolvlm": "7b85edc05832987c66451547ea0a4cf5",
+    "gemma3": "65c3d33cd821ebdfd5e9f29343f70d66",
+    "gemma4, as E2B": "c56e2ae8f59ef07014740a5521e09e28",
+    "gemma4, as 31B": "380678adb582f0148278512cf0dcafe8",
+    "gemma4, unified": "ea44790694d305b8fa6acb6fbeb1ec42",
+    "qwen3.5": "74ae24363bd33d622b00878f1dc06e75",
+}
 
 
 def random_workload(rng, reference):
@@ -83,7 +90,6 @@ def test_logits_hash_to_the_golden_value(saved, name):
         digest.update(
             b"".join(plain(load(saved(name)[1], weights=weights), [turn(*PICTURES[1:])], SAMPLED).logits)
         )
-    print(f'"{name}": "{digest.hexdigest()[:32]}",')
     assert digest.hexdigest()[:32] == GOLDEN[name]
 
 

@@ -55,7 +55,7 @@ def test_nesting_at_the_limit_is_accepted(server):
 
 @pytest.mark.parametrize("route", [CHAT, MESSAGES])
 def test_a_body_over_the_limit(server, route):
-    declared = server.send(route, b"", headers={"Content-Length": str(limits.BODY_BYTES + 1)})
+    declared = server.send(route, b"", headers={"Content-Length": str(limits.BODY_BYTES_WITH_PICTURES + 1)})
     chunked = server.send(route, iter([b" " * limits.BODY_BYTES, b"{}"]))
     for reply in (declared, chunked):
         assert str(limits.BODY_BYTES) in refusal(route, reply, 413)

@@ -10,6 +10,7 @@ from typer import Argument, Context, Option
 from longstride.cli import options
 from longstride.cli.conversation import Conversation
 from longstride.cli.files import read_lines
+from longstride.cli.pictures import read_picture
 from longstride.cli.responder import LocalResponder, Messages, Responder
 from longstride.defaults import DEFAULT_MODEL
 from longstride.errors import ModelError, OptionError
@@ -37,6 +38,7 @@ def chat(
     ] = None,
     api_key: options.ServersKey = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
+    image: options.Images = None,
     show_drafts: options.ShowDrafts = False,
     no_history: Annotated[
         bool, Option("--no-history", help="Neither read nor save earlier sessions' messages.")
@@ -47,6 +49,7 @@ def chat(
 
     params = SamplingParams(**sampling)
     opening = [] if system is None else [{"role": "system", "content": system}]
+    pictures = [*map(read_picture, image or ())]
     with ExitStack() as stack:
         if url:
             from longstride.cli.address import Address
@@ -59,6 +62,7 @@ def chat(
         conversation = Conversation(
             responder, opening, constrained=params.constrained, show_drafts=show_drafts
         )
+        conversation.pictures = pictures
         if sys.stdin.isatty():
             from longstride.cli.editor import Editor, history_path
 

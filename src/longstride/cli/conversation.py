@@ -3,9 +3,10 @@
 import re
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from longstride.cli.answer import Answer
+from longstride.cli.pictures import read_picture, typed_paths, user_message
 from longstride.cli.responder import Messages, Responder, Update
 from longstride.cli.terminal import DIM, note
 from longstride.errors import GenerationError, RequestError
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from longstride.cli.editor import Editor
 
 _COMMANDS = {
+    "/image": "With a FILE, add that picture to the next message. Alone, take back those added",
     "/clear": "Start afresh, with the same system prompt",
     "/trim": "Forget the older half of the conversation",
     "/help": "Show this list",
@@ -30,7 +32,8 @@ class Conversation:
         """`opening` has the messages that are never forgotten."""
         self._responder, self._opening = responder, opening
         self._constrained, self._show_drafts = constrained, show_drafts
-        self._exchanges: list[tuple[dict[str, str], dict[str, str]]] = []
+        self._exchanges: list[tuple[dict[str, Any], dict[str, str]]] = []
+        self.pictures: list[str] = []  # for the next message
 
     def converse(self, editor: "Editor") -> None:
         """Answers typed messages until the person leaves. A failed turn does not end the chat."""
@@ -64,6 +67,8 @@ class Conversation:
             note(f"{error}\nThe conversation is as it was, and Up brings your message back.")
             if isinstance(error, RequestError) and error.param == "prompt" and self._exchanges:
                 note(_MAKE_ROOM)
+            if self.pictures:
+                note(f"Pictures for the next message: {len(self.pictures)}. /image alone takes them back.")
         return True
 
     def _take(self, text: str) -> bool:
@@ -73,7 +78,13 @@ class Conversation:
                 return False
             case "/help":
                 note("\n".join(f"{name:<11}{meaning}" for name, meaning in (_COMMANDS | _KEYS).items()))
+            case "/image":
+                self._set_pictures([])
+            case command if command.startswith("/image "):
+                paths = typed_paths(command.removeprefix("/image ").strip())
+                self._set_pictures([*self.pictures, *map(read_picture, paths)])
             case "/clear":
+                self.pictures = []
                 self._forget(len(self._exchanges))
             case "/trim":
                 self._forget((len(self._exchanges) + 1) // 2)
@@ -82,6 +93,10 @@ class Conversation:
             case _:
                 self._answer(text)
         return True
+
+    def _set_pictures(self, pictures: list[str]) -> None:
+        self.pictures = pictures
+        note(f"Pictures for the next message: {len(pictures)}.", DIM)
 
     def _forget(self, count: int) -> None:
         note(f"Exchanges forgotten: {count} of {len(self._exchanges)}.", DIM)
@@ -104,9 +119,10 @@ class Conversation:
 
     def _request(self, text: str) -> Generator[Update, None, None]:
         earlier = [message for exchange in self._exchanges for message in exchange]
-        return self._responder.stream([*self._opening, *earlier, {"role": "user", "content": text}])
+        return self._responder.stream([*self._opening, *earlier, user_message(text, self.pictures)])
 
     def _keep(self, text: str, answer: Answer) -> None:
         reasoning = {"reasoning_content": answer.reasoning} if answer.reasoning else {}
         reply = {"role": "assistant", "content": answer.text, **reasoning}
-        self._exchanges.append(({"role": "user", "content": text}, reply))
+        self._exchanges.append((user_message(text, self.pictures), reply))
+        self.pictures = []

@@ -24,6 +24,10 @@ Kv = Annotated[
     str, Option(metavar="auto|q8|f16", help="The KV cache's format. auto is f16 only with --weights bf16.")
 ]
 Threads = Annotated[int | None, Option(metavar="N", help="[default: one for each usable core]")]
+Images = Annotated[
+    list[str] | None,
+    Option("--image", metavar="FILE", help="A picture for the first message. May be repeated."),
+]
 ShowDrafts = Annotated[
     bool, Option("--show-drafts", help="Colour each token by the drafter that guessed it.")
 ]

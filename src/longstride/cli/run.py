@@ -12,10 +12,11 @@ from typer import Option
 from longstride.cli import options
 from longstride.cli.answer import Answer
 from longstride.cli.files import read_lines, read_text
+from longstride.cli.pictures import read_picture, user_message
 from longstride.cli.responder import LocalResponder
 from longstride.cli.terminal import note
 from longstride.defaults import DEFAULT_MODEL
-from longstride.errors import RequestError
+from longstride.errors import OptionError, RequestError
 
 _PATIENCE_SECONDS = 3
 
@@ -29,6 +30,7 @@ def run(
     prompt: Annotated[
         str | None, Option("--prompt", "-p", help="Piped input is appended to it. [default: standard input]")
     ] = None,
+    image: options.Images = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
@@ -43,13 +45,16 @@ def run(
     from longstride.text.messages import check_text
 
     params = SamplingParams(**sampling, prediction=read_text(prediction) if prediction else None)
+    if raw and image:
+        raise OptionError("--image cannot be used with --raw, since a picture goes in a chat's message.")
+    pictures = [*map(read_picture, image or ())]
     text = _read_prompt(raw) if prompt is None else check_text(prompt, "the prompt")
     if prompt is not None and not sys.stdin.isatty():
         text = ("" if raw else "\n\n").join(filter(None, [text, _read_piped(raw)]))
-    if not text:
+    if not (text or pictures):
         raise RequestError("The prompt is empty. Give one with -p, or on standard input.")
     with LLM(model, **options.applying_adapter(engine)) as llm:
-        given = text if raw else [{"role": "user", "content": text}]
+        given = text if raw else [user_message(text, pictures)]
         responder = LocalResponder(llm, params)
         with closing(responder.stream(given)) as updates:
             answer = Answer(responder, show_drafts=show_drafts)

@@ -14,7 +14,7 @@ from itertools import accumulate, count, islice, takewhile
 from longstride.cache import PAGE_SLOTS
 from longstride.engine.scheduler import Limits
 from longstride.session.history import template_messages
-from longstride.session.query import Chat, Infill, Prompt, Query, RawText
+from longstride.session.query import Attachment, Chat, Infill, Prompt, Query, RawText
 
 _MAX_MARKS = 4096  # of one prompt
 _REMEMBERED_MARKS = 1 << 16  # for each replica: millions of tokens, in about 7 MB
@@ -41,6 +41,8 @@ def _pieces(prompt: Prompt) -> Iterator[Hashable]:
         yield repr((template_messages(system), prompt.tools, prompt.template_kwargs))
         for message in prompt.messages[len(system) :]:
             text = repr(message)
+            pictures = (part.picture for part in message.parts if isinstance(part, Attachment))
+            yield from (picture for picture in pictures if isinstance(picture, str | bytes))
             yield from (text[start : start + 256] for start in range(0, len(text), 256))
         return
     yield None

@@ -29,6 +29,7 @@ class ClusterBackend:
         self.context = roster.description.context
         self.has_chat_template = roster.description.has_chat_template
         self._can_infill, self._adapters = roster.description.can_infill, roster.description.adapters
+        self._sees = roster.description.vision is not None
         self._roster = roster
         self._dispatcher = Dispatcher(roster)
         self._workers = Workers()
@@ -39,7 +40,7 @@ class ClusterBackend:
     def as_models(self) -> Models:
         """Returns what a server of this one model takes."""
         card = Card(
-            capabilities=generating(self.has_chat_template, self._can_infill),
+            capabilities=generating(self.has_chat_template, self._can_infill, self._sees),
             context=self.context,
             adapters=tuple(filter(None, self._adapters)),
         )

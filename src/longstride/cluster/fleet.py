@@ -27,6 +27,7 @@ class Description:
     has_chat_template: bool
     can_infill: bool
     adapters: dict[str | None, str]  # the digest of each, by its name
+    vision: str | None = None  # the digest of its encoder, if it reads pictures
 
 
 def order_of(model: str, options: EngineOptions) -> str:

@@ -13,6 +13,7 @@ from longstride.cluster.fleet import Description, ReplicaUnreachedError, Report,
 from longstride.errors import ModelError, OptionError, RequestError
 from longstride.identity import Numerics, model_digest
 from longstride.loading.options import EngineOptions
+from longstride.loading.vision import Vision
 from longstride.loading.preparing import fetch_model
 from longstride.protocols.errors import ApiError
 from longstride.session.session import Session
@@ -43,6 +44,7 @@ class Replica:
             session.has_chat_template,
             session.model.infill is not None,
             {name: one.digest for name, one in session.model.program.adapters.items()},
+            vision.recording.digest() if isinstance(vision := session.model.vision, Vision) else None,
         )
         self._serials = count()
 

@@ -79,7 +79,7 @@ _ADVICE: dict[str, dict[str, object]] = {
         "inputs_embeds": None,
     },
     "Use attention_mask alone, from which positions follow.": {"position_ids": None, "token_type_ids": None},
-    "Longstride reads text alone: use transformers for images and sound.": {
+    "generate reads text alone: give pictures to LLM.chat, and video and sound to transformers.": {
         "mm_token_type_ids": None,
         "pixel_values": None,
         "pixel_values_videos": None,

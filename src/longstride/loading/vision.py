@@ -1,5 +1,6 @@
 """Finds, checks and sizes a model's vision encoder. Its matrices are packed at the first picture."""
 
+import hashlib
 import os
 import re
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from longstride.engine.picture_encoder import KEPT_BYTES, PictureEncoder
 from longstride.errors import ModelError, OptionError
 from longstride.graph.smoothing import SmoothedWeights
 from longstride.graph.vision import VisionGraph
+from longstride.identity import model_digest
 from longstride.loading.options import EngineOptions
 from longstride.models import Decoder
 from longstride.models.vision import read_vision
@@ -69,6 +71,11 @@ class VisionRecording:
         """What pictures take: the encoder, its working memory and the encodings that are kept."""
         rows, table = self.architecture.max_patches, 4 * self.table.row_count * self.table.shape[-1]
         return self.graph.memory_bytes(rows) + pages_for(rows) * self.graph.page_bytes + table + KEPT_BYTES
+
+    def digest(self) -> str:
+        """Hashes what decides a picture's vectors and is not in the model's own digest."""
+        weights = model_digest(self.projector) if self.projector else ""
+        return hashlib.sha256(f"{self.architecture!r} {weights}".encode()).hexdigest()
 
     def on(self, runtime: _native.Runtime) -> "Vision":
         return Vision(self, PictureEncoder(self.architecture, self.graph, self.table, runtime))

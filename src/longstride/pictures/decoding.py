@@ -45,25 +45,25 @@ def decode(source: Source) -> Pixels:
     """Reads a picture, or an animation's first frame. Its size is checked before it is unpacked."""
     if isinstance(source, np.ndarray):
         return source
-    from PIL import Image  # slow to import, and most runs have no use for it
-
-    data = _from_base64(source) if isinstance(source, str) else source
-    if not data:
-        raise PictureError("is empty")
-    _check_bytes(len(data))
-    with _explained(), Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-        if image.info.get("progressive") and data.count(b"\xff\xda") > _MAX_SCANS:
-            raise PictureError(f"is a progressive JPEG with more than {_MAX_SCANS} scans")
+    with _opened(source) as image:
         return pixels_of(image)
+
+
+def count_pixels(source: Source) -> int:
+    """Returns the pixels that `decode` would unpack, from the header alone. One that it refuses has none."""
+    if isinstance(source, np.ndarray):
+        return 0
+    with suppress(PictureError), _opened(source) as image:
+        _check_size(*image.size)
+        return image.width * image.height
+    return 0
 
 
 def pixels_of(image: "Image") -> Pixels:
     """Returns an image upright, in 8-bit RGB, on white where it is transparent."""
     from PIL import Image
 
-    width, height = image.size
-    if not (0 < width * height <= MAX_PIXELS and max(width, height) <= MAX_SIDE):
-        raise _too_many_pixels(f"{width} x {height}")
+    _check_size(*image.size)
     with _explained():
         image.load()
         turn = None
@@ -95,7 +95,21 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
             return file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
-        raise PictureError(f"cannot be read from {os.fspath(path)!r:.200}: {reason}") from None
+        raise PictureError(f"cannot be read: {reason}") from None
+
+
+@contextmanager
+def _opened(source: str | bytes) -> Iterator["Image"]:
+    from PIL import Image  # slow to import, and most runs have no use for it
+
+    data = _from_base64(source) if isinstance(source, str) else source
+    if not data:
+        raise PictureError("is empty")
+    _check_bytes(len(data))
+    with _explained(), Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+        if image.info.get("progressive") and data.count(b"\xff\xda") > _MAX_SCANS:
+            raise PictureError(f"is a progressive JPEG with more than {_MAX_SCANS} scans")
+        yield image
 
 
 def _from_base64(text: str) -> bytes:
@@ -115,6 +129,11 @@ def _from_base64(text: str) -> bytes:
 def _check_bytes(size: int) -> None:
     if size > MAX_BYTES:
         raise PictureError(f"is over the limit of {MAX_BYTES} bytes for a picture")
+
+
+def _check_size(width: int, height: int) -> None:
+    if not (0 < width * height <= MAX_PIXELS and max(width, height) <= MAX_SIDE):
+        raise _too_many_pixels(f"{width} x {height}")
 
 
 def _too_many_pixels(size: str) -> PictureError:

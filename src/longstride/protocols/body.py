@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any, NoReturn
 
 from longstride.errors import FieldError, RequestError
@@ -13,6 +14,23 @@ HISTORY_FIELDS = ("messages", "input", "system", "instructions", "tools")
 _HISTORY_DEPTH = (
     90  # past SHOWN_DEPTH wherever a schema stands, so the session still sees that it is too deep
 )
+# A string, or Ollama's list of them, under a key that pictures have. It ends at the first escaped quote.
+_STRING = rb'\s*+"[^"]*+(?<!\\)"'
+_PICTURES = re.compile(
+    rb'"(?:url|image_url|image|data|base64)"\s*+:%b|"images"\s*+:\s*+\[(?:%b\s*+,?)++' % (_STRING, _STRING)
+)
+_MIN_BYTES_PER_QUOTE = 256  # so that a mass of short strings does not count
+
+
+def picture_bytes(body: bytes | bytearray) -> int:
+    """Counts the bytes of JSON that are long strings where pictures go, without parsing it.
+
+    The rest has a lower limit, since parsing and tokenising it take many times its size in memory.
+    """
+    spans = (match.span() for match in _PICTURES.finditer(body))
+    return sum(
+        end - start for start, end in spans if end - start > _MIN_BYTES_PER_QUOTE * body.count(b'"', start, end)
+    )
 
 
 def parse_json(body: bytes | bytearray) -> dict[str, Any]:

@@ -56,6 +56,11 @@ class Block(Fields):
                 return block | {"type": next(filter(_is_media, map(str, block)), "text")}
         return block
 
+    @property
+    def picture(self) -> str | None:
+        """Its data or address, if it is a picture."""
+        return _picture_in(self.model_extra) if _is_picture(self.type) else None
+
     def part(self, field: str) -> Part:
         """The block as text, or as an attachment. `field` is its place in the body."""
         match self.model_dump(exclude_none=True):
@@ -69,8 +74,8 @@ class Block(Fields):
                 return ""
             case {"source": {"type": "content"}} as document:  # it is made of blocks, and is no file
                 return as_text(document)
-            case {"type": kind, **rest} if _is_media(kind) and not self.text:
-                return Attachment(kind, f"{field}.type", _picture_in(rest) if _is_picture(kind) else None)
+            case {"type": kind} if _is_media(kind) and not self.text:
+                return Attachment(kind, f"{field}.type", self.picture)
             case other:
                 return as_text(other)
 

@@ -1,6 +1,7 @@
 """What one request may ask for, and what all of them may hold together."""
 
-BODY_BYTES = 4 << 20  # about a million tokens of English
+BODY_BYTES = 4 << 20  # apart from its pictures: about a million tokens of English
+BODY_BYTES_WITH_PICTURES = 64 << 20
 NESTING = 64
 CHOICES = 128  # n, times the number of prompts
 ENCODER_INPUTS = 2048  # texts to embed or documents to rank, as at OpenAI
@@ -12,7 +13,7 @@ TOOLS = 256
 TOOL_NAME_CHARACTERS = 128
 SALT_CHARACTERS = 256  # a salt lives in the cache as long as its pages do
 STORE_BYTES = 128 << 20  # of stored responses
-HISTORY_BYTES = 4 * BODY_BYTES  # that one request may bring in from them
+HISTORY_BYTES = 4 * BODY_BYTES  # that one request may bring in from them, apart from pictures
 SAMPLED_PROMPT_TOKENS = 1 << 23  # n, times the prompts' tokens: 128 samples of 65,536
 # Tokens and their alternatives. lm-eval's batch of 64 prompts of 2,048 tokens, with 10 each, is 1.4 million.
 REPLY_ENTRIES = 1 << 21

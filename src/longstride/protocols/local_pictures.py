@@ -49,10 +49,12 @@ class LocalPictures:
     def _open(self, part: Part) -> Part:
         if not (isinstance(part, Attachment) and isinstance(part.picture, str)):
             return part
+        given = self._objects.pop(part.picture, part.picture)
         try:
-            return replace(part, picture=self._source(self._objects.pop(part.picture, part.picture)))
+            return replace(part, picture=self._source(given))
         except PictureError as error:
-            raise FieldError("The picture in ", part.place, f" {error}.", "invalid_image") from None
+            name = f", {os.fspath(given)!r:.200}," if isinstance(given, str | os.PathLike) else ""
+            raise FieldError("The picture in ", part.place, f"{name} {error}.", "invalid_image") from None
 
     def _source(self, given: object) -> Source:
         if isinstance(given, str) and is_inline(given):

@@ -10,12 +10,13 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 from longstride.durations import parse_duration
 from longstride.errors import FieldError
 from longstride.protocols.chat import ChatFields, ChatMessage
+from longstride.protocols.content import listed_pictures
 from longstride.protocols.conversation import ConversationBody
 from longstride.protocols.fields import Body, Items, Json
 from longstride.protocols.generation import GenerationBody, TopLogprobs
 from longstride.protocols.ollama_reply import ChatReply, GenerateReply, heading
 from longstride.session.events import Started
-from longstride.session.query import Attachment, Chat, Infill, Message, Prompt, Query, RawText, ToolChoice
+from longstride.session.query import Chat, Infill, Message, Prompt, Query, RawText, ToolChoice
 
 # Apps send these with every request. Ollama has dropped the first two, and our penalties have no window.
 _IGNORED_OPTIONS = ("mirostat", "tfs_z", "repeat_last_n")
@@ -115,7 +116,7 @@ class OllamaGenerateBody(OllamaGeneration):
         return super().empty_reply(model) | {"response": ""}
 
     def chat(self) -> Chat:
-        images = [Attachment("image", f"images[{index}]") for index in range(len(self.images))]
+        images = listed_pictures(self.images, "images")
         chat = self.make_chat([Message("user", [*images, self.prompt])], [], ToolChoice())
         return replace(chat, context=self.context, plain_text=None if images else self.prompt)
 

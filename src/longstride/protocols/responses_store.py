@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from longstride.errors import FieldError
 from longstride.protocols import limits
 from longstride.protocols.fields import Json
-from longstride.protocols.responses_items import Item, Reference
+from longstride.protocols.responses_items import Item, MessageItem, OutputItem, Reference
 
 _ENTRY_BYTES = 256  # what Python spends on an entry, beside its data
 
@@ -32,12 +32,15 @@ class ResponseStore:
 
     def expand(self, salt: str | None, previous_id: str | None, items: list[Item]) -> list[Item]:
         """A request's whole input: the previous response's input and output, and then its own items."""
-        expanded, size = [], 0
+        expanded, size, pictures = [], 0, 0
         for item, item_bytes in self._resolved(salt, previous_id, items):
             expanded += item
             size += item_bytes
-            if size > limits.HISTORY_BYTES:  # a small body could name one large item many times
-                raise FieldError("", "input", f" names over {limits.HISTORY_BYTES} bytes of stored items.")
+            pictures += sum(map(_picture_bytes, item)) if item_bytes else 0
+            # A small body could name one large item many times.
+            if size - pictures > limits.HISTORY_BYTES or size > limits.BODY_BYTES_WITH_PICTURES:
+                most = f"{limits.HISTORY_BYTES} bytes, or {limits.BODY_BYTES_WITH_PICTURES} with pictures"
+                raise FieldError("", "input", f" names stored items of over {most}.")
         return expanded
 
     def keep(self, salt: str | None, pickled_input: bytes, response: Json) -> None:
@@ -85,6 +88,13 @@ class ResponseStore:
             if key in self._entries:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
+
+
+def _picture_bytes(item: Item) -> int:
+    match item:
+        case MessageItem(content=blocks) | OutputItem(output=blocks):
+            return sum(len(block.picture or "") for block in blocks or ())
+    return 0
 
 
 def _not_found(field: str, code: str) -> FieldError:

@@ -20,7 +20,7 @@ from longstride.server import log
 from longstride.server.encoding import SLICE_BYTES, encode, encode_gradually, in_slices
 from longstride.server.results import BYTES_PER_ENTRY, Share, count_logprobs
 from longstride.server.service import Service, backend_of
-from longstride.server.uploads import Upload
+from longstride.server.uploads import Upload, check_text_size
 from longstride.session.backend import Backend
 from longstride.session.events import Completion, Piece
 from longstride.session.models import Lease
@@ -92,7 +92,12 @@ class Exchange:
     async def read(self, model: type[B]) -> B:
         raw = await self._upload.read(self._request.stream(), self._request.headers.get("content-length", ""))
         self._body_bytes = len(raw)
-        return await self.off_loop(lambda: model.read(parse_json(raw)))
+
+        def parse() -> B:
+            check_text_size(raw)
+            return model.read(parse_json(raw))
+
+        return await self.off_loop(parse)
 
     def count_as_body(self, size: int) -> None:
         """For a body that names stored data, and so stands for a larger one."""

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from longstride.protocols import limits
+from longstride.protocols.body import picture_bytes
 from longstride.protocols.errors import ApiError
 
 
@@ -78,9 +79,23 @@ class Upload:
         self._uploads.release(self)
 
 
+def check_text_size(body: bytearray) -> None:
+    """Refuses a large body unless it is large for its pictures. This reads all of it."""
+    if len(body) > limits.BODY_BYTES and len(body) - picture_bytes(body) > limits.BODY_BYTES:
+        raise _too_large()
+
+
 def _check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise ApiError(f"The body is over the limit of {limits.BODY_BYTES} bytes.", 413)
+    if size > limits.BODY_BYTES_WITH_PICTURES:
+        raise _too_large()
+
+
+def _too_large() -> ApiError:
+    message = (
+        f"The body is over the limit of {limits.BODY_BYTES} bytes, "
+        f"or {limits.BODY_BYTES_WITH_PICTURES} with its pictures."
+    )
+    return ApiError(message, 413)
 
 
 def _too_slow() -> ApiError:

@@ -15,12 +15,14 @@ from longstride.errors import FieldError, RequestError
 from longstride.graph import Grid
 from longstride.loading.vision import NoVision, Vision
 from longstride.pictures import PictureError, Source, decode
+from longstride.pictures.decoding import MAX_PIXELS, count_pixels
 from longstride.session.history import newest_from_user
 from longstride.session.query import Attachment, Chat, Message, Part
 from longstride.text.picture_marks import PictureMarks
 from longstride.text.render_budget import interruption
 
-MAX_PICTURES = 256  # in one conversation
+# For one conversation. The pixels are those of 88 photos of 12 megapixels.
+MAX_PICTURES, MAX_TOTAL_PIXELS = 256, 1 << 30
 _REMEMBERED_FILES = 4096
 
 # A conversation sends its pictures again with every turn. By cache salt and the hash of a file, this holds
@@ -48,8 +50,8 @@ class ChatPictures:
         A bad one is refused if a person has just sent it. Elsewhere it becomes a note, since an agent cannot
         take it out of its history.
         """
-        if isinstance(self._vision, Vision) and (count := len(chat.pictures)) > MAX_PICTURES:
-            raise RequestError(f"There are {count} pictures, but the limit is {MAX_PICTURES}.", "messages")
+        if isinstance(self._vision, Vision):
+            _check_amount(chat.pictures)
         newest = newest_from_user(chat.messages)
         return [
             replace(message, parts=[self._mark(part, message is newest) for part in message.parts])
@@ -68,6 +70,11 @@ class ChatPictures:
             )
         left = iter(sizes)
         return [each for token in tokens for each in [token] * (next(left) if token == slot else 1)]
+
+    def without_slots(self, tokens: Sequence[int]) -> list[int]:
+        """Takes pictures out of earlier turns that have come as tokens, since their pixels have not."""
+        slot = self._vision.recording.slot_token if isinstance(self._vision, Vision) else None
+        return [token for token in tokens if token != slot]
 
     def _mark(self, part: Part, is_new: bool) -> Part:
         if not isinstance(part, Attachment):
@@ -115,6 +122,16 @@ def with_pictures(request: Request, vision: Vision | NoVision, pictures: Sequenc
     fed = recording.architecture.fed_token
     fed = recording.slot_token if fed is None else fed
     return replace(request, pictures=PromptPictures(placements, vision.encoder, fed, recording.two_way))
+
+
+def _check_amount(sources: Sequence[Source]) -> None:
+    """Refuses too much before any of it is unpacked. Many small files may each hold a huge picture."""
+    if len(sources) > MAX_PICTURES:
+        raise RequestError(f"There are {len(sources)} pictures, but the limit is {MAX_PICTURES}.", "messages")
+    could_exceed = len(sources) * MAX_PIXELS > MAX_TOTAL_PIXELS
+    if could_exceed and (pixels := sum(map(count_pixels, sources))) > MAX_TOTAL_PIXELS:
+        message = f"The pictures have {pixels} pixels in all, but the limit is {MAX_TOTAL_PIXELS}."
+        raise RequestError(message, "messages")
 
 
 def _identify(source: Source, salt: str | None) -> tuple[bytes, int, int]:

@@ -9,6 +9,7 @@ from longstride.loading.budget import Room
 from longstride.loading.encoder import EncoderError, EncoderRecording, record_encoder
 from longstride.loading.load import Host, load_sized, size_model
 from longstride.loading.options import EngineOptions
+from longstride.loading.vision import VisionRecording
 from longstride.session.about import About
 from longstride.session.backend import Stats
 from longstride.session.embedding import EncoderSession
@@ -56,7 +57,11 @@ def plan_model(name: str, options: EngineOptions, room: Room, *, progress: bool)
         return _plan_encoder(record_encoder(error.checkpoint, options, room.available))
     tokenizer = sized.recording.tokenizer
     card = Card(
-        capabilities=generating(tokenizer.has_chat_template, InfillFormat.find(tokenizer) is not None),
+        capabilities=generating(
+            tokenizer.has_chat_template,
+            InfillFormat.find(tokenizer) is not None,
+            isinstance(sized.recording.vision, VisionRecording),
+        ),
         context=sized.budget.context,
         weight_bytes=sized.footprint.weight_bytes,
         # The total overstates a draft model that was given fewer pages so as to fit.
@@ -78,7 +83,12 @@ def _plan_encoder(model: EncoderRecording) -> Plan:
     return Plan(card, lambda host: EncoderSession(model, host))
 
 
-def generating(has_chat_template: bool, can_infill: bool) -> tuple[Capability, ...]:
+def generating(has_chat_template: bool, can_infill: bool, sees: bool) -> tuple[Capability, ...]:
     """Returns the capabilities of a model that writes text."""
-    able: dict[Capability, bool] = {"chat": has_chat_template, "completion": True, "infill": can_infill}
+    able: dict[Capability, bool] = {
+        "chat": has_chat_template,
+        "completion": True,
+        "infill": can_infill,
+        "vision": sees,
+    }
     return tuple(name for name in able if able[name])

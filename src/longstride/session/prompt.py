@@ -54,17 +54,17 @@ def encode(model: Model, prompt: Prompt) -> list[int]:
 
 def _encode_chat(model: Model, prompt: Chat, cache_salt: str | None) -> Encoded:
     check_token_ids(prompt.context, model.program.vocabulary, "context")
-    tokens, pictures = _encode_messages(model, prompt, cache_salt)
+    pictures = ChatPictures(model.vision, cache_salt)
+    tokens = _encode_messages(model, prompt, pictures)
     repeats_bos = tokens[:1] == [model.tokenizer.bos_token_id] == list(prompt.context[:1])
-    return Encoded([*prompt.context, *tokens[repeats_bos:]], pictures)
+    return Encoded(pictures.without_slots(prompt.context) + tokens[repeats_bos:], pictures.shown)
 
 
-def _encode_messages(model: Model, prompt: Chat, cache_salt: str | None) -> Encoded:
+def _encode_messages(model: Model, prompt: Chat, pictures: ChatPictures) -> list[int]:
     presets = replace(model.presets, messages=()) if prompt.context else model.presets
     is_base_model = not (model.tokenizer.has_chat_template or presets.has_foreign_template)
     if is_base_model and prompt.plain_text is not None:
-        return Encoded(model.tokenizer.encode(prompt.plain_text))
-    pictures = ChatPictures(model.vision, cache_salt)
+        return model.tokenizer.encode(prompt.plain_text)
     messages, answer_start = template_messages(with_presets(pictures.marked(prompt), presets)), ""
     if prompt.continues:
         if not messages or messages[-1]["role"] != "assistant":
@@ -84,7 +84,7 @@ def _encode_messages(model: Model, prompt: Chat, cache_salt: str | None) -> Enco
         answer_start=answer_start,
         pictures=pictures.marks,
     )
-    return Encoded(pictures.with_slots(tokens), pictures.shown)
+    return pictures.with_slots(tokens)
 
 
 def encode_all(model: Model, query: Query) -> list[Encoded]:

@@ -56,9 +56,11 @@ class ModelDrafter(ScoringDrafter):
         """Brings a sequence's draft state up to date. Returns None while it has no room, or is on disk."""
         if (state := self._states.get(subject)) is None:
             state = self._states[subject] = DraftState(subject, self._program, self.pool)
+        # A picture's token may be one that only the target has.
+        text_start = max([state.cursor, *(grid.end for grid in subject.table.grids[-1:])])
         if (
             len(subject.tokens) < self._context
-            and max(subject.tokens[state.cursor :], default=0) < self._program.vocabulary
+            and max(subject.tokens[text_start:], default=0) < self._program.vocabulary
             and state.sync()
         ):
             return None if state.restoring else state

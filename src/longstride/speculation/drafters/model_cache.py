@@ -56,7 +56,7 @@ class DraftState(Scratch):
     def reading(self, count: int) -> Span:
         """The span that feeds the next `count` tokens, for no logits."""
         self.cursor += count
-        tokens = self.subject.tokens[self.cursor - count : self.cursor]
+        tokens = self._known(self.subject.tokens[self.cursor - count : self.cursor])
         return self._pool.span(self._table, tokens, self.cursor, (), 0)
 
     def rows(self, nodes: int) -> int:
@@ -64,7 +64,7 @@ class DraftState(Scratch):
 
     def span(self, root: bool, nodes: int) -> Span:
         first = 0 if self._table.state else len(self.tokens) - nodes
-        tokens = self.subject.tokens[self.cursor :] + self.tokens[first:]
+        tokens = self._known(self.subject.tokens[self.cursor :]) + self.tokens[first:]
         self.cursor = len(self.subject.tokens)
         return self._pool.span(self._table, tokens, self.cursor, self.parents, root + nodes)
 
@@ -75,6 +75,11 @@ class DraftState(Scratch):
         """Gives up its pages. The next `sync` recovers whatever the prefix cache still has."""
         self._pool.close(self._table, self.subject.tokens, self.cursor if keep else 0)
         self.cursor, self.parents, self.tokens = 0, [], []
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        """Puts token 0 for those past its vocabulary, as Gemma 3's slot token is for the 1B."""
+        vocabulary = self._program.vocabulary
+        return [token if token < vocabulary else 0 for token in tokens]
 
     def _true_path(self) -> list[int]:
         places = {node: place for place, node in enumerate(zip(self.parents, self.tokens, strict=True))}

@@ -4,7 +4,7 @@ import { byId, fitHeight, hasKeyboard, iconButton, make, submitOnEnter } from ".
 import { notify } from "./notices.js";
 import { preference } from "./preferences.js";
 
-const MAX_SIDE = 1280; // pixels: every request holds all of its chat's pictures, and may be 4 MiB
+const MAX_SIDE = 1280; // pixels: a chat's pictures are all stored in the browser, and sent with every request
 const area = byId("message");
 const typed = preference("sessionStorage", "typed", "");
 const sending = new Set(); // messages that have left the box, and that the server has not yet accepted
