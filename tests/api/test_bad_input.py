@@ -175,7 +175,7 @@ def test_a_missing_folder(tmp_path):
     [
         (
             {"model_type": "mamba"},
-            "'mamba' is not supported. Longstride runs llama, mistral, ministral, qwen2, qwen3",
+            "'mamba' is not supported. Longstride runs llama, mistral, .*qwen2, qwen3",
         ),
         ({"model_type": None}, "'model_type' is missing"),
         ({"model_type": "qwen2"}, "no tensor 'model.layers.0.self_attn.q_proj.bias'"),

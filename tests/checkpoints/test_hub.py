@@ -351,7 +351,7 @@ def gguf_files(tmp_path_factory):
     random_gguf(folder, "m-UD-Q4_0.gguf", metadata={"llama.context_length": 5})
     root = random_gguf(folder, "m-Q4_0.gguf", metadata={"llama.context_length": 4}).parent
     files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*.gguf")}
-    return files | dict.fromkeys(("config.json", "mmproj-Q8_0.gguf"), b"unwanted")
+    return files | {"config.json": b"unwanted"}
 
 
 def context(quant="", **options):
@@ -367,6 +367,11 @@ def test_gguf_fetches_one_quantisation_once(hub, gguf_files, quant, files, expec
     hub.user_agents.clear()
     assert (context(quant.swapcase()), hub.user_agents) == (expected, [])
     assert scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
+
+
+def test_gguf_comes_with_its_best_vision_encoder(hub, gguf_files):
+    hub.files = gguf_files | {f"mmproj-{kind}.gguf": kind.encode() for kind in ("F32", "F16", "Q8_0")}
+    assert (context("Q4_0"), sorted(hub.downloads)) == (4, ["m-Q4_0.gguf", "mmproj-F16.gguf"])
 
 
 def test_gguf_without_a_quantisation(hub, gguf_files, monkeypatch):

@@ -133,7 +133,10 @@ def after_a_call(route, source):
         call = {"type": "function_call", "call_id": "c", "name": "look", "arguments": "{}"}
         return [*user(ASK), call, {"type": "function_call_output", "call_id": "c", "output": result}]
     if route == MESSAGES:
-        call = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "look", "input": {}}]}
+        call = {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "c", "name": "look", "input": {}}],
+        }
         return [*user(ASK), call, *user([{"type": "tool_result", "tool_use_id": "c", "content": result}])]
     call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
     answer = {"role": "tool", "tool_call_id": "c", "content": result}
@@ -160,12 +163,16 @@ def test_no_address_is_followed_and_no_bad_file_is_read(server, route, tmp_path)
             reply = server.send(route, body(route, question(route, source)))
             assert (reply.status, cause in reply.text, "[0].content[0]" in reply.text) == (400, True, True)
         listener.setblocking(False)
-        pytest.raises(BlockingIOError, listener.accept)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
     assert "Warning" not in server.log
 
 
 def test_the_limits_of_one_conversation(server):
-    too_much = {MAX_PICTURES: [PNG] * (MAX_PICTURES + 1), MAX_TOTAL_PIXELS: [png_that_claims(8000, 8000)] * 17}
+    too_much = {
+        MAX_PICTURES: [PNG] * (MAX_PICTURES + 1),
+        MAX_TOTAL_PIXELS: [png_that_claims(8000, 8000)] * 17,
+    }
     for limit, pictures in too_much.items():
         reply = server.send(CHAT, body(CHAT, question(CHAT, *pictures)))
         assert (reply.status, f"the limit is {limit}" in reply.text) == (400, True)
@@ -186,7 +193,12 @@ def test_only_long_strings_count_as_pictures():
     for counted in ({"url": long}, {"source": {"data": long}}, {"images": ["AA", long]}):
         assert picture_bytes(json.dumps(counted, indent=1).encode()) > len(long)
     nested = json.dumps({"url": long})
-    for other in ({"text": long}, {"text": nested}, {"images": [""] * 5000}, {"images": ['"', [0] * 5000, ""]}):
+    for other in (
+        {"text": long},
+        {"text": nested},
+        {"images": [""] * 5000},
+        {"images": ['"', [0] * 5000, ""]},
+    ):
         assert picture_bytes(json.dumps(other).encode()) == 0
 
 

@@ -127,6 +127,7 @@ def png_that_claims(width, height):
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "file",
 )
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_bad_picture_is_refused_with_its_cause(source, cause):
     with pytest.raises(PictureError, match=cause):
         decode(source)

@@ -11,7 +11,9 @@ from longstride import LLM, SamplingParams, _native
 from longstride.engine import picture_encoder
 from longstride.speculation.drafters.lookup import LookupDrafter
 from tests.support.drafters import RandomTrees
+from tests.support.drafting import model_drafter
 from tests.support.engine import Rig, load, plain
+from tests.support.models import random_model
 from tests.support.vision import FAMILIES, SLOT, file_of, noise, turn
 
 ISAS = _native.instruction_sets()
@@ -31,7 +33,7 @@ GOLDEN = {
     "gemma4, as E2B": "c56e2ae8f59ef07014740a5521e09e28",
     "gemma4, as 31B": "380678adb582f0148278512cf0dcafe8",
     "gemma4, unified": "ea44790694d305b8fa6acb6fbeb1ec42",
-    "qwen3.5": "74ae24363bd33d622b00878f1dc06e75",
+    "qwen3.5": "a813637db048e28d1da5678bb18ef1b7",
 }
 
 
@@ -190,3 +192,13 @@ def test_grammars_samples_and_a_draft_model_work_after_a_picture(saved, tiny_fol
     drafted = ask(draft=tiny_folder)
     assert drafted == ask(drafters="none")
     assert all(text.split()[0] in ("red", "blue") for text, _ in drafted)
+
+
+def test_a_draft_model_that_lacks_the_slot_token_drafts_after_a_picture(saved, tmp_path):
+    """Gemma 3's 1B is one."""
+    model = load(saved("smolvlm")[1], draft=random_model(tmp_path, vocab_size=SLOT))
+    chat = [turn(PICTURES[0], "Hi")]
+    params = SamplingParams(max_tokens=12, seed=5, logit_bias=dict.fromkeys(b"abc", 50))
+    expected = plain(model, chat, params)
+    sequence = Rig(model, model_drafter(model)[0]).run(chat, params)
+    assert sequence.drafted and sequence.answer == expected

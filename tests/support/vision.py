@@ -175,6 +175,8 @@ def make(name, **text_settings):
             values = 1 + noise / 2
         else:
             values = noise * 2 / math.sqrt(tensor[0].numel())
+        if tensor.ndim == 5:  # so that the sum of Qwen's two frames is exact too
+            values = np.round(values * 256) / 256
         tensor.copy_(torch.tensor(values).bfloat16())
     return model
 
@@ -190,7 +192,7 @@ def save(name, model, folder):
 
 
 def resizing_rows_first():
-    """Keeps Pillow to the order of torchvision and of its own older releases. The other rounds differently."""
+    """Keeps Pillow to the order of torchvision and of its older releases. The other rounds differently."""
     resize = Image.Image.resize
 
     def in_order(image, size, *options, **named):

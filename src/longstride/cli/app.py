@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -68,6 +69,7 @@ def _options(
 def main() -> None:
     """Runs a command. Exits 2 for bad usage, 130 on Ctrl-C, 141 on a closed pipe, 1 on other failures."""
     _open_closed_streams()
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # a bad picture gets an error of our own
     if logging.lastResort:
         logging.lastResort.setFormatter(_PrintableLog())
     try:

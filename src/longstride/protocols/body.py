@@ -29,7 +29,9 @@ def picture_bytes(body: bytes | bytearray) -> int:
     """
     spans = (match.span() for match in _PICTURES.finditer(body))
     return sum(
-        end - start for start, end in spans if end - start > _MIN_BYTES_PER_QUOTE * body.count(b'"', start, end)
+        end - start
+        for start, end in spans
+        if end - start > _MIN_BYTES_PER_QUOTE * body.count(b'"', start, end)
     )
 
 

@@ -1,0 +1,93 @@
+"""Finding and reading a GGUF model's mmproj file. checks/ has every encoder, from llama.cpp's converter."""
+
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from longstride import LLM, ModelError, RequestError, SamplingParams
+from longstride.checkpoints.gguf_model.naming import projectors
+from tests.checkpoints.gguf_files import convert, write_gguf
+from tests.support.engine import Rig, load
+from tests.support.models import random_model
+from tests.support.vision import FAMILIES, noise, turn
+
+CHAT, BRIEF = [turn(noise(50, 83), "What is it?")], SamplingParams(max_tokens=2, seed=0)
+SETTINGS = {
+    "embedding_length": 48,
+    "feed_forward_length": 72,
+    "block_count": 2,
+    "attention.head_count": 2,
+    "attention.layer_norm_epsilon": 0.01,
+    "patch_size": 4,
+    "image_size": 48,
+    "preproc_image_size": 96,
+    "projector.scale_factor": 4,
+    "projection_dim": 64,
+    "image_mean": list(FAMILIES["smolvlm"].processor.image_mean),
+    "image_std": list(FAMILIES["smolvlm"].processor.image_std),
+}
+
+
+@pytest.fixture
+def source(saved):
+    return saved("smolvlm")[1]
+
+
+@pytest.fixture
+def model(source, tmp_path):
+    """A Llama with the source's tokenizer, alone in its folder."""
+    shutil.copy(source / "tokenizer.json", random_model(tmp_path / "text"))
+    return convert(tmp_path / "text", "smol-F32.gguf")
+
+
+def write_projector(source, path, *, swapped=False, **settings):
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2), {}
+    for name, values in load_file(source / "model.safetensors").items():
+        if "vision_model" in name or "connector" in name:
+            name = name.replace("fc1", "fc0").replace("fc2", "fc1").replace("fc0", "fc2") if swapped else name
+            tensors[names.get_name(name, (".weight", ".bias"))] = values
+    metadata = {f"clip.vision.{key}": value for key, value in (SETTINGS | settings).items()}
+    return write_gguf(
+        path, {"general.architecture": "clip", "clip.projector_type": "idefics3"} | metadata, tensors
+    )
+
+
+def vectors(model):
+    """All that the encoder gives for the picture of CHAT."""
+    [placement] = Rig(model).run(CHAT, BRIEF).request.pictures.placements
+    return np.concatenate(model.vision.encoder.acquire(placement.picture, None).tiles.result())
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_the_file_beside_a_model_gives_its_sources_vectors(source, model, swapped):
+    write_projector(source, model.with_name("mmproj-F32.gguf"), swapped=swapped)
+    ours, expected = (vectors(load(each, weights="bf16")) for each in (model, source))
+    np.testing.assert_allclose(ours, expected, atol=1e-4)  # the file has the mean and deviation in float32
+
+
+def test_a_file_elsewhere_can_be_named_and_is_part_of_the_models_identity(source, model, tmp_path):
+    paths = [
+        write_projector(source, tmp_path / f"{swapped}.gguf", swapped=swapped) for swapped in (False, True)
+    ]
+    assert len({load(model, mmproj=path).vision.recording.digest() for path in paths}) == 2
+
+
+def test_another_models_file_is_refused_and_text_goes_on(source, model):
+    path = write_projector(source, model.with_name("mmproj-F32.gguf"), projection_dim=96)
+    with LLM(model) as llm:
+        assert llm.chat([turn("Hello")], BRIEF)[0].token_ids
+        with pytest.raises(RequestError, match="encoder of another model"):
+            llm.chat(CHAT, BRIEF)
+    causes = {path: "another model", model: "holds no vision encoder", path.with_name("absent"): "no file"}
+    for named, cause in causes.items():
+        with pytest.raises(ModelError, match=cause):
+            LLM(model, mmproj=named)
+
+
+def test_in_a_folder_of_several_models_a_file_goes_by_its_name():
+    files = ["a-4b-Q4_K_M.gguf", "b-4b-Q8_0.gguf", "mmproj-a-4b-F16.gguf", "._mmproj-b-4b-F16.gguf"]
+    assert projectors(files, files[0]) == ["mmproj-a-4b-F16.gguf"]
+    assert projectors(files, files[1]) == []
