@@ -20,7 +20,7 @@ from tests.support.engine import all_logits, load
 from tests.support.tokens import FIRST_WORD
 from tests.text.conftest import build_sentencepiece
 
-FUSED = ["--fuse-qkv", "--fuse-gate-up-exps"]
+UNFUSED_EXPERTS = ("qwen3_moe", "gpt_oss", "lfm2_moe")  # the converter fails if it is asked to fuse them
 # The converter has no text-only form of Gemma 4's unified model.
 FAMILIES = [variant for variant in families.VARIANTS if "unified" not in variant]
 DECODERS = {
@@ -53,6 +53,11 @@ def write_varied(name, folder):
     else:
         model = decoders.make(model_type, **AS_RELEASED.get(model_type, {}))
         (decoders.save_as_mxfp4 if last == "MXFP4" else families.save)(model, folder)
+    if (
+        model_type == "granitemoehybrid"
+    ):  # transformers respells the layers, and the converter then sees Mamba
+        path = folder / "config.json"
+        path.write_text(path.read_text().replace('"full_attention"', '"attention"'))
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +84,8 @@ def folders(tmp_path_factory):
         (folder / "tokenizer_config.json").write_text(json.dumps(named | {"tokenizer_class": kind}))
         (folder / "merges.txt").write_text("a b\n")  # GGUF needs one, though no token comes of it
         job = [str(folder), "--outtype", "f32", "--outfile"]
-        jobs += [[*job, f"{folder}/plain.gguf"], [*job, f"{folder}/fused.gguf", *FUSED]]
+        fused = ["--fuse-qkv"] if name in UNFUSED_EXPERTS else ["--fuse-qkv", "--fuse-gate-up-exps"]
+        jobs += [[*job, f"{folder}/plain.gguf"], [*job, f"{folder}/fused.gguf", *fused]]
     source = Path(os.environ["LLAMA_CPP_SOURCE"]).absolute()
     command = [sys.executable, "-c", CONVERT, source / "convert_hf_to_gguf.py", json.dumps(jobs)]
     environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{source / 'gguf-py'}"}

@@ -30,7 +30,7 @@ def write_source(variant, folder, **settings):
         )
     families.save(model, folder)
     config = json.loads((folder / "config.json").read_text())
-    config.get("text_config", config)["dtype"] = "bfloat16"
+    config["dtype"] = config.get("text_config", config)["dtype"] = "bfloat16"
     tensors = {name: t.numpy() for name, t in model.state_dict().items()}
     if config.get("tie_word_embeddings"):
         del tensors["lm_head.weight"]
