@@ -6,6 +6,7 @@ This needs `pip install sentence-transformers`, and LLAMA_CPP_SOURCE for GGUF. `
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -14,10 +15,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from longstride import LLM
+from tests.support.encoders import make_encoder, write_stages
 from tests.support.shared import shared_file
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -75,14 +77,32 @@ def test_embedders(name):
     assert_agrees(name, name)
 
 
-@pytest.mark.parametrize("kind", ["f16", "q8_0"])
-def test_llama_cpps_conversion(tmp_path, kind):
+def converted(folder, kind, file):
     if "LLAMA_CPP_SOURCE" not in os.environ:
         pytest.skip("set LLAMA_CPP_SOURCE to llama.cpp's source folder")
-    script, file = Path(os.environ["LLAMA_CPP_SOURCE"], "convert_hf_to_gguf.py"), tmp_path / f"{kind}.gguf"
-    folder = snapshot_download(MINILM, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+    script = Path(os.environ["LLAMA_CPP_SOURCE"], "convert_hf_to_gguf.py")
     subprocess.run([sys.executable, script, folder, "--outtype", kind, "--outfile", file], check=True)
+    return file
+
+
+@pytest.mark.parametrize("kind", ["f16", "q8_0"])
+def test_llama_cpps_conversion(tmp_path, kind):
+    folder = snapshot_download(MINILM, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+    file = converted(folder, kind, tmp_path / f"{kind}.gguf")
     assert_agrees(file, MINILM, context=256)  # the file states only the 512 positions
+
+
+def test_llama_cpps_conversion_of_xlm_r(tmp_path):
+    """The weights are random. The tokenizer is the real one, which the converter stores in another form."""
+    folder = tmp_path / "source"
+    make_encoder(folder, "xlm-roberta", vocab_size=250002, hidden_size=32)
+    for name in ("tokenizer.json", "tokenizer_config.json", "sentencepiece.bpe.model"):
+        shutil.copyfile(hf_hub_download("FacebookAI/xlm-roberta-base", name), folder / name)
+    vectors = []
+    for model in (write_stages(folder, "mean", "Normalize"), converted(folder, "f32", tmp_path / "f32.gguf")):
+        with LLM(model, threads=1) as llm:
+            vectors.append(llm.embed(texts(), truncate=True).tolist())
+    assert [text for text, ours, theirs in zip(texts(), *vectors, strict=True) if ours != theirs] == []
 
 
 def test_the_rerankers_order():

@@ -123,7 +123,7 @@ class LLM:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._any_session.has_chat_template
+        return self._session.has_chat_template
 
     @property
     def adapters(self) -> list[str]:

@@ -10,6 +10,7 @@ from tests.checkpoints.gguf_files import convert as convert_decoder
 from tests.checkpoints.gguf_files import write_gguf
 from tests.support.encoders import CLS, LIMIT, PIECES, SEP, make_encoder, text_of_length, write_stages
 from tests.support.models import random_model
+from tests.support.ollama_store import add_model
 
 TEXTS = ["Ab: çd", "?", " ".join(text_of_length(50, seed) for seed in range(3))]
 
@@ -47,11 +48,15 @@ def embed(model):
 
 
 @pytest.mark.parametrize(("architecture", "pooling"), [("bert", "cls"), ("nomic-bert", "mean")])
-def test_a_file_gives_its_folders_vectors(tmp_path, architecture, pooling):
+def test_a_file_gives_its_folders_vectors(tmp_path, monkeypatch, architecture, pooling):
     folder = tmp_path / "source"
     make_encoder(folder, architecture.replace("-", "_"), hidden_size=64, intermediate_size=96)
     expected = embed(write_stages(folder, pooling, "Normalize"))
-    assert embed(convert(folder, architecture, pooling)).tobytes() == expected.tobytes()
+    file = convert(folder, architecture, pooling)
+    assert embed(file).tobytes() == expected.tobytes()
+    add_model(tmp_path / "store", "library/embedder/latest", file, params={"num_ctx": 8192})
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
+    assert embed("ollama:embedder").tobytes() == expected.tobytes()
     quantised = embed(convert(folder, architecture, pooling, gguf.GGMLQuantizationType.Q8_0))
     assert np.sum(quantised * expected, axis=1).min() > 0.999
 

@@ -25,8 +25,6 @@ class EncoderSession:
     It does only its model's `task`, which the caller checks.
     """
 
-    has_chat_template = False
-
     def __init__(self, model: EncoderRecording, host: Host) -> None:
         self.model = model
         self.name, self.context, self.task = model.checkpoint.name, model.context, model.task
