@@ -16,7 +16,7 @@ from tests.support.vision import file_of, resizing_rows_first, turn
 
 DESCRIPTION = (
     "The picture shows a large red circle on a plain white background. Across the top, in black capital "
-    "letters, it says HARBOUR 52. There are no people, animals or other objects in it, and it has no shadows, "
+    "letters, it says HARBOUR 52. There are no people, animals or other objects in it, and no shadows, "
     "so it looks like a simple sign or a logo that was drawn on a computer, rather than a photograph."
 )
 

@@ -13,8 +13,8 @@ from longstride.cluster.fleet import Description, ReplicaUnreachedError, Report,
 from longstride.errors import ModelError, OptionError, RequestError
 from longstride.identity import Numerics, model_digest
 from longstride.loading.options import EngineOptions
-from longstride.loading.vision import Vision
 from longstride.loading.preparing import fetch_model
+from longstride.loading.vision import Vision
 from longstride.protocols.errors import ApiError
 from longstride.session.session import Session
 
