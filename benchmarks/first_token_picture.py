@@ -40,7 +40,7 @@ def serve(stack, command):
 
 
 def first_token(client, photo, size):
-    """Returns the seconds and the prompt's tokens. The photo is shifted each time, so that nothing is cached."""
+    """Returns the seconds and the prompt's tokens. The photo shifts each time, so nothing is cached."""
     shift = next(SERIALS)
     photo.crop((shift, shift, shift + size[0], shift + size[1])).save(
         file := io.BytesIO(), "JPEG", quality=90

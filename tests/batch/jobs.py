@@ -21,7 +21,9 @@ class Silent(Observer):
 def run_job(model, source, output, *, observer=None, engine=None, template=None, raw=False, **sampling):
     options = EngineOptions(**{"threads": 1, "drafters": "none"} | (engine or {}))
     given = {
-        name: sampling.pop(name) for name in ("table", "retry", "system", "truncate") if name in sampling
+        name: sampling.pop(name)
+        for name in ("table", "retry", "system", "truncate", "image_columns")
+        if name in sampling
     }
     job = Job(
         model=str(model),

@@ -7,11 +7,12 @@ import socket
 import pytest
 from PIL import Image
 
-from longstride import LLM, RequestError, SamplingParams
+from longstride import LLM, OptionError, RequestError, SamplingParams, answer_rows
 from longstride.cli.pictures import typed_paths
 from longstride.protocols import limits
 from longstride.protocols.body import picture_bytes
 from longstride.session.pictures import MAX_PICTURES, MAX_TOTAL_PIXELS
+from tests.batch import jobs
 from tests.cli.conftest import longstride, start  # noqa: F401
 from tests.pictures.test_files import png_that_claims
 from tests.server.harness import CHAT, MESSAGES, RESPONSES, Server, user
@@ -212,6 +213,37 @@ def test_run_and_chat(longstride, folder, server, llm, expected, tmp_path):  # n
     code, out, err = longstride("chat", "--url", server.url, *flags, stdin=lines)
     assert (code, out) == (2, f"{expected.text}\n{llm.chat(history, GREEDY)[0].text}\n"), err
     assert "'absent.png' cannot be read: No such file" in err
+
+
+def test_a_table_names_its_pictures_from_its_own_folder(folder, expected, tmp_path, tiny_folder):
+    (tmp_path / "a.png").write_bytes(PNG)
+    (source := tmp_path / "in.csv").write_text("id,Photo\n1,a.png\n2,absent.png\n3,\n4,in.csv\n")
+    settings = {"template": ASK, "image_columns": ["photo"], "temperature": 0, "max_tokens": LENGTH}
+    first, *others = jobs.run_job(folder, source, output := tmp_path / "out.jsonl", **settings)
+    assert jobs.text_of(first) == expected.text
+    for record, cause in zip(
+        others, ("'absent.png', cannot be read", "no picture in", "not a PNG"), strict=True
+    ):
+        assert cause in record["error"]["message"]
+    with pytest.raises(OptionError, match="--image-column has changed"):
+        jobs.run_job(folder, source, output, **settings | {"image_columns": ["photo", "id"]})
+    with pytest.raises(RequestError, match="no column 'scan' for --image-column"):
+        jobs.run_job(folder, source, tmp_path / "new.jsonl", **settings | {"image_columns": ["scan"]})
+    with pytest.raises(OptionError, match="a model that reads pictures"):
+        jobs.run_job(tiny_folder, source, tmp_path / "new.jsonl", **settings)
+    rows = [{"photo": tmp_path / "a.png", "question": ASK}]
+    [row] = answer_rows(
+        rows, "{question}", model=folder, image_column="photo", temperature=0, max_tokens=LENGTH
+    )
+    assert row["answer"] == expected.text
+
+
+def test_a_batch_line_has_its_pictures_inline_as_for_a_server(folder, expected, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(PNG)
+    lines = [body(CHAT, question(CHAT, each)) for each in (PNG + bytes(limits.BODY_BYTES), str(path))]
+    inline, named = jobs.run_job(folder, jobs.write(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl")
+    assert jobs.text_of(inline) == expected.text
+    assert "opens no path" in named["error"]["message"]
 
 
 def test_files_dragged_onto_a_terminal():

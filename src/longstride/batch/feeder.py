@@ -23,6 +23,7 @@ from longstride.session.session import Session
 # A second batch waits behind the one that runs, so that a place is filled in the step after it is freed.
 _WINDOW = 2 * Limits().sequences
 _CHARACTERS_A_PLACE = 1 << 16  # a huge request takes several places, which bounds the text in memory
+_BYTES_A_PLACE = 1 << 20  # of pictures
 _TICK_SECONDS = 0.5
 _SYNC_SECONDS = 5
 
@@ -80,7 +81,8 @@ class Feeder:
             return _ready(records.unreadable(place, self.identity, str(error), error.param)), 1
         except ApiError as error:
             return _ready(records.refused(place, self.identity, error)), 1
-        places = max(call.choices, len(item.text) // _CHARACTERS_A_PLACE)
+        characters = max(0, len(item.text) - call.picture_bytes)
+        places = max(call.choices, characters // _CHARACTERS_A_PLACE, call.picture_bytes // _BYTES_A_PLACE)
         return asyncio.create_task(self._answer(place, call)), places
 
     async def _answer(self, place: records.Place, call: Call) -> Json:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from longstride.charsets import has_bad_bytes
-from longstride.protocols.limits import BODY_BYTES
+from longstride.protocols.body import picture_bytes
+from longstride.protocols.limits import BODY_BYTES, BODY_BYTES_WITH_PICTURES
 
 MAX_CHARACTERS = BODY_BYTES
 NAME_THE_ENCODING = "Give its encoding, as in --encoding cp1252 for Windows-1252, or save it as UTF-8."
@@ -30,8 +31,12 @@ def is_blank(text: str) -> bool:
 
 
 def text_fault(text: str) -> str | None:
-    if len(text) > MAX_CHARACTERS:
-        return f"It is over the limit of {MAX_CHARACTERS:,} characters."
+    if len(text) > MAX_CHARACTERS and (
+        len(text) > BODY_BYTES_WITH_PICTURES
+        or len(text) - picture_bytes(text.encode("ascii", "replace")) > MAX_CHARACTERS
+    ):
+        most = f"{MAX_CHARACTERS:,} characters, or {BODY_BYTES_WITH_PICTURES:,} with pictures"
+        return f"It is over the limit of {most}."
     if has_bad_bytes(text):
         return f"It has bytes that are not of the file's encoding. {NAME_THE_ENCODING}"
     return None

@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,8 +25,11 @@ from longstride.batch.template import Template
 from longstride.checkpoints import Checkpoint
 from longstride.errors import OptionError
 from longstride.loading.adapters import Adapters, open_adapters
+from longstride.loading.encoder import encodes
 from longstride.loading.options import EngineOptions
 from longstride.loading.preparing import fetch_model
+from longstride.loading.recording import read_target
+from longstride.loading.vision import NoVision, VisionRecording, find_vision
 from longstride.protocols.fields import Json
 from longstride.sampling import SamplingParams
 from longstride.session.embedding import EncoderSession
@@ -48,6 +51,7 @@ class Job:
     table: Path | None = None
     retry: bool = False
     template: str | None = None
+    image_columns: Sequence[str] = ()
     system: str | None = None
     raw: bool = False
     truncate: bool = False
@@ -58,7 +62,7 @@ def run(job: Job, observer: Observer, collect: Callable[[int, Json], None] | Non
     params = SamplingParams(**job.sampling)
     flags = {name: getattr(params, name) for name in job.sampling}
     flags |= {"truncate": True} if job.truncate else {}
-    template = None if job.template is None else Template(job.template)
+    template = _template(job)
     if job.system and job.raw:
         raise OptionError("--system needs a chat template, which --raw leaves out.")
     files = [job.output, job.input.path] if isinstance(job.input, InputFile) else [job.output]
@@ -102,6 +106,30 @@ def run(job: Job, observer: Observer, collect: Callable[[int, Json], None] | Non
             for index, record in enumerate(output.all_records()):
                 collect(index, dict(zip(columns.names, columns.values(record), strict=True)))
         return output.tally
+
+
+def _template(job: Job) -> Template | None:
+    if job.image_columns and job.raw:
+        raise OptionError("--image-column needs a chat template, which --raw leaves out.")
+    if job.image_columns and job.template is None:
+        raise OptionError("--image-column needs a --template, as in 'Describe this picture.' or '{prompt}'.")
+    folder = job.input.path.parent if isinstance(job.input, InputFile) else Path()
+    return None if job.template is None else Template(job.template, job.image_columns, folder)
+
+
+def _vision_digest(job: Job, checkpoint: Checkpoint) -> str | None:
+    """Identifies the vision encoder of a job that asks for one, and refuses a model that has none."""
+    if not job.image_columns and job.engine.mmproj == "auto":
+        return None
+    vision: VisionRecording | NoVision = NoVision()
+    if not encodes(checkpoint):
+        target = read_target(checkpoint, job.engine)
+        vision = find_vision(checkpoint, target.architecture, target.tokenizer, job.engine)
+    if isinstance(vision, VisionRecording):
+        return vision.digest()
+    if job.image_columns:
+        raise OptionError(f"--image-column needs a model that reads pictures. {vision.reason}".rstrip())
+    return None
 
 
 def _was_begun_ignoring_system(output: Output, source: Source) -> bool:
@@ -170,6 +198,7 @@ def _identify(
     lora = sorted((name or "", adapter.digest) for name, adapter in adapters.items())
     others = {"kv": kv, "lora": lora, "template": job.template, "raw": job.raw, "context": context}
     others["chat_template"] = job.engine.chat_template
+    others |= {"image_column": list(job.image_columns), "mmproj": _vision_digest(job, checkpoint)}
     given = flags | {name: value for name, value in others.items() if value}
     given |= {} if job.system is None else {"system": job.system}  # an empty one has a meaning too
     return identify(survey.digest, checkpoint, job.engine.weights, given | {"requests": survey.total})

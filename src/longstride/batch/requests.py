@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from longstride.batch.items import Item
@@ -19,6 +20,7 @@ from longstride.protocols.embeddings import EmbeddingsBody
 from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.protocols.generation import GenerationBody
+from longstride.protocols.local_pictures import LocalPictures
 from longstride.protocols.rerank import RerankBody
 from longstride.protocols.responses import ResponsesBody
 from longstride.protocols.spellings import without_data
@@ -26,7 +28,7 @@ from longstride.sampling import SamplingParams
 from longstride.sampling.params import CONSTRAINTS
 from longstride.session.embedding import EncoderSession
 from longstride.session.kinds import encoder_of, generator_of
-from longstride.session.query import Query
+from longstride.session.query import Chat, Query
 from longstride.session.session import Session
 
 Route: TypeAlias = type[GenerationBody] | type[EmbeddingsBody] | type[RerankBody]
@@ -47,6 +49,7 @@ class Request:
     route: Route
     data: Json
     prompt: str | None = None  # if it was made of a bare one
+    folder: Path | None = None  # where its pictures' paths start. With None they come inline, as to a server
 
 
 def custom_id(item: Item) -> str | int | None:
@@ -97,6 +100,9 @@ def _has_system(body: Json) -> bool:
 def _read_request(item: Item, template: Template | None, raw: bool) -> Request:
     if item.fault:
         raise RequestError(item.fault)
+    if template and (pictures := template.pictures(item.fields)):
+        message = {"role": "user", "content": template.fill(item.fields), "images": pictures}
+        return Request(ChatBody, {"messages": [message]}, folder=template.folder)
     if template:
         return _from_prompt(template.fill(item.fields), {}, raw)
     fields = without_data({key.strip().lower(): v for key, v in item.fields.items() if not is_empty(v)})
@@ -146,7 +152,7 @@ class Call:
         self, request: Request, session: Session | EncoderSession, flags: dict[str, Any], index: int
     ) -> None:
         """`flags` are sampling parameters, and `truncate`."""
-        self._session, self.choices = session, 1
+        self._session, self.choices, self.picture_bytes = session, 1, 0
         flags = dict(flags)
         defaults = {"truncate": flags.pop("truncate", False)}
         if request.prompt and isinstance(session, EncoderSession):
@@ -157,11 +163,13 @@ class Call:
             if isinstance(body, GenerationBody):
                 with body.blaming():
                     query = body.query()
+                    if request.folder and isinstance(chat := query.prompts[0], Chat):
+                        query = replace(query, prompts=[LocalPictures(request.folder).opened(chat)])
                     params = _with_flags(request, body, query, {"seed": default_seed(index)} | flags)
                 self._query = replace(
                     query, params=[params] * len(query.prompts), streamed=False, call="batch"
                 )
-                self.choices = self._query.choices
+                self.choices, self.picture_bytes = self._query.choices, sum(map(len, query.pictures))
 
     async def reply(self) -> Json | list[Json]:
         body, session = self._body, self._session

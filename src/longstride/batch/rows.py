@@ -5,7 +5,7 @@ import json
 import os
 import reprlib
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import fields
@@ -32,6 +32,7 @@ def answer_rows(
     template: str | None = None,
     *,
     model: str | os.PathLike[str] = DEFAULT_MODEL,
+    image_column: str | Sequence[str] = (),
     system: str | None = None,
     raw: bool = False,
     truncate: bool = False,
@@ -45,6 +46,7 @@ def answer_rows(
     Args:
         rows: Dicts, such as `frame.to_dict("records")` gives. They are iterated once, and not changed.
         template: Makes a row's prompt, as in "Summarise: {text}". Without it, a row has a prompt or messages.
+        image_column: The key, or keys, under which each row has the path of its picture.
         system: The system message of each row that has none.
         raw: Whether to continue each prompt as it is, with no chat template.
         truncate: Whether to cut texts that are too long for an embedding model.
@@ -75,6 +77,7 @@ def answer_rows(
             table=Path(table) if table else None,
             sampling={name: value for name, value in given.items() if value is not None},
             template=template,
+            image_columns=[image_column] if isinstance(image_column, str) else image_column,
             system=system,
             raw=raw,
             truncate=truncate,

@@ -6,8 +6,9 @@ import math
 import re
 import reprlib
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from longstride.errors import RequestError
@@ -21,10 +22,11 @@ _MAX_LISTED = 12
 class Template:
     """A prompt in which `{name}` is a field and `{{name}}` the text `{name}`. Other braces are text."""
 
-    def __init__(self, text: str) -> None:
-        self._text = text
+    def __init__(self, text: str, picture_fields: Sequence[str] = (), folder: Path = Path()) -> None:
+        """`picture_fields` hold the paths of pictures for the prompt. Relative ones start from `folder`."""
+        self._text, self._picture_fields, self.folder = text, picture_fields, folder
         self._names = [match["name"] for match in _BRACES.finditer(text) if match["name"]]
-        if not self._names:
+        if not (self._names or picture_fields):
             raise RequestError("--template names no column. Put one in braces, as in 'Summarise: {text}'.")
 
     def fields_used(self, fields: Collection[str], kind: str) -> dict[str, str]:
@@ -38,6 +40,10 @@ class Template:
                 raise RequestError(
                     f"There is no {kind} {name!r} for the template, {_among(fields)}. {advice}"
                 )
+        for name in self._picture_fields:
+            if (found := find_field(name, fields)) is None:
+                raise RequestError(f"There is no {kind} {name!r} for --image-column, {_among(fields)}.")
+            used[name] = found
         if not used:
             raise RequestError(f"--template names no {kind}, {_among(fields)}.")
         return used
@@ -46,7 +52,7 @@ class Template:
         return any(fold(name) == fold(field) for name in self._names)
 
     def fill(self, fields: Mapping[str, Any]) -> str:
-        if depth := max(name.count(".") for name in self._names):
+        if depth := max((name.count(".") for name in self._names), default=0):
             fields = _with_paths(fields, depth)
         values = {name: as_text(fields[key]) for name, key in self.fields_used(fields, "field").items()}
 
@@ -56,6 +62,15 @@ class Template:
             return values.get(match["name"], match[0])
 
         return _BRACES.sub(replace, self._text)
+
+    def pictures(self, fields: Mapping[str, Any]) -> list[str]:
+        """Returns an item's pictures. A field may be empty, or in JSON a list, but there must be one."""
+        values = [fields.get(find_field(name, fields) or "") for name in self._picture_fields]
+        listed = (each for value in values for each in (value if isinstance(value, list) else [value]))
+        pictures = [text for each in listed if (text := as_text(each).strip())]
+        if values and not pictures:
+            raise RequestError(f"It has no picture in {' or '.join(map(repr, self._picture_fields))}.")
+        return pictures
 
 
 def find_field(name: str, fields: Collection[str]) -> str | None:

@@ -46,6 +46,10 @@ def batch(
         str | None,
         Option(metavar="TEXT", help="Makes each row's prompt from its columns, as in 'Summarise: {text}'."),
     ] = None,
+    image_column: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A column with the path of each row's picture. May be repeated."),
+    ] = None,
     system: Annotated[
         str | None, Option(metavar="TEXT", help="The system message of each request that has none.")
     ] = None,
@@ -100,6 +104,7 @@ def batch(
         table=table,
         retry=retry,
         template=template,
+        image_columns=image_column or (),
         system=system,
         raw=raw,
         truncate=truncate,
