@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.batch.jobs import read, run_job, settled, text_of, write
+from tests.batch.jobs import read, read_table, run_job, settled, text_of, write
 from tests.cli.screen import unstyled
 from tests.server.harness import COMMAND, STEPPED, eventually, patched
 from tests.support.models import chain, scripted_model
@@ -40,6 +40,20 @@ def test_a_table_from_a_pipe_under_a_constraint(longstride, tiny_folder, tmp_pat
     )
     code, _, err = longstride("batch", tiny_folder, *flags, stdin=table)
     assert (code, err.splitlines()[-1]) == (1, "out is already complete: 1 answered, 1 failed.")
+
+
+def test_a_spreadsheet_from_one_command(longstride, tiny_folder, tmp_path):
+    (tmp_path / "in.txt").write_bytes('Export\nid\ttext\n007\t"café\n8\t55"\n'.encode("cp1252"))
+    command = ["batch", tiny_folder, "-i", "in.txt", "--table", "t.xlsx", "--template", "{text}"]
+    flags = ["--encoding", "cp1252", "--delimiter", "tab", "--no-quotes", "--system", "Hi.", "--retry"]
+    code, _, err = longstride(*command, *flags, "--choice", "yes")
+    assert (code, err.splitlines()[0]) == (0, "The header is on line 2. What is above it is left out.")
+    rows = [["007", '"café', "yes", "stop", None], ["8", '55"', "yes", "stop", None]]
+    assert (read_table(tmp_path / "t.xlsx")[1:], len(read(tmp_path / "t.records.jsonl"))) == (rows, 2)
+
+    (tmp_path / "schema.json").write_text('{\n"type": }')
+    code, _, err = longstride(*command, "--json-schema", "schema.json")
+    assert (code, "schema.json is not valid JSON: Expecting value: line 2" in err) == (2, True)
 
 
 def test_a_job_from_a_release_with_other_arithmetic_resumes_and_says_so(longstride, tiny_folder, tmp_path):
