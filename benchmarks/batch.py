@@ -7,9 +7,13 @@ them in a cache. Loading is not timed. The command is timed from its first line 
 
 memory: the command's peak resident size. By default the model is the tests' tiny one, beside which any growth
 stands out. Drafters have bounded caches that fill as a job goes on, so it is measured without them too.
+
+table: processor time and peak resident size of a whole job from CSV to CSV, with the tiny model. The finished
+job is then run again from a workbook to a workbook, which reads, checks and writes all rows but answers none.
 """
 
 import argparse
+import csv
 import json
 import os
 import random
@@ -18,6 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import chain
 from pathlib import Path
 
 NAMES = ("Ada", "Bruno", "Chen", "Dara", "Elif", "Femi", "Goran", "Hana")
@@ -47,7 +52,11 @@ def run_command(model: str, lines, folder: Path, *flags: str) -> tuple[float, in
     if status:
         raise SystemExit("".join(line for _, line in said))
     started = next(moment for moment, line in said if line.startswith("Answering"))
-    return said[-1][0] - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return said[-1][0] - started, peak_bytes(usage)
+
+
+def peak_bytes(usage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def throughput(args: argparse.Namespace, folder: Path) -> None:
@@ -99,6 +108,35 @@ def memory(args: argparse.Namespace, folder: Path) -> None:
         print(f"{count:>7}" + "".join(f"{peak / 1e6:>16.1f}" for peak in peaks), flush=True)
 
 
+def table(args: argparse.Namespace, folder: Path) -> None:
+    from openpyxl import Workbook
+
+    model = tiny_model(folder / "model")
+    flags = ["--template", "{text}", "--max-tokens", "1", "--threads", "1", "--drafters", "none"]
+    for count in args.rows:
+        book = Workbook(write_only=True)
+        sheet = book.create_sheet()
+        with (folder / "in.csv").open("w", newline="") as file:
+            writer = csv.writer(file)
+            texts = (line["messages"][0]["content"] for line in requests(count, 3))
+            for row in chain([("id", "text")], ((f"{n:07}", text) for n, text in enumerate(texts))):
+                writer.writerow(row)
+                sheet.append(row)
+        book.save(folder / "in.xlsx")
+        for kind in ("csv", "xlsx"):
+            files = ["-i", folder / f"in.{kind}", "--table", folder / f"{count}.{kind}"]
+            command = [sys.executable, "-m", "longstride", "batch", model, *files, *flags]
+            with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+                said = process.stderr.read()
+                _, status, usage = os.wait4(process.pid, 0)
+            if status or f"{count:,} answered" not in said:
+                raise SystemExit(said)
+            seconds = usage.ru_utime + usage.ru_stime
+            print(
+                f"{count:>7} rows of {kind:<4} {seconds:6.1f} s {peak_bytes(usage) / 1e6:6.1f} MB", flush=True
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = parser.add_subparsers(required=True)
@@ -113,6 +151,9 @@ def main() -> None:
     part.add_argument("--lines", type=int, nargs="+", default=[1000, 5000, 10000, 20000])
     part.add_argument("--drafters", nargs="+", default=["none", "auto"])
     part.set_defaults(measure=memory)
+    part = parts.add_parser("table")
+    part.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
+    part.set_defaults(measure=table)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         args.measure(args, Path(folder))
