@@ -4,10 +4,12 @@ Its arguments are a scenario, a server's address and a model. test_langchain_oll
 """
 
 import asyncio
+import base64
 import json
 import operator
 import sys
 from functools import reduce
+from pathlib import Path
 from typing import Literal
 
 from langchain_core.messages import HumanMessage, ToolMessage
@@ -59,6 +61,12 @@ def tools(**server):
         }
         for reply in replies
     ]
+
+
+def picture(**server):
+    url = f"data:image/png;base64,{base64.b64encode(Path('picture.png').read_bytes()).decode()}"
+    parts = [{"type": "image_url", "image_url": url}, {"type": "text", "text": "What colour is the circle?"}]
+    return ChatOllama(**server, temperature=0, num_predict=12).invoke([HumanMessage(parts)]).content
 
 
 def vectors(**server):

@@ -13,6 +13,7 @@ import pytest
 from tests.checkpoints.gguf_files import random_gguf
 from tests.server.harness import CHAT, Server, text_of, user
 from tests.server.test_tools import ODD, THOUGHT, family  # noqa: F401 (a fixture)
+from tests.support.drawings import SMOLVLM, circle
 from tests.support.ollama_store import add_model
 
 CLIENT = Path(__file__).with_name("langchain_ollama_client.py")
@@ -24,7 +25,9 @@ pytestmark = pytest.mark.skipif("LONGSTRIDE_FRAMEWORKS" not in os.environ, reaso
 def run(scenario, server, model, home):
     python = Path(os.environ["LONGSTRIDE_FRAMEWORKS"], "bin", "python").absolute()
     env = {"HOME": str(home), "LANGSMITH_TRACING": "false"}
-    return json.loads(subprocess.check_output([python, CLIENT, scenario, server.url, model], env=env))
+    return json.loads(
+        subprocess.check_output([python, CLIENT, scenario, server.url, model], env=env, cwd=home)
+    )
 
 
 def test_a_model_of_ollamas_store_gives_the_text_of_chat_completions(tmp_path):
@@ -55,3 +58,15 @@ def test_embeddings_have_the_bits_of_the_other_route(tmp_path):
             "/v1/embeddings", {"input": ["Cats purr.", "Rain fell in Oslo.", "Cats purr."]}
         )
     assert found == [item["embedding"] for item in expected["data"]]
+
+
+def test_a_picture_gets_the_answer_that_the_official_client_gets(tmp_path):
+    circle("red", (512, 128)).save(file := tmp_path / "picture.png")  # flat, so that it has few tiles
+    question, options = "What colour is the circle?", {"temperature": 0, "num_predict": 12}
+    with Server(SMOLVLM, "--threads", "1") as server:
+        found = run("picture", server, SMOLVLM, tmp_path)
+        message = {"role": "user", "content": question, "images": [file]}
+        assert server.ollama.chat(SMOLVLM, [message], options=options).message.content == found
+        assert server.ollama.generate(SMOLVLM, question, images=[file], options=options).response == found
+        assert "vision" in server.ollama.show(SMOLVLM).capabilities
+    assert "red" in found.lower()

@@ -12,6 +12,7 @@ from longstride.checkpoints.gguf_model.naming import projectors
 from tests.checkpoints.gguf_files import convert, write_gguf
 from tests.support.engine import Rig, load
 from tests.support.models import random_model
+from tests.support.ollama_store import add_model
 from tests.support.vision import FAMILIES, noise, turn
 
 CHAT, BRIEF = [turn(noise(50, 83), "What is it?")], SamplingParams(max_tokens=2, seed=0)
@@ -73,6 +74,13 @@ def test_a_file_elsewhere_can_be_named_and_is_part_of_the_models_identity(source
         write_projector(source, tmp_path / f"{swapped}.gguf", swapped=swapped) for swapped in (False, True)
     ]
     assert len({load(model, mmproj=path).vision.recording.digest() for path in paths}) == 2
+
+
+def test_ollamas_store_has_the_file_as_a_layer(source, model, tmp_path, monkeypatch):
+    path = write_projector(source, tmp_path / "elsewhere.gguf")
+    add_model(tmp_path / "store", "library/seer/latest", model, projector=path.read_bytes())
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
+    assert vectors(load("ollama:seer")).tobytes() == vectors(load(model, mmproj=path)).tobytes()
 
 
 def test_another_models_file_is_refused_and_text_goes_on(source, model):
