@@ -78,13 +78,16 @@ def onnx_embed(session, tokenizer, size, texts):
 
 def contestants(args, stack, reference):
     """Returns each engine's set-ups, by name."""
-    halved = SentenceTransformer(args.model, device="cpu", model_kwargs={"dtype": torch.bfloat16})
+    models = {"float32": reference}
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():  # elsewhere it is emulated, and many times slower
+        halved = {"dtype": torch.bfloat16}
+        models["bfloat16"] = SentenceTransformer(args.model, device="cpu", model_kwargs=halved)
     ours = [sys.executable, "-m", "longstride", "serve", args.model, "--threads", args.threads]
     engines = {
         "longstride": {"default": stack.enter_context(LLM(args.model, threads=args.threads)).embed},
         "longstride serve": {"default": served(stack, ours)},
     }
-    for name, model in (("float32", reference), ("bfloat16", halved)):
+    for name, model in models.items():
         setups = {f"batch {size}": partial(model.encode, batch_size=size) for size in BATCH_SIZES}
         engines[f"sentence-transformers {name}"] = setups
     if args.llama_server:

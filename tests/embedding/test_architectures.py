@@ -45,11 +45,11 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, torch.stack(list(theirs)).numpy(), atol=1e-4)
 
 
-@pytest.mark.parametrize("pooling", ["mean", "cls", "lasttoken"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_embedders(tmp_path, family, pooling):
-    model = make_encoder(tmp_path, family)
-    assert_close(embed(write_stages(tmp_path, pooling)), map(POOLINGS[pooling], states(model, tmp_path)))
+def test_embedders(tmp_path, family):
+    theirs = states(make_encoder(tmp_path, family), tmp_path)
+    for pooling in ("mean", "cls", "lasttoken"):
+        assert_close(embed(write_stages(tmp_path, pooling)), map(POOLINGS[pooling], theirs))
 
 
 def test_poolings_are_joined_and_may_leave_out_the_prompt(tmp_path):
