@@ -28,8 +28,8 @@ from longstride import LLM
 
 PROSE = Path(__file__).parents[1] / "tests/models/prose.txt"
 SHORTEST, LONGEST = 4, 200  # in words: from a query to a chunk
-BATCH_SIZES = (4, 8, 32)
-SLOTS_AND_ROWS = ((4, 256), (8, 512), (32, 2048))  # llama.cpp's sequences and tokens in a pass
+BATCH_SIZES = (1, 2, 4, 8, 32)
+SLOTS_AND_ROWS = ((1, 256), (2, 256), (4, 256), (8, 512), (32, 2048))  # of a pass of llama.cpp
 
 
 def mixed_texts(count):
@@ -100,7 +100,7 @@ def contestants(args, stack, reference):
         engines["llama.cpp"] = {each: served(stack, command + each.split()) for each in flags}
     for path in args.onnx:
         embed = partial(onnx_embed, onnx_session(path, args.threads), reference.tokenizer)
-        setups = {f"batch {size}": partial(embed, size) for size in (1, *BATCH_SIZES)}
+        setups = {f"batch {size}": partial(embed, size) for size in BATCH_SIZES}
         engines[f"ONNX Runtime {Path(path).name}"] = setups
     return engines
 
