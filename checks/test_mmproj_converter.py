@@ -15,6 +15,7 @@ from checks.test_gguf_converter import CONVERT
 from longstride import SamplingParams
 from tests.support import vision
 from tests.support.engine import Rig, load
+from tests.support.models import edit_tensors
 from tests.support.tokens import CHATML
 from tests.support.vision import FAMILIES, noise, turn
 from tests.text.conftest import build_sentencepiece
@@ -46,6 +47,14 @@ def write_source(name, folder, patch):
         changes = {"audio_config": {"audio_embed_dim": 16}}
     patch.setitem(FAMILIES, name, replace(family, config=family.config | changes))
     vision.save(name, vision.make(name, **text), folder)
+    if name == "gemma3":  # the converter knows only the names of the released files
+        edit_tensors(
+            folder,
+            lambda tensors: {k.replace("tower.", "tower.vision_model."): v for k, v in tensors.items()},
+        )
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["dtype"] = config["dtype"] = "bfloat16"  # as released, and as GGUF is taken to be
+    (folder / "config.json").write_text(json.dumps(config))
     (pieces or Tokenizer.from_file(str(folder / "tokenizer.json"))).save(str(folder / "tokenizer.json"))
     named = {"bos_token": "<s>", "eos_token": "</s>"} if pieces else {}
     settings = named | {"tokenizer_class": "TokenizersBackend", "chat_template": CHATML}

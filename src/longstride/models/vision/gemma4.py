@@ -131,9 +131,7 @@ class Gemma4(_Gemma4):
         def clipped(y: Value, side: str) -> Value:
             if not self.clips:
                 return y
-            low, high = (
-                g.weights.tensor(f"{name}.{side}_{end}").to_float32().item() for end in ("min", "max")
-            )
+            low, high = (_scalar(g.weights, f"{name}.{side}_{end}") for end in ("min", "max"))
             if not low <= high:
                 raise ModelError(f"{g.weights.model}: '{name}.{side}_min' is not below its maximum.")
             return g.clamp(y, low, high)
@@ -160,6 +158,12 @@ class Gemma4Unified(_Gemma4):
         x = g.project(x, "vision_embedder.patch_dense", self.hidden, precise=True)
         x = g.add(g.layer_norm(x, "vision_embedder.patch_ln2", 1e-5), g.input(POSITIONS, self.hidden))
         return self._project(g, g.layer_norm(x, "vision_embedder.pos_norm", 1e-5), self.epsilon, width)
+
+
+def _scalar(weights: Weights, name: str) -> float:
+    """Reads one number, which GGUF stores as a vector."""
+    shape = (1,) if weights.checkpoint.tensor(name).shape else ()
+    return weights.tensor(name, *shape).to_float32().item()
 
 
 def read(outer: Config, processor: Config) -> Gemma4:
