@@ -1,14 +1,14 @@
 """One server with three models and room for two: wrong answers, memory, and what a load costs a stream.
 
-python -m benchmarks.several_models MEMORY FIRST SECOND THIRD [SECONDS]
+python -m benchmarks.several_models MEMORY FIRST SECOND THIRD [--lora NAME=PATH] [--seconds 60]
 
 MEMORY is a `--memory` that holds any two of the models and not all three. FIRST and SECOND write text, and
-THIRD may be an embedder. The right answers come from a server that has each model alone.
+THIRD may be an embedder. The adapter is FIRST's. Right answers come from a server that has each model alone.
 """
 
+import argparse
 import random
 import statistics
-import sys
 import threading
 import time
 import warnings
@@ -43,14 +43,15 @@ def soak(server, cards, right, seconds):
             results.append(ask(server, card, question) == right[card.id, question])
         return results
 
+    models = [card for card in cards if card.id == card.root]
     print("round  requests  wrong  loads so far  MB with the first two loaded")
     with ThreadPoolExecutor(CLIENTS) as pool:
         for turn in range(ROUNDS):
             results = list(chain(*pool.map(client, range(turn * CLIENTS, (turn + 1) * CLIENTS))))
-            for card in (*cards, *cards[:2]):
+            for card in (*models, *models[:2]):
                 ask(server, card, QUESTIONS[0])
             wrong = results.count(False)
-            loads = sum(server.metrics()[f"model_loads_total:{card.id}"] for card in cards)
+            loads = sum(server.metrics()[f"model_loads_total:{card.id}"] for card in models)
             print(f"{turn + 1:>5}{len(results):>10}{wrong:>7}{loads:>14.0f}{megabytes(server):>8}")
 
 
@@ -98,17 +99,23 @@ def stalls(names):
         )
 
 
-def main(memory, *arguments):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("memory")
+    parser.add_argument("names", nargs=3)
+    parser.add_argument("--lora")
+    parser.add_argument("--seconds", type=float, default=60)
+    arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "deprecated$")  # the client's word on /v1/completions
-    names, seconds, right = arguments[:3], float(arguments[3]) if arguments[3:] else 60, {}
-    for name in names:
-        with Server(name, *FLAGS[2:], "--drafters", "none") as server:
-            [card] = server.openai.models.list()
-            right |= {(name, question): ask(server, card, question) for question in QUESTIONS}
-    with Server(*names, *FLAGS, "--memory", memory) as server:
-        soak(server, list(server.openai.models.list()), right, seconds)
+    names, lora, right = arguments.names, [f"--lora={arguments.lora}"] if arguments.lora else [], {}
+    for name, flags in zip(names, (lora, [], []), strict=True):
+        with Server(name, *FLAGS[2:], *flags, "--drafters", "none") as server:
+            for card in server.openai.models.list():
+                right |= {(card.id, question): ask(server, card, question) for question in QUESTIONS}
+    with Server(*names, *FLAGS, *lora, "--memory", arguments.memory) as server:
+        soak(server, list(server.openai.models.list()), right, arguments.seconds)
     stalls(names[:2])
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
