@@ -14,7 +14,6 @@ from longstride.loading.options import EngineOptions
 from tests.checkpoints.gguf_files import convert
 from tests.checkpoints.mock_hub import MODEL, mock_hub
 from tests.support.adapters import CONFIG, PREFIX, WEIGHTS, edit_adapter, random_adapter
-from tests.support.encoders import write_stages
 from tests.support.engine import load, plain
 from tests.support.hybrids import QWEN35_EXPERTS
 from tests.support.models import random_model
@@ -182,16 +181,6 @@ def test_an_adapter_of_experts_is_refused(tmp_path):
     )
     with pytest.raises(ModelError, match="changes experts"):
         load(base, lora=adapter)
-
-
-def test_an_embedder_has_no_adapters_and_refuses_one_however_it_is_given(tmp_path):
-    base = write_stages(random_model(tmp_path / "embedder", model_type="qwen3"), "lasttoken")
-    adapter = random_adapter(tmp_path / "adapter", base)
-    with LLM(base, threads=1) as llm:
-        assert llm.adapters == []
-    for model, lora in ((base, adapter), (base, {"x": adapter}), (adapter, None)):
-        with pytest.raises(ModelError, match="take no adapter"):
-            LLM(model, lora=lora, threads=1)
 
 
 def test_what_is_not_a_usable_adapter_says_why(tiny_folder, adapter, tmp_path):

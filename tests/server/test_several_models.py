@@ -68,6 +68,8 @@ def test_an_unknown_name_is_a_404_that_lists_the_models(several, names, model_fo
         assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")
     reply = several.send("/tokenize", {"prompt": "hi"})
     assert (reply.status, bool(re.search(listing, reply.text))) == (400, True)
+    reply = several.send("/infill", {"input_prefix": "a", "input_suffix": "b"})  # editors name no model
+    assert (reply.status, reply.json["error"]["code"]) == (400, "model_not_supported")
 
 
 def test_a_stored_response_goes_on_with_another_model(several, names):

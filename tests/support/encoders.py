@@ -93,6 +93,7 @@ def _write_word_pieces(folder, *, types):
     backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, max_input_chars_per_word=1000))
     backend.normalizer = normalizers.BertNormalizer()
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = tokenizers.decoders.WordPiece()
     backend.post_processor = processors.TemplateProcessing(
         single="[CLS] $A [SEP]",
         pair="[CLS] $A [SEP] $B:1 [SEP]:1" if types else "[CLS] $A [SEP] [SEP] $B [SEP]",

@@ -159,6 +159,10 @@ class Models:
             model = self.served[0]
         elif not name and len(able) == 1:
             model = able[0]
+        elif not name and not able:
+            raise RequestError(
+                f"No model here can do {needs}. {self.listing()}", "model", "model_not_supported"
+            )
         elif not name:
             raise RequestError(f"model is required. {self.listing()}", "model")
         else:
