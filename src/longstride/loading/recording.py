@@ -41,6 +41,7 @@ from longstride.models import (
     trained_head,
 )
 from longstride.text import Tokenizer
+from longstride.text.files import read_folder
 from longstride.text.gguf_tokenizer import require_known_tokenizer
 
 
@@ -246,6 +247,9 @@ def _early_tokenizer(name: str, source: Path | Config) -> Tokenizer | None:
         require_known_tokenizer(source)
         return None
     try:
+        if is_encoder(read_config(source)):  # it turns no tokens into text, so any kind of tokenizer will do
+            read_folder(source)
+            return None
         return Tokenizer.from_folder(source)
     except ModelError as error:
         raise ModelError(f"{name} cannot be run, so its weights were not downloaded. {error}") from error
