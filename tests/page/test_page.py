@@ -416,6 +416,10 @@ def test_format_1_opens_and_damaged_records_are_kept(page):
     expect(page.locator(".text")).to_have_text("Hello there")
     expect(page.locator(".verdict")).to_have_text("Identical text, 2.0× as fast with speculation")
     assert json.loads(exported(page, button(page, "Export all")))["chats"][1:] == bad
+    unguessed = json.loads(json.dumps(good).replace('"lookup"', "null"))
+    with_records(page, "(records, chat) => records.put(chat)", unguessed | {"id": page.url.split("#")[1]})
+    page.reload()
+    expect(page.locator(".verdict")).to_have_text("Identical text, with no token guessed")
     page.once("dialog", lambda dialog: dialog.accept())
     button(page, "Delete all").click()
     expect(page.locator("#welcome")).to_be_visible()

@@ -65,15 +65,17 @@ export function race(answer, plain) {
   ];
 }
 
-function verdict({ seconds, comparison }) {
+function verdict({ tokens, seconds, comparison }) {
   if (comparison.differsAt !== null) {
     const text = `The text differs, from token ${count(comparison.differsAt + 1)}.`;
     const cause = "The model, the server's options or a date in the prompt may have changed since the first answer.";
     return make("p.verdict.differs", {}, `${text} ${cause}`);
   }
   const ratio = comparison.seconds / seconds;
-  let speed = ratio > 1 ? `${count(ratio, 1)}× as fast` : `${count(1 / ratio, 1)}× as slow`;
-  if (ratio < 1.05 && 1 / ratio < 1.05) speed = "about as fast";
+  let speed = `${count(ratio > 1 ? ratio : 1 / ratio, 1)}× as ${ratio > 1 ? "fast" : "slow"} with speculation`;
+  if (ratio < 1.05 && 1 / ratio < 1.05) speed = "about as fast with speculation";
+  // With no guess kept, a gain could only be noise.
+  if (ratio > 1 && !tokens.some((token) => token.drafter)) speed = "with no token guessed";
   const isTimed = seconds > 0 && comparison.seconds > 0; // a single step has no decoding time
-  return make("p.verdict.same", {}, icon("done"), `Identical text${isTimed ? `, ${speed} with speculation` : ""}`);
+  return make("p.verdict.same", {}, icon("done"), `Identical text${isTimed ? `, ${speed}` : ""}`);
 }
