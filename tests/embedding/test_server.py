@@ -93,6 +93,7 @@ def test_rerank(server, reranker):
         {"index": r.index, "relevance_score": r.score, "document": {"text": TEXTS[r.index]}} for r in best
     ]
     assert reply["usage"]["total_tokens"] == 124
+    server.wait_for("route=/v1/rerank status=200 model=rank prompt_tokens=124 total=")
     bare = server.post("/v1/rerank", body | {"texts": TEXTS})
     assert bare == [{"index": r.index, "score": r.score} for r in best]
 

@@ -83,6 +83,7 @@ def test_infill_answers_llama_vim(server):
         "samplers": [],
     }
     assert server.post("/infill", warming)["content"] == ""
+    server.wait_for(r"route=/infill status=200 model=\S+ prompt_tokens=\d+ cached_tokens=\d+ tokens=")
     assert server.post("/infill", AS_LLAMA_VIM) == {
         "content": MIDDLE.removesuffix("print"),
         "timings/predicted_n": 5,

@@ -125,12 +125,13 @@ def test_a_client_that_hangs_up_is_logged_and_polls_are_not(server):
         server.open(CHAT, b"{", headers={"Content-Length": "9"}).close()
         server.wait_for("status=499 total")
         server.send("/health")
+        server.send("/page/main.js")
         server.metrics()
 
     before = server.log.count("status=499")
     logged(server, hang_up)
     server.wait_for(f"(?s)(status=499.*){{{before + 1}}}")
-    assert not re.search("route=/(health|metrics)", server.log)
+    assert not re.search("route=/(health|metrics|page/main)", server.log)
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,8 @@ def cause_of(error: ApiError) -> str:
 def _level(route: str, status: int) -> int:
     if route in _POLLED and status in (200, 503):
         return logging.DEBUG
+    if route.startswith("/page/") and status in (200, 304):  # one visit asks for over twenty files
+        return logging.DEBUG
     if status == 500:
         return logging.ERROR
     return logging.INFO if status < 400 or status == HUNG_UP else logging.WARNING
