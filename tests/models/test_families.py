@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, DynamicCache
 
 from longstride.checkpoints import Config
 from longstride.errors import ModelError
@@ -20,8 +20,8 @@ from tests.support.families import FULL, SLIDING, save
 from tests.support.models import VOCABULARY, edit_tensors
 
 TOKENS = random.Random(0).choices(range(VOCABULARY), k=80)
-# Of the logits' spread. With bf16 the weights are exact, which leaves the rounding of keys and values.
-EXACT, QUANTISED = 0.005, 0.18
+# Of the logits' spread. With bf16 the weights are exact, and both sides round keys and values alike.
+EXACT, QUANTISED = 0.001, 0.18
 
 SHORT_ROPE = DECODERS["phi3"]["rope_parameters"] | {"factor": 4.0}
 VARIATIONS = {
@@ -53,9 +53,19 @@ VARIATIONS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def oracles_cache_in_f16(monkeypatch):
+    update = DynamicCache.update
+
+    def rounded(cache, keys, values, *others, **options):
+        return update(cache, keys.half().float(), values.half().float(), *others, **options)
+
+    monkeypatch.setattr(DynamicCache, "update", rounded)
+
+
 def error(oracle, model, worst=True):
     """RMS error as a share of the logits' spread: the worst position's, or else the mean."""
-    expected = oracle(input_ids=torch.tensor([TOKENS])).logits[0].numpy()
+    expected = oracle(input_ids=torch.tensor([TOKENS]), use_cache=True).logits[0].numpy()
     errors = np.sqrt(((all_logits(model, TOKENS, 13) - expected) ** 2).mean(axis=1))
     return (errors.max() if worst else errors.mean()) / expected.std()
 

@@ -201,6 +201,30 @@ def test_a_budget_ends_the_analysis_and_the_answer_follows(server):
     assert ask(server, CHAT, endless) == Answer("Hmm.", "Sunny.", [], ENDED[CHAT])
 
 
+@pytest.mark.parametrize(
+    ("fields", "length"), [({}, 12), ({"ignore_eos": True}, 30), ({"min_tokens": 30}, 30)]
+)
+def test_the_end_of_the_final_message_ends_the_answer_unless_more_is_asked_for(server, fields, length):
+    body = request(CHAT, max_tokens=30, logit_bias=favouring(server, "<|end|>", 4), **fields)
+    assert server.post(CHAT, body)["usage"]["completion_tokens"] == length
+
+
+def test_sampled_answers_keep_to_harmony_with_and_without_speculation(server):
+    """At this temperature the script takes every branch, and names channels in any order."""
+    body = request(CHAT, max_tokens=60, tools=[tool(CHAT)], temperature=2, seed=0, n=16)
+    body |= {
+        "frequency_penalty": 0,
+        "prediction": {"type": "content", "content": "Hmm.<|end|><|start|>assistant"},
+    }
+    guessed, plain = (server.post(CHAT, body | {"speculate": on})["choices"] for on in (True, False))
+    answers = [whole_answer(CHAT, {"choices": [choice]}) for choice in guessed]
+    assert answers == [whole_answer(CHAT, {"choices": [choice]}) for choice in plain]
+    assert {answer.end for answer in answers} >= {"stop", "tool_calls"}
+    assert not any(
+        word in answer.reasoning + answer.text for answer in answers for word in ("assistant", "final")
+    )
+
+
 def test_the_effort_reaches_harmonys_system_prompt(server):
     assert "Reasoning: high" in prompt_of(
         server, {"model": "gpt-oss", "messages": user("hi"), **thinking(CHAT)}
@@ -217,6 +241,7 @@ def test_ollamas_client_gets_harmonys_parts(server):
     message = server.ollama.chat("gpt-oss", user("hi"), tools=[tool(CHAT)], options=options).message
     [call] = message.tool_calls
     assert (message.thinking, message.content, call.function.arguments) == ("Hmm.", "", {"city": "Oslo"})
+    assert {"tools", "thinking"} <= set(server.ollama.show("gpt-oss").capabilities)
 
 
 @pytest.fixture(scope="module")

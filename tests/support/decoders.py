@@ -69,7 +69,8 @@ def settings_of(model_type, **changes):
 def make(model_type, **changes):
     torch.manual_seed(0)
     config = AutoConfig.for_model(**settings_of(model_type, **changes))
-    model = randomise(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    eager = dict.fromkeys(("attn_implementation", "experts_implementation"), "eager")  # for odd sizes
+    model = randomise(AutoModelForCausalLM.from_config(config, **eager))
     for name, tensor in model.state_dict().items():
         if model_type == "gpt_oss" and name.endswith("gate_up_proj"):
             tensor.mul_(8)  # so that the clamps matter

@@ -44,7 +44,8 @@ class Request:
                 text=not self.requires_call,
                 free=not self.params.constrained,
             )
+            min_tokens = self.max_tokens if self.params.ignore_eos else self.params.min_tokens or 0
             return ChannelConstraint(
-                self.grammar, self.style, self.phase, self.params.reasoning_budget, headers
+                self.grammar, self.style, self.phase, self.params.reasoning_budget, headers, min_tokens
             )
         return Constraint(self.grammar, self.style, self.phase, self.params.reasoning_budget)

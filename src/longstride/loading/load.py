@@ -38,8 +38,7 @@ from longstride.speculation.drafters.recycle import RecycleDrafter
 from longstride.speculation.meter import Meter
 from longstride.speculation.planner import Planner
 from longstride.speculation.speculator import Speculator
-from longstride.text.channels import Channels
-from longstride.text.reasoning import ReasoningStyle
+from longstride.text.channels import Channels, find_reasoning_style
 from longstride.text.template_traits import end_of_turn
 from longstride.text.tools import find_tool_format
 
@@ -187,7 +186,7 @@ def pack_model(
         fitted.context,
         fitted.advice,
         GrammarCompiler(tokenizer, program.vocabulary, defaults.eos_tokens),
-        Channels.find(tokenizer) or ReasoningStyle.find(tokenizer),
+        find_reasoning_style(tokenizer),
         find_tool_format(tokenizer),
         draft_model,
         head_program,

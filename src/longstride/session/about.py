@@ -13,7 +13,7 @@ from longstride.graph import Graph
 from longstride.identity import model_files
 from longstride.loading.recording import Recording
 from longstride.models import text_config
-from longstride.text.reasoning import ReasoningStyle
+from longstride.text.channels import find_reasoning_style
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,5 +62,5 @@ class About:
             template=template.tool_source if template else "",
             system=presets.system,
             sampling={name: value for name, value in sampling.items() if value is not None},
-            reasons=bool(template and ReasoningStyle.find(recording.tokenizer)),
+            reasons=bool(template and find_reasoning_style(recording.tokenizer)),
         )

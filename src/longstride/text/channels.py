@@ -81,3 +81,8 @@ class Channels(ReasoningStyle):
     def ends(self, listed: Sequence[int]) -> list[int]:
         """Corrects a model's end-of-text tokens. Some files lack a call's end, or list a message's."""
         return [token for token in dict.fromkeys([*listed, *self.stops]) if token != self.closer]
+
+
+def find_reasoning_style(tokenizer: Tokenizer) -> ReasoningStyle | None:
+    """How the model marks its reasoning: with channels, with a pair of markers, or not at all."""
+    return Channels.find(tokenizer) or ReasoningStyle.find(tokenizer)

@@ -17,6 +17,8 @@ class ChannelConstraint(Constraint):
 
     Between messages only the tokens of `headers` are allowed, with or without a grammar, so no stray header
     can leak into the text. The grammar runs on from one body of content to the next.
+
+    The end of the final message ends the answer, but not before it has `min_tokens`.
     """
 
     def __init__(
@@ -26,9 +28,11 @@ class ChannelConstraint(Constraint):
         phase: Phase,
         budget: int | None,
         headers: tuple[Header, ...],
+        min_tokens: int,
     ) -> None:
         super().__init__(grammar, channels, phase, budget)
         self._channels = channels
+        self._tokens_owed = min_tokens
         self._headers = headers  # that may yet open a message
         self._open: tuple[Header, ...] = ()  # those that fit the header being written. Empty in a body
         self._kind: Kind | None = None  # of the last message that has opened
@@ -43,6 +47,7 @@ class ChannelConstraint(Constraint):
         return bool(self._open) or super().needs_mask
 
     def accept(self, token: int) -> Phase | None:
+        self._tokens_owed -= 1
         if self._open:
             return self._read_header(token)
         if token != self._channels.closer:
@@ -50,7 +55,7 @@ class ChannelConstraint(Constraint):
             self._consume(token)
             return self.phase
         if self._kind is Kind.FINAL:
-            self._has_ended = True
+            self._has_ended = self._tokens_owed < 0
             return None
         self._await_header(self._channels.lead)
         return Phase.CONTENT if self._kind is Kind.PREAMBLE else None  # which shows as a paragraph break
