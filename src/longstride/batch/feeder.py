@@ -64,7 +64,10 @@ class Feeder:
                 self.output.append(record := future.result())
                 if record["error"]:
                     observer.failed(record["line"], record["error"]["message"])
-            observer.advanced((await self.session.stats()).generated_tokens)
+            if isinstance(self.session, EncoderSession):
+                observer.advanced(self.session.packer.tokens)
+            else:
+                observer.advanced((await self.session.stats()).generated_tokens)
             if time.monotonic() > synced + _SYNC_SECONDS:
                 self.output.check_place()
                 self.output.sync()

@@ -17,7 +17,7 @@ class Observer:
         """Reports that the model is loaded. A job with nothing left to do never starts."""
 
     def advanced(self, tokens: int) -> None:
-        """Reports, often, the number of tokens generated in this run."""
+        """Reports, often, the number of tokens generated in this run, or read by an encoder."""
 
     def failed(self, line: int, message: str) -> None:
         """Reports a request that has got an error record."""
