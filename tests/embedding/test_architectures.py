@@ -1,7 +1,5 @@
 """Each kind of embedder and reranker against transformers in float32, on tiny models that it wrote."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from longstride import LLM, ModelError
 from longstride.models import qwen3_reranker
-from tests.checkpoints.mock_hub import MODEL, mock_hub
 from tests.support import families
 from tests.support.adapters import random_adapter
 from tests.support.encoders import FAMILIES, edit_json, make_encoder, run, text_of_length, write_stages
@@ -143,15 +140,6 @@ def test_other_stages_and_classifiers_are_refused(tmp_path):
         LLM(tmp_path)
     with pytest.raises(ModelError, match="'LSTM' that is not supported"):
         LLM(write_stages(tmp_path, "mean", "LSTM"))
-
-
-def test_an_embedder_is_downloaded_with_its_stages(embedder_folder, embedder, tmp_path, monkeypatch):
-    files = filter(Path.is_file, embedder_folder.rglob("*"))
-    with mock_hub(tmp_path, monkeypatch) as hub:
-        hub.files = {path.relative_to(embedder_folder).as_posix(): path.read_bytes() for path in files}
-        with LLM(MODEL, threads=1) as llm:
-            assert np.array_equal(llm.embed(TEXTS), embedder.embed(TEXTS))
-            assert llm.adapters == []
 
 
 def test_an_adapter_is_refused_and_never_ignored(tmp_path):

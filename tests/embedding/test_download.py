@@ -20,6 +20,7 @@ def files_of(folder):
 
 def vector(model):
     with LLM(model, threads=1, progress=False) as llm:
+        assert llm.adapters == []
         return llm.embed("ab").tolist()
 
 

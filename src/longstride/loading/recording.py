@@ -109,17 +109,12 @@ def open_model(name: str | os.PathLike[str], options: EngineOptions, progress: b
     """Opens a model's files. One that cannot be run is refused before its weights are downloaded."""
 
     def open_whole(model: str | os.PathLike[str], revision: str | None) -> Checkpoint:
-        def check_tokenizer(source: Path | Config) -> None:
-            # An encoder never turns tokens back into text, so it may have any kind of tokenizer.
-            if isinstance(source, Config) or not is_encoder(read_config(source)):
-                _early_tokenizer(os.fspath(model), source)
-
         return open_checkpoint(
             model,
             revision=revision,
             progress=progress,
             check_config=require_supported,
-            check_tokenizer=check_tokenizer,
+            check_tokenizer=lambda source: _early_tokenizer(os.fspath(model), source),
         )
 
     return open_adapted(name, options.revision, progress, open_whole)
