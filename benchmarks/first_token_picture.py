@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from statistics import median
 
@@ -54,6 +55,17 @@ def first_token(client, photo, size):
     return time.perf_counter() - start, reply.usage.prompt_tokens
 
 
+def longest_pause(client, photo):
+    """Returns the longest that a stream waits for a token while a photo is read."""
+    fields = {"model": "m", "prompt": "Once", "max_tokens": 7000, "extra_body": {"ignore_eos": True}}
+    with client.completions.create(**fields, stream=True) as stream, ThreadPoolExecutor(1) as thread:
+        next(stream)
+        reading = thread.submit(first_token, client, photo, STRIP)
+        times = [time.perf_counter() for _ in itertools.takewhile(lambda _: not reading.done(), stream)]
+        reading.result()
+    return max(after - before for before, after in itertools.pairwise(times))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("gguf")
@@ -76,6 +88,7 @@ def main():
         print(f"longstride: {first_token(ours, photo, STRIP)[0]:.2f} s, with the loading of its encoder")
         best = peers[min(trials, key=trials.get)]
         rounds = [[first_token(client, photo, SIZE) for client in (ours, best)] for _ in range(args.rounds)]
+        print(f"longstride's longest pause in another stream: {longest_pause(ours, photo):.2f} s")
     for name, side in zip(("longstride", "llama.cpp"), zip(*rounds, strict=True), strict=True):
         print(f"{name:<11}{median(seconds for seconds, _ in side):6.2f} s for {side[0][1]} tokens")
     ratios = sorted(theirs[0] / own[0] for own, theirs in rounds)

@@ -78,7 +78,7 @@ void Program::attend_spans(View queries_view, View keys_view, View values_view, 
       ends.push_back(items += heads * ceil_div(out.count(span), kPanel));
     }
     reserve_attention(span_scratch_floats(head_size), 0);
-    runtime_->pool.run(items, [&](int item, int thread) {
+    const auto attend_item = [&](int item, int thread) {
       const int span = int(std::ranges::upper_bound(ends, item) - ends.begin());
       const int length = batch.spans[span].chain, count = out.count(batch.spans[span]);
       const int index = item - (span ? ends[span - 1] : 0), blocks = ceil_div(count, kPanel);
@@ -98,6 +98,11 @@ void Program::attend_spans(View queries_view, View keys_view, View values_view, 
                             .scale = scale,
                             .bias = offsets ? &bias[size_t(head) * offsets + offsets / 2] : nullptr},
                            attention_scratch(thread));
+    };
+    // Only one long span, such as a picture, makes this op slow.
+    const int each = batch.spans.size() == 1 ? kQueryBlocksPerTurn * runtime_->pool.threads() : items;
+    in_turns(batch, items, each, [&](int first, int count) {
+      runtime_->pool.run(count, [&](int item, int thread) { attend_item(first + item, thread); });
     });
   });
 }

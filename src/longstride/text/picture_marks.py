@@ -41,7 +41,9 @@ class PictureMarks:
             return messages
         return [
             {**each, "content": self._parts(each["content"])}
-            if each["role"] == "user" and self._mark.search(each["content"])
+            if each["role"] == "user"
+            and isinstance(each["content"], str)
+            and self._mark.search(each["content"])
             else each
             for each in messages
         ]
