@@ -374,6 +374,15 @@ def test_gguf_comes_with_its_best_vision_encoder(hub, gguf_files):
     assert (context("Q4_0"), sorted(hub.downloads)) == (4, ["m-Q4_0.gguf", "mmproj-F16.gguf"])
 
 
+def test_pull_adds_the_vision_encoder_to_a_model_that_came_without(hub, gguf_files):
+    hub.files = gguf_files | {"mmproj-F16.gguf": b"eyes"}
+    encoder = open_checkpoint(f"{MODEL}:Q4_0").folder / "mmproj-F16.gguf"
+    encoder.resolve().unlink()
+    encoder.unlink()
+    with downloads.refreshing():
+        assert (context("Q4_0"), encoder.read_bytes()) == (4, b"eyes")
+
+
 def test_gguf_without_a_quantisation(hub, gguf_files, monkeypatch):
     hub.files = gguf_files
     with pytest.raises(ModelError, match=f"several GGUF models: Q8_0, Q4_0, UD-Q4_0.*{MODEL}:Q8_0"):
