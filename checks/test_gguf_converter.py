@@ -46,6 +46,15 @@ for arguments in jobs:
 """
 
 
+def convert(jobs):
+    """Runs the converter with each list of arguments."""
+    source = Path(os.environ["LLAMA_CPP_SOURCE"]).absolute()
+    command = [sys.executable, "-c", CONVERT, source / "convert_hf_to_gguf.py", json.dumps(jobs)]
+    environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{source / 'gguf-py'}"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-1500:]
+
+
 def write_varied(name, folder):
     model_type, last = name.split()[0], name.split()[-1]
     if model_type == "mistral3":
@@ -86,11 +95,7 @@ def folders(tmp_path_factory):
         job = [str(folder), "--outtype", "f32", "--outfile"]
         fused = ["--fuse-qkv"] if name in UNFUSED_EXPERTS else ["--fuse-qkv", "--fuse-gate-up-exps"]
         jobs += [[*job, f"{folder}/plain.gguf"], [*job, f"{folder}/fused.gguf", *fused]]
-    source = Path(os.environ["LLAMA_CPP_SOURCE"]).absolute()
-    command = [sys.executable, "-c", CONVERT, source / "convert_hf_to_gguf.py", json.dumps(jobs)]
-    environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{source / 'gguf-py'}"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-1500:]
+    convert(jobs)
     return folders
 
 

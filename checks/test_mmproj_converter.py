@@ -2,16 +2,13 @@
 
 import json
 import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from checks.test_gguf_converter import CONVERT
+from checks.test_gguf_converter import convert
 from longstride import SamplingParams
 from tests.support import vision
 from tests.support.engine import Rig, load
@@ -75,11 +72,7 @@ def folders(tmp_path_factory):
         job = [str(folder), "--outtype", "f32", "--outfile"]
         jobs.append([*job, f"{folder}/model.gguf", *["--no-mtp"] * (name == "qwen3.5")])
         jobs.append([*job, f"{folder}/mmproj.gguf", "--mmproj"])
-    source = Path(os.environ["LLAMA_CPP_SOURCE"]).absolute()
-    command = [sys.executable, "-c", CONVERT, source / "convert_hf_to_gguf.py", json.dumps(jobs)]
-    environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{source / 'gguf-py'}"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-1500:]
+    convert(jobs)
     return folders
 
 

@@ -20,7 +20,7 @@ from longstride.errors import ModelError
 from longstride.graph import Activation, Value, Weights
 from longstride.graph.vision import VisionGraph
 from longstride.models import settings
-from longstride.pictures import Pixels
+from longstride.pictures import Filter, Pixels, resize
 
 Floats: TypeAlias = NDArray[np.float32]
 T = TypeVar("T")
@@ -148,6 +148,22 @@ class VisionEncoder(ABC):
         )
         x = g.shift_columns(g.multiply(patches, matrix), g.weights.vector(bias, hidden))
         return g.add(x, g.input(POSITIONS, hidden))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SingleTileEncoder(VisionEncoder, ABC):
+    """An encoder that takes a picture whole, in about its own shape."""
+
+    @abstractmethod
+    def _grid(self, height: int, width: int) -> tuple[int, int]:
+        """Returns the rows and columns of tokens for a picture of this size."""
+
+    def layout(self, height: int, width: int, markers: Markers[str]) -> Layout:
+        return Layout("".join(markers), [self._grid(height, width)])
+
+    def tiles(self, pixels: Pixels) -> list[Pixels]:
+        (rows, columns), square = self._grid(*pixels.shape[:2]), self.patch * self.merge
+        return [resize(pixels, rows * square, columns * square, Filter.bicubic)]
 
 
 def read_normalization(processor: Config) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -17,18 +17,16 @@ from longstride.models.vision.encoder import (
     POSITIONS,
     ROW,
     Floats,
-    Layout,
     Markers,
+    SingleTileEncoder,
     Tower,
-    VisionEncoder,
 )
-from longstride.pictures import Filter, Pixels, resize
 
 _PROJECTION = "embed_vision.embedding_projection"
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Gemma4(VisionEncoder, ABC):
+class _Gemma4(SingleTileEncoder, ABC):
     markers = Markers("<|image>", "<|image|>", "<image|>")
     marker_keys = Markers("boi_token_id", "image_token_id", "eoi_token_id")
 
@@ -38,15 +36,6 @@ class _Gemma4(VisionEncoder, ABC):
     @property
     def max_tokens(self) -> int:
         return self.tokens
-
-    def layout(self, height: int, width: int, markers: Markers[str]) -> Layout:
-        return Layout("".join(markers), [self._grid(height, width)])
-
-    def tiles(self, pixels: Pixels) -> list[Pixels]:
-        rows, columns = self._grid(*pixels.shape[:2])
-        return [
-            resize(pixels, rows * self.patch * self.merge, columns * self.patch * self.merge, Filter.bicubic)
-        ]
 
     def positions(self, table: Floats, rows: int, columns: int) -> Floats:
         by_column, by_row = np.split(table, 2)

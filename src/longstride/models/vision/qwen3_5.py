@@ -14,21 +14,19 @@ from longstride.models.vision.encoder import (
     COLUMN,
     ROW,
     Floats,
-    Layout,
     Markers,
+    SingleTileEncoder,
     Tower,
-    VisionEncoder,
     exact_root,
     read_normalization,
 )
-from longstride.pictures import Filter, Pixels, resize
 
 # The publisher allows 16,384, but attention's time grows with the square. A 1920 x 1080 screen stays whole.
 MAX_TOKENS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen35(VisionEncoder):
+class Qwen35(SingleTileEncoder):
     markers = Markers("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
     marker_keys = Markers("vision_start_token_id", "image_token_id", "vision_end_token_id")
 
@@ -42,15 +40,6 @@ class Qwen35(VisionEncoder):
     @property
     def max_tokens(self) -> int:
         return max(1, self.max_pixels // (self.patch * self.merge) ** 2)
-
-    def layout(self, height: int, width: int, markers: Markers[str]) -> Layout:
-        return Layout("".join(markers), [self._grid(height, width)])
-
-    def tiles(self, pixels: Pixels) -> list[Pixels]:
-        rows, columns = self._grid(*pixels.shape[:2])
-        return [
-            resize(pixels, rows * self.patch * self.merge, columns * self.patch * self.merge, Filter.bicubic)
-        ]
 
     def position_table(self, weights: Weights) -> Tensor:
         return weights.tensor("visual.pos_embed.weight", self.table_side**2, self.tower.hidden)
