@@ -107,6 +107,22 @@ def test_the_least_recently_used_makes_room_and_is_freed(names, alone):
         gc.enable()
 
 
+def test_an_unload_leaves_no_thread_behind(names):
+    def model_threads():
+        return {thread for thread in threading.enumerate() if "loader" not in thread.name}
+
+    async def scenario(models):
+        before = model_threads()
+        for name in names:
+            await ask(models, name, keep_alive=0)
+        await until(lambda: statuses(models) == ["unloaded"] * 3)
+        for thread in model_threads() - before:
+            thread.join(5)
+        assert model_threads() <= before
+
+    serving(names, scenario)
+
+
 def test_a_load_holds_up_no_other_model_and_serves_all_who_wait(names, alone, gate):
     a, b, _ = names
 

@@ -55,8 +55,12 @@ class Workers:
 
         def interruptible() -> T:
             check()
-            interruption.set(check)
-            return work()
+            token = interruption.set(check)
+            try:
+                return work()
+            finally:
+                # A lane's threads end when it is collected. One that kept `check` would keep its own lane.
+                interruption.reset(token)
 
         try:
             return await asyncio.wrap_future(lane.submit(interruptible))
