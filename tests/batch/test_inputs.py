@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from openpyxl import Workbook
 
 from longstride import OptionError, RequestError
-from longstride.batch import json_items
+from longstride.batch import csv_items, json_items
 from longstride.batch.items import MAX_CHARACTERS
 from longstride.batch.requests import custom_id, read_request
 from longstride.batch.source import InputFile, Source
@@ -65,6 +65,7 @@ TABLE_FORMS = {
     "hint": "sep=;\n" + table(delimiter=";"),
     "title": "Export,\n,\n" + table(),
     "title that names a column": "Full text\n" + table(),
+    "title with a comma": "Full text, May 2024\n" + table(delimiter=";"),
     "padded title": "Full text,,\n,,\n" + table(("id", "full_text", "n"), [[*row, 1] for row in ROWS]),
     "title as wide as the table": "Export, May 2024\n,\n" + table(),
     "last cells left out": table(("id", "full_text", "note")),
@@ -147,6 +148,7 @@ BAD_ROWS = {
     "not doubled": b'2,"say "hi" now"',
     "with a ',' in it": b"2,one,two",
     "line break": b"2",
+    "repeats the header": codecs.BOM_UTF8 + b"ID,Text",
     "--encoding cp1252": b"2,caf\xe9",
     "over the limit": b"2," + b"a" * MAX_CHARACTERS,
 }
@@ -192,6 +194,10 @@ def test_a_bad_element_spoils_only_itself(read, cause):
         ("Prompt\n\nprompt\nHi\nprompt\n", ["Hi", "prompt"]),
         ("id,prompt\n1,prompt\n", ["prompt"]),
         ("Export\nprompt\nHi\n", ["Hi"]),
+        ("prompt\nHi\nKind, prompt, cheap\nBad\n", ["Hi", "Kind, prompt, cheap", "Bad"]),
+        ('prompt\n"Hi\nKind; prompt"\n', ["Hi\nKind; prompt"]),
+        ("Prompt\nprompt,note\nHi\n", ["Hi"]),
+        ('Prompt\nMay\nid,prompt\n1,"a\nb\nc\nd"\n', ["a\nb\nc\nd"]),
     ],
     ids=[
         "one column",
@@ -201,6 +207,10 @@ def test_a_bad_element_spoils_only_itself(read, cause):
         "title",
         "a column's name",
         "short title",
+        "a column's name in a list",
+        "a column's name in a quoted cell",
+        "title over short rows",
+        "title over long cells",
     ],
 )
 def test_text_in_cells_stays_as_it_is(read, data, prompts):
@@ -224,7 +234,6 @@ def test_text_in_cells_stays_as_it_is(read, data, prompts):
         (table(), None, "needs a --template"),
         ("id,café\n1,a".encode("cp1252"), "{café}", "Windows-1252"),
         (gzip.compress(LINES.encode()), None, "not UTF-8 text.*such as .xls or .gz"),
-        ("id,text\n1,a".encode("utf-16")[:-1], "{text}", "cannot be decoded"),
         (b"PK\x05\x06" + bytes(18), "{text}", "zip archive, but no workbook"),
         (json.dumps(OBJECTS)[:-1], None, "Line 1: Its array is not closed"),
         (json.dumps(OBJECTS)[:-1] + ",\n", None, "Line 2: The file ends before its array is closed"),
@@ -277,6 +286,7 @@ def test_a_path_that_leads_nowhere_is_an_error(read, name):
     [
         ("id,text\n1,café €".encode("cp1252"), {"encoding": "cp1252"}, ["café €"]),
         ("text,id\né,1".encode("utf-8-sig"), {"encoding": "utf-8"}, ["é"]),
+        ('"text","id"\n"é","1"'.encode("utf-8-sig"), {"encoding": "utf-8"}, ["é"]),
         ("id:text\n1:a,b", {"delimiter": ":"}, ["a,b"]),
         ('id\ttext\n1\t"tv\n2\tfine\n3\t55"', {"quotes": False}, ['"tv', "fine", '55"']),
         ('id\ttext\n1\t"tv\n2\tfine\n3\t55"', {"quotes": True}, ["tv\n2\tfine\n3\t55"]),
@@ -303,6 +313,28 @@ def test_a_quote_joins_no_rows_of_a_tsv_with_one_column(read):
 def test_each_of_several_badly_quoted_rows_spoils_only_itself(read):
     items = read('id,text\n1,"a "b" c"\n2,fine\n3,"5" tv"\n4,"two\nlines"\n', "{text}")
     assert [isinstance(item[2], str) and item[2] for item in items] == [False, "fine", False, "two\nlines"]
+
+
+def test_a_closing_fence_is_no_request(read):
+    row, fence = read("```csv\ntext,id\na,1\n```\n", "{text}")
+    assert (row, fence[0], "Markdown" in str(fence[2])) == ((3, "1", "a"), 4, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_half_an_emoji_in_utf_16_spoils_only_its_row(read, encoding):
+    data = "\ufeffid,text\n1,a\n2,cut \ud83d\n3,b\n4,c\n".encode(encoding, "surrogatepass")
+    spoils_only_itself(read(data, "{text}"), 2, "not of the file's encoding")
+
+
+def test_a_bad_last_element_spoils_only_itself(read):
+    good, bad = read('[\n  {"prompt": "a"},\n  {\n    "prompt": "b",\n  }\n]\n')
+    assert (good[2], bad[0], "not valid JSON" in str(bad[2])) == ("a", 3, True)
+
+
+def test_a_stray_quote_is_not_followed_to_the_end_of_a_file_of_them():
+    lines = iter(['2,"Hi" she said\n'] * 1000)
+    assert not csv_items._may_run_on(next(lines), lines, ",")
+    assert len(list(lines)) > 900
 
 
 def test_a_huge_cell_of_many_lines_is_one_row(read):

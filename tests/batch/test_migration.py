@@ -1,6 +1,7 @@
 """Outputs of format 1, which users keep. Those in format_1/ are real ones, and must never be written anew."""
 
 import hashlib
+import json
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,9 @@ def stored(tiny_folder):
 
 def lasting(record):
     """A record, less what the migration sets."""
-    job = {name: value for name, value in record["job"].items() if name not in ("input", "requests")}
+    job = {
+        name: value for name, value in record["job"].items() if name not in ("input", "requests", "begun_in")
+    }
     return record | {"longstride_batch": None, "row": None, "job": job}
 
 
@@ -85,6 +88,29 @@ def test_what_is_not_this_job_is_left_as_it_is(stored, tiny_folder, tmp_path, na
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out"]
 
 
+@pytest.mark.parametrize(
+    ("name", "template", "prompt"),
+    [
+        ("braces.jsonl", "{text} {yes/no} {user.name} {{f(x)}}", "b {yes/no} {user.name} {{f(x)}}"),
+        ("stray.csv", "{text}", 'He said "no"'),
+    ],
+)
+def test_it_goes_on_reading_as_it_did(stored, tiny_folder, tmp_path, name, template, prompt):
+    lines = {
+        "braces.jsonl": ["", *({"text": text, "user": {"name": "Ada"}} for text in "ab")],
+        "stray.csv": ["id,text", '1,"Hi" she said', '2,He said "no"'],
+    }
+    source, record = write(tmp_path / name, lines[name]), stored("title")[0]
+    for key, data in (("input", source.read_bytes()), ("template", json.dumps(template).encode())):
+        record["job"][key] = hashlib.sha256(data).hexdigest()[:16]
+    output = write(tmp_path / "out", [record])
+    resumed = run_job(tiny_folder, source, output, template=template, max_tokens=4)
+    plain = write(tmp_path / "plain", [{"prompt": prompt}] * 2)
+    expected = run_job(tiny_folder, plain, tmp_path / "expected", max_tokens=4)
+    assert settled(resumed[1]["response"]) == settled(expected[1]["response"])
+    assert run_job(tiny_folder, source, output, template=template, max_tokens=4) == resumed
+
+
 def test_a_job_that_ignored_a_system_column_goes_on_without_it(stored, tiny_folder, tmp_path):
     source = write(tmp_path / "in.csv", ["text,system", "a,Linux", "b,Windows"])
     record = stored("title")[0]
@@ -92,5 +118,6 @@ def test_a_job_that_ignored_a_system_column_goes_on_without_it(stored, tiny_fold
     output = write(tmp_path / "out", [record])
     resumed = run_job(tiny_folder, source, output, **FLAGS)
     without = run_job(tiny_folder, source, tmp_path / "without", system="", **FLAGS)
+    without[1]["job"]["begun_in"] = 1
     assert (text_of(resumed[0]), settled(resumed[1])) == (text_of(record), settled(without[1]))
     assert run_job(tiny_folder, source, output, **FLAGS) == resumed

@@ -92,6 +92,13 @@ def test_the_same_records_saved_in_other_ways_give_the_same_table(model, tmp_pat
     ]
 
 
+def test_a_row_with_too_few_cells_is_told_of(tabulate):
+    observer, lines = Silent(), []
+    observer.surveyed = lambda survey, tally: lines.append(survey.short_line)
+    tabulate(["text,id", "whole,1", "a line", "break,2"], template="{text}", observer=observer)
+    assert lines == [3]
+
+
 def test_every_route_gives_its_answer(tabulate):
     lines = [
         {"prompt": "hi", "answer": "mine"},

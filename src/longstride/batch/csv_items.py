@@ -24,25 +24,31 @@ _NEARBY_LINES = 50  # how far a cell that seems closed on its own line is suspec
 def csv_header(head: str, template: Template, delimiter: str | None, is_tsv: bool) -> Header:
     """Finds the header in the start of a file, and with it the delimiter, if none is given."""
     csv.field_size_limit(sys.maxsize)  # a row over our own limit is still read to its end
-    lines = [f"{line}\n" for line in head.split("\n")]
+    lines = [f"{line}\n" for line in head.lstrip("\ufeff").split("\n")]
     delimiters = [delimiter] if delimiter else ["\t"] * is_tsv + list(_DELIMITERS)
 
     def readings(start: int) -> list[Header]:
         headers = []
         for each in delimiters:
             reader = csv.reader(lines[start:], delimiter=each, skipinitialspace=True)
-            headers.append(Header(next(reader), start + reader.line_num, each))
+            cells, line = next(reader), start + reader.line_num
+            fits = [1 < len(row) <= len(cells) for row in islice(reader, MAX_TITLE_ROWS) if any(row)]
+            is_spaced = f"{each} " in lines[start]
+            headers.append(Header(cells, line, each, is_spaced, 2 * sum(fits) > len(fits)))
         return sorted(headers, key=lambda header: -len(header.cells))
 
     starts = (n for n, line in enumerate(lines) if not _NO_ROW.fullmatch(line))
     return find_header(map(readings, islice(starts, MAX_TITLE_ROWS)), template)
 
 
-def read_csv(text: TextIO, header: Header, columns: Columns, quotes: bool | None) -> Iterator[Item]:
+def read_csv(
+    text: TextIO, header: Header, columns: Columns, quotes: bool | None, format_1: bool
+) -> Iterator[Item]:
     """Yields the rows below the header.
 
     Many programs write tabs with no quoting at all. So where `quotes` is None, a table of tabs may have
-    quotes that are plain text, until a doubled one shows that its writer quotes cells.
+    quotes that are plain text, until a doubled one shows that its writer quotes cells. A job begun
+    in format 1 has a record for each line after a stray quote, so there each is judged alone.
     """
     delimiter, number = header.delimiter, header.line + 1
     *_, header_line = islice(text, header.line)
@@ -67,9 +73,10 @@ def read_csv(text: TextIO, header: Header, columns: Columns, quotes: bool | None
         except csv.Error:
             row = [next(lines)]
             cells, fault = row[0].removesuffix("\n").split(delimiter), f"{_BAD_QUOTE} {_PLAIN}"
-            if may_be_plain and _have_tabs([*row, *islice(filter(str.strip, copy(lines)), 1)], delimiters):
+            below = [] if format_1 else islice(filter(str.strip, copy(lines)), 1)
+            if may_be_plain and _have_tabs([*row, *below], delimiters):
                 fault = None
-            elif _may_run_on(row[0], copy(lines), delimiter):
+            elif not format_1 and _may_run_on(row[0], copy(lines), delimiter):
                 raise RequestError(f"Line {number}: {_BAD_QUOTE} So its end is unclear. {_PLAIN}") from None
         if may_be_plain and len(row) > 1:
             holds_a_tab = any("\t" in cell for cell in cells)
@@ -78,7 +85,7 @@ def read_csv(text: TextIO, header: Header, columns: Columns, quotes: bool | None
                     f"Line {number}: A cell opens with a quote and runs to line {number + len(row) - 1}, "
                     f"over what look like rows. {_PLAIN} If it is one cell, give --quotes."
                 )
-        elif may_be_plain:
+        elif may_be_plain and not format_1:
             may_be_plain = not any('"' in cell and _quoted(cell) in row[0] for cell in cells)
         if item := columns.item(number, cells, fault):
             yield item
@@ -101,9 +108,10 @@ def _may_run_on(line: str, below: Iterator[str], delimiter: str) -> bool:
         return re.sub(f"{opening}.*?{closing}", "", text)
 
     is_open = re.search(opening, less_whole_cells(line))
-    for rest in map(less_whole_cells, islice(below, None if is_open else _NEARBY_LINES)):
+    for count, rest in enumerate(map(less_whole_cells, islice(below, None if is_open else _NEARBY_LINES))):
         if re.search(closing, rest):
             return True
-        if rest.count('"') % 2 and re.search(opening, rest):  # what closes from here on is this one's
+        # What closes from here on is this line's, which is checked in its turn. So time stays linear.
+        if (rest.count('"') % 2 or count > _NEARBY_LINES) and re.search(opening, rest):
             break
     return False

@@ -24,6 +24,7 @@ class Item:
     fields: dict[str, Any] = field(default_factory=dict)
     fault: str | None = None
     cells: Sequence[object] = ()  # a row's, one for each column, since columns may share a name or have none
+    is_short: bool = False  # whether it is a row of text with fewer cells than the header
 
 
 def is_blank(text: str) -> bool:

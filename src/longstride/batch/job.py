@@ -62,7 +62,6 @@ def run(job: Job, observer: Observer, collect: Callable[[int, Json], None] | Non
     params = SamplingParams(**job.sampling)
     flags = {name: getattr(params, name) for name in job.sampling}
     flags |= {"truncate": True} if job.truncate else {}
-    template = _template(job)
     if job.system and job.raw:
         raise OptionError("--system needs a chat template, which --raw leaves out.")
     files = [job.output, job.input.path] if isinstance(job.input, InputFile) else [job.output]
@@ -72,8 +71,9 @@ def run(job: Job, observer: Observer, collect: Callable[[int, Json], None] | Non
         if output.job is None and (suffix := _TABLE_SUFFIXES.get(job.output.suffix.lower())):
             advice = f"For a spreadsheet, give --table {job.output.with_suffix(suffix)}."
             raise OptionError(f"-o holds the job's records, as JSON Lines. {advice}")
+        template = _template(job, output.was_format_1)
         with output.explained():
-            source = Source(job.input, output.scratch, template)
+            source = Source(job.input, output.scratch, template, output.was_format_1)
         if job.system is None and _was_begun_ignoring_system(output, source):
             observer.noted("The job was begun without the input's system field, and goes on so.")
             job = replace(job, system="")
@@ -85,6 +85,8 @@ def run(job: Job, observer: Observer, collect: Callable[[int, Json], None] | Non
         with closing(fetch_model(job.model, job.engine)) as checkpoint:
             identity = _identify(job, checkpoint, adapters, flags, survey, output)
         _resume(output, source, identity, job.retry)
+        if output.was_format_1:
+            observer.noted("An earlier release began the job, so braces and quotes are read as they were.")
         observer.surveyed(survey, output.tally)
         output.repair()
         if output.tally.done < survey.total:
@@ -108,13 +110,13 @@ def run(job: Job, observer: Observer, collect: Callable[[int, Json], None] | Non
         return output.tally
 
 
-def _template(job: Job) -> Template | None:
+def _template(job: Job, format_1: bool) -> Template | None:
     if job.image_columns and job.raw:
         raise OptionError("--image-column needs a chat template, which --raw leaves out.")
     if job.image_columns and job.template is None:
         raise OptionError("--image-column needs a --template, as in 'Describe this picture.' or '{prompt}'.")
     folder = job.input.path.parent if isinstance(job.input, InputFile) else Path()
-    return None if job.template is None else Template(job.template, job.image_columns, folder)
+    return None if job.template is None else Template(job.template, job.image_columns, folder, format_1)
 
 
 def _vision_digest(job: Job, checkpoint: Checkpoint) -> str | None:
@@ -201,4 +203,5 @@ def _identify(
     others |= {"image_column": list(job.image_columns), "mmproj": _vision_digest(job, checkpoint)}
     given = flags | {name: value for name, value in others.items() if value}
     given |= {} if job.system is None else {"system": job.system}  # an empty one has a meaning too
+    given |= {"begun_in": 1} if output.was_format_1 else {}
     return identify(survey.digest, checkpoint, job.engine.weights, given | {"requests": survey.total})

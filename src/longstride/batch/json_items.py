@@ -45,10 +45,12 @@ def _values(text: TextIO) -> Iterator[tuple[int, str]]:
         try:
             end = _DECODER.raw_decode(held, start)[1]
         except (ValueError, RecursionError) as error:
-            # It is incomplete or invalid. An invalid one ends where a line opens the next, as it was opened.
-            indent = gap[0].rpartition("\n")[2]
-            is_last = held.find(f"\n{indent}{{", getattr(error, "pos", start)) < 0
-            end = len(held) if is_last else held.find(f"\n{indent}{{", start)
+            # It is incomplete or invalid. An invalid one ends where a line opens the next, as it was opened,
+            # or where the array's last line follows it.
+            indent = re.escape(gap[0].rpartition("\n")[2])
+            ending = re.compile(rf"\n{indent}\{{|(?<=\}})\n\](?=\s*\Z)")
+            found = ending.search(held, getattr(error, "pos", start)) and ending.search(held, start)
+            end = found.start() if found else len(held)
         if end == len(held) and (more := text.read(max(_CHUNK, end - done))):
             held, done = held[done:] + more, 0
             continue

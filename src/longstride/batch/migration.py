@@ -1,7 +1,6 @@
 """Brings an output of format 1 up to format 2. Its records know the input only by a digest of its text."""
 
 import hashlib
-import re
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -13,12 +12,10 @@ from longstride.batch.source import Source
 from longstride.errors import OptionError
 from longstride.protocols.fields import Json
 
-_BAD_BYTES = re.compile("[\udc80-\udcff]+")
-
 
 def migrate(output: Output, source: Source, identity: Identity, retry: bool) -> None:
     """Ties each record to its row, and changes nothing else. If one has no row, the file is left alone."""
-    added = {"input": identity["input"], "requests": identity["requests"]}
+    added = {name: identity[name] for name in ("input", "requests", "begun_in")}
     if identity.get("system") == NO_SYSTEM:  # which is what format 1 did
         added["system"] = NO_SYSTEM
     check_settings(output, {name: value for name, value in identity.items() if name not in added}, retry)
@@ -48,11 +45,6 @@ def _digests_of_starts(text: TextIO) -> Iterator[str]:
     text.seek(0)
     digest = hashlib.sha256()
     for line in text:
-        for part in (_BAD_BYTES.sub(_marks, line.removesuffix("\n")), "\n"):
+        for part in (line.removesuffix("\n"), "\n"):
             digest.update(part.encode(errors="surrogatepass"))
             yield digest.hexdigest()[:DIGITS]
-
-
-def _marks(bad: re.Match[str]) -> str:
-    """Format 1 has one U+DC80 for each sequence of bytes that is not UTF-8."""
-    return "\udc80" * len(bad[0].encode(errors="surrogateescape").decode(errors="replace"))

@@ -227,6 +227,11 @@ class Output:
         self.tally.other_arithmetic += step * (record.get("arithmetic", 1) != ARITHMETIC)
 
     @property
+    def was_format_1(self) -> bool:
+        """Whether the job was begun in format 1, so that its input is read as it was then."""
+        return bool(self.text_digests) or (self.job or {}).get("begun_in") == 1
+
+    @property
     def last_index(self) -> int:
         return os.fstat(self._slots).st_size // _SLOT.size - 1
 

@@ -56,6 +56,7 @@ class Source:
         given: InputFile | Iterable[Item],
         scratch: Callable[[], io.BufferedRandom],
         template: Template | None,
+        format_1: bool = False,
     ) -> None:
         self.template = template  # a table always gets one: its cells are never a request's fields
         self.columns: Columns | None = None  # a table's
@@ -71,7 +72,7 @@ class Source:
                 self._open_workbook(given, copy, scratch())
             else:
                 copy.seek(0)
-                self._open_text(given, open_text(copy, given.encoding))
+                self._open_text(given, open_text(copy, given.encoding), format_1)
 
     def items(self) -> Iterator[Item]:
         with self._explained():
@@ -91,7 +92,7 @@ class Source:
                 raise
             raise RequestError(f"It is a zip archive, but no workbook ({error}). {_OTHER_KINDS}") from error
 
-    def _open_text(self, given: InputFile, text: io.TextIOWrapper) -> None:
+    def _open_text(self, given: InputFile, text: io.TextIOWrapper, format_1: bool) -> None:
         self.text, head, suffix = text, text.read(_HEAD), given.path.suffix.lower()
         self._read = lambda: read_json(text, head)
         by_content = suffix not in _CSV_SUFFIXES and not given.delimiter
@@ -115,7 +116,7 @@ class Source:
             ) from None
         columns = Columns(header, template)
         self.template, self.columns = template, columns
-        self._read = lambda: read_csv(text, header, columns, given.quotes)
+        self._read = lambda: read_csv(text, header, columns, given.quotes, format_1)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

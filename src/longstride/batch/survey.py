@@ -20,6 +20,7 @@ class Survey:
     has_prompts: bool = False
     has_system_field: bool = False  # among a template's data, where it may be meant otherwise
     header_line: int | None = None  # a table's, if it has a title above it
+    short_line: int | None = None  # of the first row that is read although it lacks its last cells
     digest: str = ""
     columns: list[str] = field(default_factory=list)  # a table's, or the keys of all the objects
 
@@ -39,6 +40,7 @@ def survey_input(source: Source, raw: bool, system: str | None) -> Survey:
             survey.has_system_field |= has_system_field(item, source.template)
         try:
             survey.has_prompts |= read_request(item, source.template, raw, system).prompt is not None
+            survey.short_line = survey.short_line or (item.line if item.is_short else None)
         except RequestError as error:
             survey.unreadable += 1
             survey.first_fault = survey.first_fault or f"Line {item.line}: {error}"

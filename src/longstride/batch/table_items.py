@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, time
 
@@ -20,6 +21,8 @@ class Header:
     cells: Sequence[object]
     line: int  # its last
     delimiter: str = ""
+    is_spaced: bool = False  # whether a space follows a delimiter, as in a sentence
+    fits_rows: bool = True  # whether most rows below it have several cells, and no more than it has
     has_title: bool = False  # whether rows above it are left out
 
     @property
@@ -39,13 +42,19 @@ def find_header(rows: Iterable[Sequence[Header]], template: Template) -> Header:
 
     Each row comes in every way that it can be read, the likeliest first. A title is narrower than the header,
     or an empty row sets it apart. A row of one cell may be a title even if it names a column, so it gives way
-    to a header below it.
+    to a header below it, but not to a text such as `Call, text or write`, which the next rows do not fit.
+    A title such as `Feedback, May` gives way to a header in the next row.
     """
     found: Header | None = None
     refusals: list[tuple[int, RequestError]] = []
     widest_above = last_line = 0
     doubt, has_gap = "", False
     for number, readings in enumerate(rows):
+        if found and found.width > 1:
+            below = (each for each in readings if each.width >= found.width and not each.is_spaced)
+            return next(
+                (replace(each, has_title=True) for each in below if _names_all(each, template)), found
+            )
         is_first_gap = number > 0 and not has_gap and readings[0].line > last_line + 1
         has_gap |= is_first_gap
         for header in readings:
@@ -55,10 +64,12 @@ def find_header(rows: Iterable[Sequence[Header]], template: Template) -> Header:
             except RequestError as error:
                 refusals += [(header.width, error)] * is_wider
                 continue
+            if found and header.width > 1 and header.is_spaced and not header.fits_rows:
+                continue
             is_second_of_one_column = number == 1 and header.width == widest_above == 1
             if is_wider or is_second_of_one_column or (is_first_gap and not found):
                 found = replace(header, has_title=number > 0)
-                if header.width > 1:
+                if header.width > 1 and not header.is_spaced:
                     return found
                 break
             doubt = doubt or f" If line {header.line} is the header, delete the lines above it."
@@ -68,6 +79,12 @@ def find_header(rows: Iterable[Sequence[Header]], template: Template) -> Header:
     if not refusals:
         raise RequestError("It names no columns.")
     raise RequestError(f"{max(refusals, key=lambda each: each[0])[1]}{doubt}")
+
+
+def _names_all(header: Header, template: Template) -> bool:
+    with suppress(RequestError):
+        return bool(template.fields_used(header.names, "column"))
+    return False
 
 
 class Columns:
@@ -90,6 +107,10 @@ class Columns:
         if all(map(is_blank, texts)):
             return None
         fault = fault or text_fault("".join(texts))
+        if fold(texts[0]) == self._keys[0] and width > 1 and list(map(fold, texts[:width])) == self._keys:
+            fault = fault or "It repeats the header, as where files were joined. Delete it."
+        elif self._delimiter and len(texts) == 1 and texts[0].strip() == "```":
+            fault = fault or "It is the end of a Markdown code block, and no row. Delete it."
         counts = f"Its cells number {len(cells)}, and the header's {width}."
         if not all(map(is_blank, texts[width:])):  # the columns may have shifted
             advice = f"A cell with a {self._delimiter!r} in it must be quoted."
@@ -100,7 +121,7 @@ class Columns:
         padding = [""] * (width - len(cells))
         held = json.dumps([pair for pair in zip(self._keys, texts, strict=False) if pair[1]])
         fields = dict(zip(self.names, texts + padding, strict=False))
-        return Item(line, held, fields, fault, [*cells[:width], *padding])
+        return Item(line, held, fields, fault, [*cells[:width], *padding], bool(self._delimiter and padding))
 
 
 def cell_text(value: object) -> str:

@@ -16,16 +16,23 @@ from longstride.errors import RequestError
 _BRACES = re.compile(r"\{\{(?P<doubled>[^{}\n]+)\}\}|\{(?P<name>[^{}\n]+)\}")
 # What reads as a column's name, and not as JSON, a list of choices or a format specifier.
 _NAME = re.compile(r" *[^\W\d][\w .()\[\]/%#&'?$€£°-]*")
+# Format 1 took only words for a name, and had no paths. One job's rows must all be asked alike.
+_WORDS = r" *[^\W\d][\w -]*"
+_FORMAT_1_BRACES = re.compile(rf"\{{\{{(?P<doubled>{_WORDS})\}}\}}|\{{(?P<name>[^{{}}\n]+)\}}")
 _MAX_LISTED = 12
 
 
 class Template:
     """A prompt in which `{name}` is a field and `{{name}}` the text `{name}`. Other braces are text."""
 
-    def __init__(self, text: str, picture_fields: Sequence[str] = (), folder: Path = Path()) -> None:
+    def __init__(
+        self, text: str, picture_fields: Sequence[str] = (), folder: Path = Path(), format_1: bool = False
+    ) -> None:
         """`picture_fields` hold the paths of pictures for the prompt. Relative ones start from `folder`."""
         self._text, self._picture_fields, self.folder = text, picture_fields, folder
-        self._names = [match["name"] for match in _BRACES.finditer(text) if match["name"]]
+        self._braces, self._is_name = (_FORMAT_1_BRACES, _is_words) if format_1 else (_BRACES, _is_name)
+        self._names = [match["name"] for match in self._braces.finditer(text) if match["name"]]
+        self._depth = 0 if format_1 else max((name.count(".") for name in self._names), default=0)
         if not (self._names or picture_fields):
             raise RequestError("--template names no column. Put one in braces, as in 'Summarise: {text}'.")
 
@@ -35,7 +42,7 @@ class Template:
         for name in self._names:
             if (found := find_field(name, fields)) is not None:
                 used[name] = found
-            elif _is_name(name, fields):
+            elif self._is_name(name, fields):
                 advice = f"For the text {{{name}}}, write {{{{{name}}}}}."
                 raise RequestError(
                     f"There is no {kind} {name!r} for the template, {_among(fields)}. {advice}"
@@ -52,16 +59,16 @@ class Template:
         return any(fold(name) == fold(field) for name in self._names)
 
     def fill(self, fields: Mapping[str, Any]) -> str:
-        if depth := max((name.count(".") for name in self._names), default=0):
-            fields = _with_paths(fields, depth)
+        if self._depth:
+            fields = _with_paths(fields, self._depth)
         values = {name: as_text(fields[key]) for name, key in self.fields_used(fields, "field").items()}
 
         def replace(match: re.Match[str]) -> str:
-            if match["doubled"] and _is_name(match["doubled"], fields):
+            if match["doubled"] and self._is_name(match["doubled"], fields):
                 return match[0][1:-1]
             return values.get(match["name"], match[0])
 
-        return _BRACES.sub(replace, self._text)
+        return self._braces.sub(replace, self._text)
 
     def pictures(self, fields: Mapping[str, Any]) -> list[str]:
         """Returns an item's pictures. A field may be empty, or in JSON a list, but there must be one."""
@@ -106,6 +113,10 @@ def _is_name(text: str, fields: Collection[str]) -> bool:
         return True
     is_code = re.match(r"""\s*["']|\w+[:!]\S*$""", text)
     return not is_code and bool(difflib.get_close_matches(fold(text), map(fold, fields), 1, 0.8))
+
+
+def _is_words(text: str, fields: Collection[str]) -> bool:
+    return re.fullmatch(_WORDS, text) is not None
 
 
 def _with_paths(fields: Mapping[str, Any], depth: int) -> Mapping[str, Any]:

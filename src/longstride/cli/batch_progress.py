@@ -45,6 +45,11 @@ class BatchProgress(Observer):
         self._first_fault = survey.first_fault
         if survey.header_line:
             self._line.say(f"The header is on line {survey.header_line}. What is above it is left out.")
+        if survey.short_line:
+            self._line.say(
+                f"Line {survey.short_line} has fewer cells than the header. In such rows, the rest are taken "
+                "as empty. A cell with a line break in it must be quoted."
+            )
         if survey.has_system_field:
             self._line.say("The input's system field is each row's system message. --system '' ignores it.")
         if survey.unreadable:
