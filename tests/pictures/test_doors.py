@@ -225,6 +225,13 @@ def test_a_table_names_its_pictures_from_its_own_folder(folder, expected, tmp_pa
         others, ("'absent.png', cannot be read", "no picture in", "not a PNG"), strict=True
     ):
         assert cause in record["error"]["message"]
+    (tmp_path / "a.png").write_bytes(OTHER)
+    with pytest.raises(OptionError, match=r"the picture 'a\.png' of line 2 has changed"):
+        jobs.run_job(folder, source, output, **settings)
+    (tmp_path / "a.png").unlink()
+    assert jobs.run_job(folder, source, output, **settings) == [first, *others]
+    (tmp_path / "a.png").write_bytes(PNG)
+    assert jobs.run_job(folder, source, output, **settings) == [first, *others]
     with pytest.raises(OptionError, match="--image-column has changed"):
         jobs.run_job(folder, source, output, **settings | {"image_columns": ["photo", "id"]})
     with pytest.raises(RequestError, match="no column 'scan' for --image-column"):

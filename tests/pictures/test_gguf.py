@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from longstride import LLM, ModelError, RequestError, SamplingParams
+from longstride import LLM, ModelError, OptionError, RequestError, SamplingParams
 from longstride.checkpoints.gguf_model.naming import projectors
+from tests.batch import jobs
 from tests.checkpoints.gguf_files import convert, write_gguf
 from tests.support.engine import Rig, load
 from tests.support.models import random_model
 from tests.support.ollama_store import add_model
-from tests.support.vision import FAMILIES, noise, turn
+from tests.support.vision import FAMILIES, data_url, file_of, noise, turn
 
 CHAT, BRIEF = [turn(noise(50, 83), "What is it?")], SamplingParams(max_tokens=2, seed=0)
 SETTINGS = {
@@ -74,6 +75,21 @@ def test_a_file_elsewhere_can_be_named_and_is_part_of_the_models_identity(source
         write_projector(source, tmp_path / f"{swapped}.gguf", swapped=swapped) for swapped in (False, True)
     ]
     assert len({load(model, mmproj=path).vision.recording.digest() for path in paths}) == 2
+
+
+def test_a_batch_job_notices_another_file_only_once_it_has_answered_a_picture(source, model, tmp_path):
+    def run(*messages):
+        lines = jobs.write(tmp_path / "in.jsonl", [{"messages": [each]} for each in messages])
+        return jobs.run_job(model, lines, tmp_path / "out.jsonl", max_tokens=1)
+
+    text, picture = turn("Hello"), turn("What?") | {"images": [data_url(file_of(noise(9, 9)))]}
+    run(text)
+    path = write_projector(source, model.with_name("mmproj-F32.gguf"))
+    assert [record["error"] for record in run(text, picture)] == [None, None]
+    assert len(run(text, picture)) == 2
+    write_projector(source, path, swapped=True)
+    with pytest.raises(OptionError, match="the vision encoder has changed"):
+        run(text, picture)
 
 
 def test_ollamas_store_has_the_file_as_a_layer(source, model, tmp_path, monkeypatch):

@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from longstride.batch import records
+from longstride.batch import pictures, records
 from longstride.batch.identity import Identity, row_digest
 from longstride.batch.items import Item
 from longstride.batch.observer import Observer
@@ -15,6 +16,7 @@ from longstride.batch.requests import Call, Request, custom_id
 from longstride.batch.source import Source
 from longstride.engine.scheduler import Limits
 from longstride.errors import RequestError
+from longstride.loading.vision import Vision
 from longstride.protocols.errors import ApiError
 from longstride.protocols.fields import Json
 from longstride.session.embedding import EncoderSession
@@ -84,15 +86,24 @@ class Feeder:
             return _ready(records.unreadable(place, self.identity, str(error), error.param)), 1
         except ApiError as error:
             return _ready(records.refused(place, self.identity, error)), 1
-        characters = max(0, len(item.text) - call.picture_bytes)
-        places = max(call.choices, characters // _CHARACTERS_A_PLACE, call.picture_bytes // _BYTES_A_PLACE)
+        picture_bytes = sum(map(len, call.pictures))
+        characters = max(0, len(item.text) - picture_bytes)
+        places = max(call.choices, characters // _CHARACTERS_A_PLACE, picture_bytes // _BYTES_A_PLACE)
         return asyncio.create_task(self._answer(place, call)), places
 
     async def _answer(self, place: records.Place, call: Call) -> Json:
         try:
-            return records.answered(place, self.identity, await call.reply())
+            record = records.answered(place, self.identity, await call.reply())
         except ApiError as error:
             return records.refused(place, self.identity, error)
+        if call.pictures:
+            record["pictures"] = pictures.describe(call.pictures, self._encoder)
+        return record
+
+    @cached_property
+    def _encoder(self) -> str | None:
+        vision = self.session.model.vision if isinstance(self.session, Session) else None
+        return pictures.encoder_digest(vision.recording) if isinstance(vision, Vision) else None
 
 
 def _ready(record: Json) -> asyncio.Future[Json]:

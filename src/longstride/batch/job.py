@@ -5,7 +5,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from longstride.batch.items import Item
 from longstride.batch.migration import migrate
 from longstride.batch.observer import Observer
 from longstride.batch.output import Output, Tally
+from longstride.batch.pictures import encoder_digest
 from longstride.batch.requests import has_system_field, read_request
 from longstride.batch.resuming import check_input, check_settings
 from longstride.batch.source import InputFile, Source
@@ -83,8 +84,14 @@ def run(job: Job, observer: Observer, collect: Callable[[int, Json], None] | Non
             table.check_size(survey.total, len(survey.columns) + len(columns.names))
         adapters = open_adapters(job.engine, progress=True)
         with closing(fetch_model(job.model, job.engine)) as checkpoint:
+            vision = cache(partial(_vision, job, checkpoint))
+            if job.image_columns and isinstance(blind := vision(), NoVision):
+                raise OptionError(
+                    f"--image-column needs a model that reads pictures. {blind.reason}".rstrip()
+                )
             identity = _identify(job, checkpoint, adapters, flags, survey, output)
-        _resume(output, source, identity, job.retry)
+            _resume(output, source, identity, job.retry, cache(lambda: encoder_digest(vision())))
+            vision.cache_clear()
         if output.was_format_1:
             observer.noted("An earlier release began the job, so braces and quotes are read as they were.")
         observer.surveyed(survey, output.tally)
@@ -119,19 +126,11 @@ def _template(job: Job, format_1: bool) -> Template | None:
     return None if job.template is None else Template(job.template, job.image_columns, folder, format_1)
 
 
-def _vision_digest(job: Job, checkpoint: Checkpoint) -> str | None:
-    """Identifies the vision encoder of a job that asks for one, and refuses a model that has none."""
-    if not job.image_columns and job.engine.mmproj == "auto":
-        return None
-    vision: VisionRecording | NoVision = NoVision()
-    if not encodes(checkpoint):
-        target = read_target(checkpoint, job.engine)
-        vision = find_vision(checkpoint, target.architecture, target.tokenizer, job.engine)
-    if isinstance(vision, VisionRecording):
-        return vision.digest()
-    if job.image_columns:
-        raise OptionError(f"--image-column needs a model that reads pictures. {vision.reason}".rstrip())
-    return None
+def _vision(job: Job, checkpoint: Checkpoint) -> VisionRecording | NoVision:
+    if encodes(checkpoint):
+        return NoVision()
+    target = read_target(checkpoint, job.engine)
+    return find_vision(checkpoint, target.architecture, target.tokenizer, job.engine)
 
 
 def _was_begun_ignoring_system(output: Output, source: Source) -> bool:
@@ -141,12 +140,14 @@ def _was_begun_ignoring_system(output: Output, source: Source) -> bool:
     return (output.job or {}).get("system") == NO_SYSTEM
 
 
-def _resume(output: Output, source: Source, identity: Identity, retry: bool) -> None:
+def _resume(
+    output: Output, source: Source, identity: Identity, retry: bool, encoder: Callable[[], str | None]
+) -> None:
     """Refuses an output that is another job's, and leaves it knowing which requests are done."""
     if output.text_digests:
         migrate(output, source, identity, retry)
     check_settings(output, identity, retry)
-    check_input(output, source, identity["requests"], retry)
+    check_input(output, source, identity["requests"], retry, encoder)
     if retry:
         output.read(retry=True)
 
@@ -200,7 +201,7 @@ def _identify(
     lora = sorted((name or "", adapter.digest) for name, adapter in adapters.items())
     others = {"kv": kv, "lora": lora, "template": job.template, "raw": job.raw, "context": context}
     others["chat_template"] = job.engine.chat_template
-    others |= {"image_column": list(job.image_columns), "mmproj": _vision_digest(job, checkpoint)}
+    others["image_column"] = list(job.image_columns)
     given = flags | {name: value for name, value in others.items() if value}
     given |= {} if job.system is None else {"system": job.system}  # an empty one has a meaning too
     given |= {"begun_in": 1} if output.was_format_1 else {}

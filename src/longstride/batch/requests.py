@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from longstride.batch.items import Item
 from longstride.batch.template import Template, find_field, is_empty
 from longstride.errors import GenerationError, LongstrideError, RequestError
+from longstride.pictures import Source
 from longstride.protocols.body import parse_json
 from longstride.protocols.chat import ChatBody
 from longstride.protocols.completions import CompletionBody
@@ -152,7 +153,8 @@ class Call:
         self, request: Request, session: Session | EncoderSession, flags: dict[str, Any], index: int
     ) -> None:
         """`flags` are sampling parameters, and `truncate`."""
-        self._session, self.choices, self.picture_bytes = session, 1, 0
+        self._session, self.choices = session, 1
+        self.pictures: list[Source] = []
         flags = dict(flags)
         defaults = {"truncate": flags.pop("truncate", False)}
         if request.prompt and isinstance(session, EncoderSession):
@@ -169,7 +171,7 @@ class Call:
                 self._query = replace(
                     query, params=[params] * len(query.prompts), streamed=False, call="batch"
                 )
-                self.choices, self.picture_bytes = self._query.choices, sum(map(len, query.pictures))
+                self.choices, self.pictures = self._query.choices, query.pictures
 
     async def reply(self) -> Json | list[Json]:
         body, session = self._body, self._session

@@ -51,12 +51,12 @@ class LocalPictures:
             return part
         given = self._objects.pop(part.picture, part.picture)
         try:
-            return replace(part, picture=self._source(given))
+            return replace(part, picture=self.source(given))
         except PictureError as error:
             name = f", {os.fspath(given)!r:.200}," if isinstance(given, str | os.PathLike) else ""
             raise FieldError("The picture in ", part.place, f"{name} {error}.", "invalid_image") from None
 
-    def _source(self, given: object) -> Source:
+    def source(self, given: object) -> Source:
         if isinstance(given, str) and is_inline(given):
             return given
         if isinstance(given, str) and "://" in given:
