@@ -79,7 +79,7 @@ LS_INLINE Floats gelu_tanh(Floats x) {
 // x times the normal distribution's integral up to x, within 2e-6. The tail is one over the 16th power of a
 // polynomial (Abramowitz and Stegun, 7.1.28), which needs no exponential.
 LS_INLINE Floats gelu(Floats x) {
-  const Floats z = min(abs(x) * 0.70710678f, splat(8.0f));  // the tail is nil there, and the power finite
+  const Floats z = abs(x) * 0.70710678f;  // far out the power overflows, which rightly leaves no tail
   Floats power = splat(0.0000430638f);
   constexpr float kTerms[] = {0.0002765672f, 0.0001520143f, 0.0092705272f,
                               0.0422820123f, 0.0705230784f, 1.0f};
