@@ -1,6 +1,7 @@
 """`longstride run` with a prediction, a draft model or a ceiling on guesses."""
 
 import codecs
+import io
 import json
 
 import pytest
@@ -24,7 +25,8 @@ def steps(folder, monkeypatch):
     monkeypatch.setattr("longstride.loading.load.Planner", CheckEverything)
 
     def run(*flags):
-        result = CliRunner().invoke(app, ["run", str(folder), "--raw", "-p", ">", *map(str, flags)])
+        arguments = ["run", str(folder), "--raw", "-p", ">", *map(str, flags)]
+        result = CliRunner().invoke(app, arguments, io.BufferedReader(io.BytesIO()))
         assert (result.exit_code, result.stdout) == (0, ANSWER)
         return round(27 / float(result.stderr.split(", ")[2].split()[0]))
 

@@ -1,7 +1,7 @@
 """What the front and the replicas know of each other, and of whatever runs them."""
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, Protocol
 
@@ -26,7 +26,7 @@ class Description:
     context: int
     has_chat_template: bool
     can_infill: bool
-    adapters: dict[str | None, str]  # the digest of each, by its name
+    adapters: dict[str | None, str] = field(hash=False)  # the digest of each, by its name
     vision: str | None = None  # the digest of its encoder, if it reads pictures
 
 
