@@ -9,20 +9,17 @@ import argparse
 import json
 import math
 import random
-import socket
-import subprocess
 import sys
 import time
-import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-import openai
 import torch
 from sentence_transformers import SentenceTransformer
+from serving import serve
 
 from longstride import LLM
 
@@ -40,18 +37,7 @@ def mixed_texts(count):
 
 def served(stack, command):
     """Starts a server, and returns a function that embeds through it."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    process = stack.enter_context(
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    )
-    stack.callback(process.kill)
-    while process.poll() is None:
-        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-            break
-        time.sleep(0.1)
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused")
+    client = serve(stack, command)
     return lambda texts: [item.embedding for item in client.embeddings.create(model="m", input=texts).data]
 
 

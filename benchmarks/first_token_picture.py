@@ -9,35 +9,17 @@ import argparse
 import base64
 import io
 import itertools
-import socket
-import subprocess
 import sys
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from statistics import median
 
-import openai
 from PIL import Image
+from serving import serve
 
 SIZE, STRIP = (4032, 3024), (4032, 1000)  # a phone's 12 megapixels
 SERIALS = itertools.count(1)
-
-
-def serve(stack, command):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    process = stack.enter_context(
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    )
-    stack.callback(process.kill)
-    while process.poll() is None:
-        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-            break
-        time.sleep(0.1)
-    return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
 
 
 def first_token(client, photo, size):
