@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from longstride.pictures import Filter, PictureError, decode, resize
-from longstride.pictures.decoding import MAX_BYTES, MAX_SIDE
+from longstride.pictures.decoding import MAX_BYTES, MAX_SIDE, pixels_of
 from tests.support.vision import data_url, file_of, noise
 
 PICTURE = noise(24, 40)
@@ -76,6 +76,24 @@ def test_sixteen_bit_grey_is_scaled_and_not_clipped():
     )
 
 
+@pytest.mark.parametrize("scale", [1, 257])
+def test_an_image_made_of_integers_keeps_its_greys(scale):
+    grey = PIXELS[..., 0]
+    assert np.array_equal(pixels_of(Image.fromarray(grey.astype(np.int32) * scale))[..., 0], grey)
+
+
+def test_a_large_colour_profile_does_not_hide_the_picture():
+    assert np.array_equal(decode(file_of(PICTURE, icc_profile=bytes(2 << 20))), PIXELS)
+
+
+@pytest.mark.parametrize(("depth", "row", "grey"), [(2, b"\x60", 170), (4, b"\x12", 34), (8, b"\1\2", 2)])
+def test_a_transparent_grey_is_white_at_any_depth(depth, row, grey):
+    header = b"IHDR" + struct.pack(">IIB4x", 2, 1, depth)
+    chunks = header, b"tRNS\0\1", b"IDAT" + zlib.compress(b"\0" + row), b"IEND"
+    file = PNG[:8] + b"".join((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
+    assert decode(file)[0, :, 0].tolist() == [255, grey]
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_photo_is_put_upright(kind, orientation, tmp_path):
@@ -115,6 +133,8 @@ def png_that_claims(width, height):
         (PNG[:-200], "cut short"),
         (file_of(PICTURE, "JPEG")[:-100], "cut short"),
         (file_of(PICTURE, "BMP"), "not a PNG, JPEG, WebP or GIF"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC format. Convert it"),
+        (file_of(PICTURE, "JPEG")[:-2] + b"\xff\xda\0\x08\1\1\0\0\x3f\0" * 1000, "1000 scans"),
         (b"<svg/>", "not a PNG, JPEG, WebP or GIF"),
         ("data:image/png;base64,!!", "not valid base64"),
         ("https://example.com/cat.png", "fetches no URL"),

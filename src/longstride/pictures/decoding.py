@@ -23,11 +23,15 @@ Source: TypeAlias = str | bytes | Pixels
 MAX_BYTES = 32 << 20
 MAX_PIXELS = 1 << 26  # a phone's photo of 64 megapixels fits
 MAX_SIDE = 1 << 15
-_MAX_SCANS = 1000  # of a progressive JPEG. Cameras write about ten, and each is a pass over all the pixels
+# Each of a JPEG's scans is a pass over all its pixels, progressive or not. Cameras write ten at most, but the
+# marker also occurs by chance in the video of a motion photo.
+_MAX_SCANS = 1000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_BRANDS = {b"heic": "HEIC", b"heix": "HEIC", b"mif1": "HEIF", b"avif": "AVIF"}  # as phones save photos
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\s=-]*", re.ASCII)
 _FILE_START = re.compile(r"iVBORw0KGg|[/_]9j[/_]|UklGR|R0lGOD")  # of the four formats, in base64
+_PNG_START, _PNG_DEPTH = b"\x89PNG\r\n\x1a\n", 24  # the second is where the file has its bits per sample
 _MAX_PATH = 4096
 _ORIENTATION = 0x0112
 # By EXIF's orientation, the name of the flip or turn that puts the picture upright.
@@ -69,7 +73,8 @@ def pixels_of(image: "Image") -> Pixels:
         turn = None
         with suppress(Exception):  # the pixels are still good when their metadata is not
             turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
-        if image.mode.startswith("I"):  # 16-bit grey, which a conversion would clip to white
+        # A conversion would clip 16-bit grey to white. Mode I may hold it, or else an array of bytes' values.
+        if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 0xFF):
             levels = np.asarray(image)
             levels = np.where(levels == image.info.get("transparency"), 0xFFFF, levels)
             image = Image.fromarray((np.clip(levels, 0, 0xFFFF) >> 8).astype(np.uint8))
@@ -106,10 +111,28 @@ def _opened(source: str | bytes) -> Iterator["Image"]:
     if not data:
         raise PictureError("is empty")
     _check_bytes(len(data))
-    with _explained(), Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-        if image.info.get("progressive") and data.count(b"\xff\xda") > _MAX_SCANS:
-            raise PictureError(f"is a progressive JPEG with more than {_MAX_SCANS} scans")
+    if data[4:8] == b"ftyp" and (kind := _BRANDS.get(data[8:12])):
+        raise PictureError(f"is in the {kind} format. Convert it to JPEG or PNG")
+    with _explained(), Image.open(io.BytesIO(_without_profile(data)), formats=_FORMATS) as image:
+        if image.format in ("JPEG", "MPO") and data.count(b"\xff\xda") > _MAX_SCANS:
+            raise PictureError(f"is a JPEG with more than {_MAX_SCANS} scans")
+        if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
+            # Pillow widens the greys to 8 bits, but not the transparent one.
+            most = (1 << data[_PNG_DEPTH]) - 1
+            image.info["transparency"] *= 0xFF // most if image.info["transparency"] <= most else 1
         yield image
+
+
+def _without_profile(data: bytes) -> bytes:
+    """Drops a PNG's colour profile. Pillow refuses a large one, as a calibrated screen's screenshots have."""
+    if not (data.startswith(_PNG_START) and b"iCCP" in data):
+        return data
+    kept, start = bytearray(_PNG_START), len(_PNG_START)
+    while (name := data[start + 4 : start + 8]) not in (b"IEND", b""):
+        end = start + 12 + int.from_bytes(data[start : start + 4])  # with its length, name and checksum
+        kept += b"" if name == b"iCCP" else data[start:end]
+        start = end
+    return bytes(kept) + data[start:]
 
 
 def _from_base64(text: str) -> bytes:
