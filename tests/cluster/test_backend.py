@@ -202,8 +202,9 @@ def test_a_replica_with_other_files_is_never_used(tiny_folder, tmp_path, caplog)
         backend.check_health()
 
 
-def test_replicas_of_an_earlier_deployment_are_not_taken_for_the_first(tiny_folder):
-    with loaded(tiny_folder, weights="q4") as [old], loaded(tiny_folder, tiny_folder) as [_, new]:
+@pytest.mark.parametrize("earlier", [{"weights": "q4"}, {"mmproj": "none"}])
+def test_replicas_of_an_earlier_deployment_are_not_taken_for_the_first(tiny_folder, earlier):
+    with loaded(tiny_folder, **earlier) as [old], loaded(tiny_folder, tiny_folder) as [_, new]:
         ours = roster.Roster(Fleet([old, new]), new.description.order)
         assert (ours.usable(), ours.description) == (["b"], new.description)
 

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -96,6 +97,12 @@ def test_replicas_are_given_whole_paths(tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()
     names = map(loading._from_anywhere, ["here", "here:Q8_0", "owner/name", "owner/name:Q8_0"])
     assert list(names) == [f"{tmp_path}/here", f"{tmp_path}/here:Q8_0", "owner/name", "owner/name:Q8_0"]
+    monkeypatch.setattr(loading, "_set_environment", lambda is_private: None)
+    monkeypatch.setitem(
+        sys.modules, "longstride.cluster.on_ray.launch", SimpleNamespace(launch=lambda *args: args[2])
+    )
+    options = loading.replicas_loader("model", EngineOptions(draft="here", mmproj="here"), 1, "auto")("")
+    assert options.draft == options.mmproj == f"{tmp_path}/here"
 
 
 @pytest.mark.parametrize(
@@ -141,6 +148,7 @@ def test_the_builder_takes_every_engine_option_and_strings_from_a_command_line()
     given = {"weights": "q4", "threads": "3", "context": "64", "cache_memory": "1GB", "drafters": "lookup"}
     given |= {"draft": "small", "max_draft": "4", "revision": "v1", "kv": "f16"}
     given |= {"disk_cache": "prefixes", "disk_cache_size": "2GB"}
+    given |= {"mmproj": "none", "lora": "tuned", "chat_template": "{{ messages }}"}
     assert set(given) == set(vars(EngineOptions()))
     model, options, settings = read_arguments(
         given | {"model": "large", "cors_origin": "*", "max_queue": "9"}

@@ -3,6 +3,7 @@
 import base64
 import json
 import socket
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -11,11 +12,14 @@ from longstride import LLM, OptionError, RequestError, SamplingParams, answer_ro
 from longstride.cli.pictures import typed_paths
 from longstride.protocols import limits
 from longstride.protocols.body import picture_bytes
+from longstride.protocols.python import chat_query
 from longstride.session.pictures import MAX_PICTURES, MAX_TOTAL_PIXELS
 from tests.batch import jobs
 from tests.cli.conftest import longstride, start  # noqa: F401
+from tests.cluster.fleets import Fleet, loaded, on_calls, told
 from tests.pictures.test_files import png_that_claims
 from tests.server.harness import CHAT, MESSAGES, RESPONSES, Server, user
+from tests.support.queries import events_of, run
 from tests.support.vision import SLOT, data_url, file_of, noise, turn
 
 PICTURE = noise(40, 56)
@@ -251,6 +255,21 @@ def test_a_batch_line_has_its_pictures_inline_as_for_a_server(folder, expected, 
     inline, named = jobs.run_job(folder, jobs.write(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl")
     assert jobs.text_of(inline) == expected.text
     assert "opens no path" in named["error"]["message"]
+
+
+def test_replicas_hand_over_an_answer_to_a_picture(folder, expected):
+    def asking(picture):
+        return replace(chat_query([turn(picture, ASK)], GREEDY, {}), streamed=True)
+
+    with loaded(folder, folder) as replicas:
+        fleet = Fleet(replicas, on_calls(0, after=1))
+        backend = fleet.backend()
+        _, [answer] = told(run(events_of(backend.generate(asking(PNG)))))
+        assert (answer.token_ids, sorted(fleet.asked)) == (expected.token_ids, ["a", "b"])
+        assert run(backend.tokenize(asking(PNG).prompts[0])) == expected.prompt_token_ids
+        with pytest.raises(RequestError, match=r"content\[0\] is damaged") as caught:
+            run(events_of(backend.generate(asking(PNG[:-200]))))
+        assert caught.value.code == "invalid_image"
 
 
 def test_files_dragged_onto_a_terminal():

@@ -28,6 +28,7 @@ class _Arguments(BaseModel):
     page: bool = True
     revision: str | None = None
     lora: dict[str, str] | list[str] | str | None = None
+    mmproj: str | None = "auto"
     weights: str = "auto"
     kv: str = "auto"
     threads: int = 1

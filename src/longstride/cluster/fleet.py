@@ -35,6 +35,7 @@ def order_of(model: str, options: EngineOptions) -> str:
     model += f" at {options.revision}" if options.revision else ""
     if options.chat_template:
         model += f", template {sha256(options.chat_template.encode()).hexdigest()[:16]}"
+    model += "" if options.mmproj == "auto" else f", mmproj {options.mmproj or 'none'}"
     model += "".join(f" with {name or 'lora'}={one}" for name, one in options.adapter_sources().items())
     return f"{model}, weights {options.weights}, kv {options.kv_format().name}, context {options.context}"
 

@@ -36,6 +36,8 @@ def replicas_loader(
         options = replace(options, threads=options.threads or max(1, machine.usable_threads() // replicas))
     if (draft := options.named_draft()) is not None:
         options = replace(options, draft=_from_anywhere(os.fspath(draft)))
+    if (mmproj := options.named_mmproj()) is not None:
+        options = replace(options, mmproj=_from_anywhere(os.fspath(mmproj)))
     sources = options.adapter_sources()
     options = options.with_adapters({name: _from_anywhere(os.fspath(one)) for name, one in sources.items()})
 

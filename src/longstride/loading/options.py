@@ -140,6 +140,10 @@ class EngineOptions:
         """Returns the draft model or head that the user named, if any."""
         return None if self.draft in ("auto", "none") else self.draft
 
+    def named_mmproj(self) -> str | os.PathLike[str] | None:
+        """Returns the vision encoder's file that the user named, if any."""
+        return None if self.mmproj in ("auto", "none") else self.mmproj
+
     def insists_on_draft(self) -> bool:
         """Whether `drafters` names one that needs weights, so that going without them is an error."""
         return any(choice in ("mtp", "model") for choice in self.drafter_choices(auto=False))
