@@ -374,6 +374,30 @@ def test_gguf_comes_with_its_best_vision_encoder(hub, gguf_files):
     assert (context("Q4_0"), sorted(hub.downloads)) == (4, ["m-Q4_0.gguf", "mmproj-F16.gguf"])
 
 
+def test_a_vision_encoder_is_left_out_until_a_load_wants_it(hub, gguf_files, monkeypatch, caplog):
+    hub.files = gguf_files | {"mmproj-F16.gguf": b"eyes"}
+    open_checkpoint(f"{MODEL}:Q4_0", pictures=False)
+    with downloads.forbidden():
+        assert (context("Q4_0"), hub.downloads, caplog.text) == (4, ["m-Q4_0.gguf"], "")
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert (context("Q4_0"), "without mmproj-F16.gguf" in caplog.text) == (4, True)
+    assert (context("Q4_0"), hub.downloads) == (4, ["m-Q4_0.gguf", "mmproj-F16.gguf"])
+    hub.user_agents.clear()
+    assert (context("Q4_0"), hub.user_agents) == (4, [])
+    assert scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
+
+
+def test_a_model_cached_for_text_gets_its_image_processors_settings(hub):
+    hub.files["preprocessor_config.json"] = b"{}"
+    settings = open_checkpoint(MODEL).folder / "preprocessor_config.json"
+    settings.unlink()
+    open_checkpoint(MODEL, pictures=False)
+    assert not settings.exists()
+    open_checkpoint(MODEL)
+    assert settings.read_bytes() == b"{}"
+
+
 def test_pull_adds_the_vision_encoder_to_a_model_that_came_without(hub, gguf_files):
     hub.files = gguf_files | {"mmproj-F16.gguf": b"eyes"}
     encoder = open_checkpoint(f"{MODEL}:Q4_0").folder / "mmproj-F16.gguf"

@@ -9,8 +9,10 @@ from safetensors.numpy import load_file
 
 from longstride import LLM, ModelError, OptionError, RequestError, SamplingParams
 from longstride.checkpoints.gguf_model.naming import projectors
+from longstride.loading.vision import Vision
 from tests.batch import jobs
 from tests.checkpoints.gguf_files import convert, write_gguf
+from tests.checkpoints.mock_hub import MODEL, mock_hub, new_client
 from tests.support.engine import Rig, load
 from tests.support.models import random_model
 from tests.support.ollama_store import add_model
@@ -90,6 +92,20 @@ def test_a_batch_job_notices_another_file_only_once_it_has_answered_a_picture(so
     write_projector(source, path, swapped=True)
     with pytest.raises(OptionError, match="the vision encoder has changed"):
         run(text, picture)
+
+
+@pytest.mark.parametrize("mmproj", ["auto", "none", "named"])
+def test_the_hubs_file_is_fetched_only_for_a_model_that_will_use_it(
+    source, model, tmp_path, monkeypatch, mmproj
+):
+    path = write_projector(source, tmp_path / "named")
+    monkeypatch.chdir(tmp_path)
+    with new_client(), mock_hub(tmp_path / "cache", monkeypatch) as hub:
+        hub.files = {model.name: model.read_bytes(), "mmproj-F32.gguf": path.read_bytes()}
+        load(model, draft=f"{MODEL}:F32")
+        assert hub.downloads == [model.name]
+        assert isinstance(load(f"{MODEL}:F32", mmproj=mmproj).vision, Vision) == (mmproj != "none")
+        assert hub.downloads == [model.name, "mmproj-F32.gguf"][: 1 + (mmproj == "auto")]
 
 
 def test_ollamas_store_has_the_file_as_a_layer(source, model, tmp_path, monkeypatch):

@@ -24,13 +24,17 @@ def refreshing() -> AbstractContextManager[None]:
     return _asking("always")
 
 
+def is_forbidden() -> bool:
+    return _policy.get() == "never"
+
+
 def is_refreshing() -> bool:
     return _policy.get() == "always"
 
 
 def require_allowed(repo_id: str) -> None:
     """Raises if downloads are forbidden. It comes before the first request that opening `repo_id` makes."""
-    if _policy.get() == "never":
+    if is_forbidden():
         raise ModelError(f"{repo_id} is not wholly on this machine. Run `longstride pull {repo_id}`.")
 
 

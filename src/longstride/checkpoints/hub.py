@@ -1,6 +1,7 @@
 """Has huggingface_hub download the files of a model that inference needs, and no others."""
 
 import errno
+import glob
 import logging
 import shutil
 import sys
@@ -46,9 +47,9 @@ class Checks:
 
 
 def fetch(
-    repo_id: str, quant: str | None, revision: str | None, *, progress: bool, checks: Checks
+    repo_id: str, quant: str | None, revision: str | None, *, progress: bool, checks: Checks, pictures: bool
 ) -> tuple[Path, bool]:
-    """Downloads what the cache lacks.
+    """Downloads what the cache lacks. With `pictures`, that includes what only they need, such as an mmproj.
 
     Returns the model's folder or, for GGUF, its first file; and whether any weights had to be downloaded.
     """
@@ -86,11 +87,27 @@ def fetch(
                 _log.warning(f"{repo_id} is cached, but the Hub could not be asked for a newer version.")
         else:
             is_gguf = quant is not None or layout.is_gguf_only(snapshot.sizes)
-            path = snapshot.complete_gguf(quant) if is_gguf else snapshot.complete_folder()
+            path = snapshot.complete_gguf(quant, pictures) if is_gguf else snapshot.complete_folder()
             return path, snapshot.fetched_weights or refresh
     if path.is_dir():
         checks.config(path)
+    if pictures and not downloads.is_forbidden():
+        _complete_for_pictures(repo_id, path, progress, checks)
     return path, False
+
+
+def _complete_for_pictures(repo_id: str, model: Path, progress: bool, checks: Checks) -> None:
+    """Completes a model that was first fetched to draft, or for text. If that fails it still reads text."""
+    with _explained(repo_id):
+        commit, files = hub_cache.gaps_for_pictures(repo_id, model)
+    try:
+        if files:
+            _Snapshot(repo_id, commit, None, progress, checks).fetch_weights(files)
+    except ModelError as error:
+        _log.warning(
+            f"{repo_id} is cached without {', '.join(files)}, which pictures need. {error} "
+            "For text alone, give --mmproj none."
+        )
 
 
 def fetch_adapter(
@@ -142,11 +159,7 @@ class _Snapshot:
                 self._fetch(file)
         self._checks.config(self._folder)
 
-        # This caches the listing, by which a gap is noticed later. It is not given the weights, because
-        # Ctrl-C would have to wait for its threads to finish them.
-        with _explained(self._repo_id), disable_progress_bars():
-            snapshot_download(self._repo_id, revision=self._commit, allow_patterns=layout.CONFIG)
-
+        self._cache_listing(layout.CONFIG)
         if layout.WEIGHTS_INDEX in self.sizes:
             self._fetch(layout.WEIGHTS_INDEX)
         weights = layout.weight_files(self._folder, self.sizes)
@@ -167,7 +180,7 @@ class _Snapshot:
         if not all((self._folder / shard).exists() for shard in weights):
             read_generation_config(self._folder)
             self._checks.tokenizer(self._folder)
-        self._fetch_weights(weights)
+        self.fetch_weights(weights)
         if layout.ADAPTER_CONFIG in self.sizes:
             _log.warning(
                 f"{self._repo_id} also has an adapter, which is left out since its weights may include it. "
@@ -181,10 +194,10 @@ class _Snapshot:
         self._checks.config(self._folder)
         for file in layout.small_files(self.sizes):
             self._fetch(file)
-        self._fetch_weights([layout.ADAPTER_WEIGHTS])
+        self.fetch_weights([layout.ADAPTER_WEIGHTS])
         return self._folder
 
-    def complete_gguf(self, quant: str | None) -> Path:
+    def complete_gguf(self, quant: str | None, pictures: bool) -> Path:
         files = naming.choose(self._repo_id, self.sizes, quant)
         first = self._folder / files[0]
         if not first.exists() and ARCHITECTURE in (start := peek_metadata(self._first_bytes(files[0]))):
@@ -194,10 +207,18 @@ class _Snapshot:
         if self._revision == self._commit:
             with _explained(self._repo_id):
                 hub_cache.pin(self._repo_id, self._commit)
-        projectors = naming.projectors(self.sizes, files[0])
+        projectors = naming.projectors(self.sizes, files[0])[:1]
         # The model comes last, since its presence means that all is there.
-        self._fetch_weights([*projectors[:1], *files])
+        self.fetch_weights([*projectors, *files] if pictures else files)
+        if projectors and not pictures:
+            self._cache_listing(files[0])
         return first
+
+    def _cache_listing(self, fetched: str) -> None:
+        """Stores the repository's listing, by which a gap is noticed later."""
+        # It is given a file that is here already, because Ctrl-C would have to wait for its threads.
+        with _explained(self._repo_id), disable_progress_bars():
+            snapshot_download(self._repo_id, revision=self._commit, allow_patterns=glob.escape(fetched))
 
     def _first_bytes(self, file: str) -> bytes:
         """Returns the start of a file, or nothing on a fault, which the download will meet and explain."""
@@ -216,7 +237,7 @@ class _Snapshot:
             return _retried(request)
         return b""
 
-    def _fetch_weights(self, weights: list[str]) -> None:
+    def fetch_weights(self, weights: list[str]) -> None:
         remaining = [file for file in weights if not (self._folder / file).exists()]
         size = sum(self.sizes[file] for file in remaining)
         with _explained(self._repo_id):

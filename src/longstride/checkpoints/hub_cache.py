@@ -93,6 +93,16 @@ def cached_gguf(
     return None
 
 
+def gaps_for_pictures(repo_id: str, model: Path) -> tuple[str, list[str]]:
+    """Returns a cached model's commit, and the files for pictures that its listing has and it lacks."""
+    folder = next(path for path in (model, *model.parents) if path.parent.name == "snapshots")
+    listing = _listing(repo_id, folder) or ()
+    if model == folder:
+        return folder.name, [f for f in layout.PROCESSOR_FILES if f in listing and not (folder / f).exists()]
+    listed = naming.projectors(listing, model.relative_to(folder).as_posix())
+    return folder.name, [] if any((folder / f).exists() for f in listed) else listed[:1]
+
+
 def pin(repo_id: str, commit: str) -> None:
     """Marks a snapshot as fetched by its hash. With no ref, it would pass for an older snapshot of main."""
     ref = repository_folder(repo_id) / "refs" / commit

@@ -25,6 +25,7 @@ def open_checkpoint(
     *,
     revision: str | None = None,
     progress: bool = True,
+    pictures: bool = True,
     check_config: Callable[[Config], object] | None = None,
     check_tokenizer: Callable[[Path | Config], object] | None = None,
 ) -> Checkpoint:
@@ -33,7 +34,7 @@ def open_checkpoint(
     A folder or an id may end in `:QUANT`, to pick one of its GGUF models. `check_config` is called once, and
     raises to refuse the model: before any weights are fetched, unless the config is inside them.
     `check_tokenizer` is called only before weights are fetched, with the folder of all the other files, or
-    with the metadata at the start of a GGUF file.
+    with the metadata at the start of a GGUF file. Without `pictures`, no mmproj is downloaded.
     """
     name = os.fspath(model)
     if not name:
@@ -64,7 +65,9 @@ def open_checkpoint(
         from longstride.checkpoints import hub
 
         checks = hub.Checks(check_folder, check_tokenizer or (lambda source: None))
-        path, downloaded = hub.fetch(place, quant, revision, progress=progress, checks=checks)
+        path, downloaded = hub.fetch(
+            place, quant, revision, progress=progress, checks=checks, pictures=pictures
+        )
     elif revision is not None:
         raise OptionError(
             f"{place} is a path, and only a model on the Hub has revisions. Leave out --revision."

@@ -113,6 +113,7 @@ def open_model(name: str | os.PathLike[str], options: EngineOptions, progress: b
             model,
             revision=revision,
             progress=progress,
+            pictures=options.mmproj == "auto",
             check_config=require_supported,
             check_tokenizer=lambda source: _early_tokenizer(os.fspath(model), source),
         )
@@ -223,7 +224,9 @@ def open_draft(draft: str | os.PathLike[str], target: Target, progress: bool) ->
             _require_same_vocabulary(name, tokenizer, target)
 
     try:
-        return open_checkpoint(draft, progress=progress, check_config=check, check_tokenizer=check_tokenizer)
+        return open_checkpoint(
+            draft, progress=progress, pictures=False, check_config=check, check_tokenizer=check_tokenizer
+        )
     except ModelError:
         if os.path.isdir(Path(name, trained_head.UNFINISHED)):  # noqa: PTH112 (which raises on a long name)
             raise ModelError(
