@@ -1,7 +1,6 @@
 """`longstride run` with a prediction, a draft model or a ceiling on guesses."""
 
 import codecs
-import io
 import json
 
 import pytest
@@ -23,10 +22,10 @@ def folder(tmp_path_factory):
 def steps(folder, monkeypatch):
     """Runs in this process, where every guess can be checked whatever the machine's speed."""
     monkeypatch.setattr("longstride.loading.load.Planner", CheckEverything)
+    monkeypatch.setattr("longstride.cli.run.read_lines", lambda *_: [])  # the runner's input is no real file
 
     def run(*flags):
-        arguments = ["run", str(folder), "--raw", "-p", ">", *map(str, flags)]
-        result = CliRunner().invoke(app, arguments, io.BufferedReader(io.BytesIO()))
+        result = CliRunner().invoke(app, ["run", str(folder), "--raw", "-p", ">", *map(str, flags)])
         assert (result.exit_code, result.stdout) == (0, ANSWER)
         return round(27 / float(result.stderr.split(", ")[2].split()[0]))
 

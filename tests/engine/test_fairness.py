@@ -22,6 +22,7 @@ class Job:
         self.tokens, self.prompt_length, self.length = list(prompt), len(prompt), length or max_tokens
         self.request, self.table = SimpleNamespace(max_tokens=max_tokens), PageTable()
         self.cursor, self.cached_tokens, self.ended = 0, None, False
+        self.content, self.pictures = self.tokens, None
 
     answered = property(lambda self: len(self.tokens) - self.prompt_length)
     tokens_left = property(lambda self: self.request.max_tokens - self.answered)
