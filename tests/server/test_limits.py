@@ -142,6 +142,7 @@ def test_json_in_parts_is_the_same_json():
     value = {
         "choices": [{"index": 0, "logprobs": {"content": tokens}, "a": {}}, {"index": 1}],
         "b": [],
+        "embeddings": [[n / 7 for n in range(384)]] * 20,
         "c": None,
     }
     parts = list(encode_gradually(value))

@@ -29,7 +29,7 @@ def _parts(value: object, runs: list[list[object]]) -> Iterator[str]:
             yield f"{',' if place else '{'}{encode(str(key))}:"
             yield from _parts(item, runs)
         yield "}"
-    elif isinstance(value, list) and value and isinstance(value[0], dict) and _is_container(value[0]):
+    elif isinstance(value, list) and value and _is_container(value[0]):
         for place, item in enumerate(value):
             yield "," if place else "["
             yield from _parts(item, runs)
@@ -54,6 +54,8 @@ def in_slices(parts: Iterable[str]) -> list[bytes]:
     return [*slices, bytes(pending)]
 
 
-def _is_container(item: dict[str, object]) -> bool:
-    """Whether it is a choice or an output item, which may be large, rather than a token."""
+def _is_container(item: object) -> bool:
+    """Whether it is a choice, an output item or a vector, which may be large, rather than a token."""
+    if not isinstance(item, dict):
+        return isinstance(item, list)
     return isinstance(item.get("index"), int) or isinstance(item.get("type"), str)
