@@ -34,10 +34,18 @@ class EmbeddingsBody(Body):
     add_special_tokens: Literal[True] = True
     prompt_name: str | None = None
     input_type: Literal["query", "document", "search_query", "search_document", "passage"] | None = None
+    # These are read only to be refused: whoever sends one expects it to change the vectors.
+    prompt: str = ""
+    instruction: str = ""
 
     def as_query(self) -> EmbeddingQuery:
         check_size(len(self.input), "input")
+        if self.prompt or self.instruction:
+            problem = " is not supported here. Put it before each text, or give prompt_name."
+            raise FieldError("", "prompt" if self.prompt else "instruction", problem, "unsupported_parameter")
         role = _INPUT_TYPES.get(self.input_type or "", self.input_type)
+        if role and self.prompt_name and self.prompt_name not in (role, self.input_type):
+            raise FieldError("", "input_type", " and prompt_name are one setting, and they differ. Give one.")
         return EmbeddingQuery(
             self.input,
             prompt_name=self.prompt_name or role,
