@@ -77,6 +77,12 @@ def test_dense_stages_as_in_embedding_gemma(tmp_path):
     assert_close(embed(tmp_path), (x / x.norm() for x in vectors))
 
 
+def test_a_model_that_was_saved_with_fewer_dimensions(tmp_path):
+    model = make_encoder(tmp_path, "bert")
+    edit_json(write_stages(tmp_path, "mean") / "config_sentence_transformers.json", truncate_dim=20)
+    assert_close(embed(tmp_path), (x.mean(0)[:20] for x in states(model, tmp_path)))
+
+
 def test_roberta_gives_its_padding_token_no_position(tmp_path):
     model, texts = make_encoder(tmp_path, "xlm-roberta"), ["ab [PAD] cd"]
     assert_close(embed(tmp_path, texts), (x.mean(0) for x in states(model, tmp_path, texts)))
@@ -107,12 +113,16 @@ def test_qwen3_reranker(tmp_path):
     edit_json(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
     tokenizer = AutoTokenizer.from_pretrained(folder)
 
-    def chance_of_yes(document):
-        asked = f"<Instruct>: Find it\n<Query>: why\n<Document>: {document}"
+    def chance_of_yes(document, query="why"):
+        asked = f"<Instruct>: Find it\n<Query>: {query}\n<Document>: {document}"
         tokens = tokenizer.encode(qwen3_reranker.OPENING + asked + qwen3_reranker.ENDING)
         return model(torch.tensor([tokens])).logits[0, -1, tokenizer.encode("yesno")].softmax(0)[0]
 
     assert_close(scores(folder, "why", TEXTS[:4], instruction="Find it"), map(chance_of_yes, TEXTS[:4]))
+    # A query that is cut is still followed by the document's label.
+    rest = qwen3_reranker.OPENING + "<Instruct>: Find it\n<Query>: \n<Document>: ab" + qwen3_reranker.ENDING
+    cut = scores(folder, "q" * 600, ["ab"], instruction="Find it", truncate=True)
+    assert_close(cut, [chance_of_yes("ab", "q" * (512 - len(tokenizer.encode(rest))))])
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ class Held:
         self.started.wait()
 
     def submit(self, *lengths):
-        return self.packer.submit([Input(np.array([CLS] * (n - 1) + [SEP], np.int32), n) for n in lengths])
+        inputs = [Input((np.array([CLS] * (n - 1) + [SEP], np.int32),), n) for n in lengths]
+        return self.packer.submit(inputs)
 
     def run(self, spans, rows):
         self.passes.append([span.chain for span in spans])

@@ -1,6 +1,9 @@
 """What `embed` and `rerank` take, cut and refuse."""
 
 import asyncio
+import threading
+import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -62,7 +65,42 @@ def test_a_long_pair_is_cut_as_the_tokenizer_would(reranker, reranker_folder):
         prepared = prepare_pairs(reranker._open.model, RerankQuery(query, texts, truncate=True))
         for ours, document in zip(prepared.inputs, texts, strict=True):
             theirs = backend.encode(query, document)
-            assert (ours.tokens.tolist(), ours.first_type_tokens) == (theirs.ids, theirs.type_ids.count(0))
+            assert (ours.tokens().tolist(), ours.first_type_tokens) == (theirs.ids, theirs.type_ids.count(0))
+
+
+def test_a_query_is_held_once_for_all_its_documents(reranker):
+    def held(query):
+        tracemalloc.start()
+        try:
+            prepared = prepare_pairs(reranker._open.model, RerankQuery(query, ["a"] * 500))
+            return tracemalloc.get_traced_memory()[0] / len(prepared.inputs)
+        finally:
+            tracemalloc.stop()
+
+    assert held(LONG[:190]) - held("a") < 190  # a copy would take 4 bytes for each token
+
+
+def test_tokenising_stops_when_the_caller_has_gone(embedder, monkeypatch):
+    tokenizer, seen = embedder._open.model.tokenizer, []
+    backend, begun, gone = tokenizer._backend, threading.Event(), threading.Event()
+
+    def encode(texts, **options):
+        seen.extend(texts)
+        begun.set()
+        gone.wait(60)
+        return backend.encode_batch_fast(texts, **options)
+
+    async def scenario():
+        task = asyncio.create_task(embedder.aembed(["a"] * 1000))
+        await asyncio.to_thread(begun.wait, 60)
+        task.cancel()
+        await asyncio.wait([task])
+        gone.set()
+        await embedder.aembed("b")  # on the same thread, so the other has ended by now
+
+    monkeypatch.setattr(tokenizer, "_backend", SimpleNamespace(encode_batch_fast=encode))
+    asyncio.run(scenario())
+    assert 0 < seen.count("a") < 100
 
 
 @pytest.mark.parametrize(

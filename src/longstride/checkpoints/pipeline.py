@@ -40,6 +40,7 @@ class Pipeline:
     pooling: tuple[str, ...] = ()  # none, if the model has no such stage
     pools_prompt: bool = True
     dense: tuple[Dense, ...] = ()
+    dimensions: int | None = None  # the leading ones that are kept, if not all
     normalizes: bool = False
     answer_tokens: tuple[int, ...] = ()  # whose logits a decoder's score is made of: for, and against
     max_tokens: int = _NO_LIMIT
@@ -72,6 +73,7 @@ def read_pipeline(checkpoint: Checkpoint) -> Pipeline:
     stated = transformer.integer("max_seq_length", None)
     pipeline = Pipeline(
         max_tokens=stated or int(min(tokenizer.number("model_max_length", _NO_LIMIT, minimum=1), _NO_LIMIT)),
+        dimensions=model.integer("truncate_dim", None),
         lowercases=transformer.flag("do_lower_case", False),
         prompts=prompts,
         default_prompt=prompts.get(default or "", ""),

@@ -20,9 +20,16 @@ from longstride.graph import Program, Span
 class Input(NamedTuple):
     """One text or pair, as the model reads it."""
 
-    tokens: NDArray[np.int32]
+    parts: tuple[NDArray[np.int32], ...]  # of its tokens, so that all of a query's pairs can share the query
     first_type_tokens: int  # the others have type 1
     unpooled_tokens: int = 0  # at its start
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.parts))
+
+    def tokens(self) -> NDArray[np.int32]:
+        return np.concatenate(self.parts)
 
 
 @dataclass(eq=False)
@@ -114,7 +121,7 @@ class Packer:
         while self._jobs:
             job = self._jobs[0]
             if not job.future.done():
-                room -= len(job.inputs[job.taken].tokens)
+                room -= job.inputs[job.taken].length
                 if places and room < 0:
                     break
                 places.append((job, job.taken))
@@ -128,7 +135,7 @@ class Packer:
         inputs = [job.inputs[index] for job, index in places]
         described = [self._describe(each) for each in inputs]
         rows = {name: np.concatenate([d[name] for d in described], dtype=np.float32) for name in described[0]}
-        spans = [Span(each.tokens.tolist(), len(each.tokens), (), (), 1) for each in inputs]
+        spans = [Span(each.tokens().tolist(), each.length, (), (), 1) for each in inputs]
         if not self._program.run(spans, rows):
             raise _closed()
         self.passes += 1

@@ -37,7 +37,7 @@ class EncoderError(ModelError):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(
             f"{checkpoint.name} is an embedding model or a reranker, which cannot generate text. "
-            "Use it with `longstride serve`, `longstride batch`, llm.embed or llm.rerank.",
+            "Use llm.embed, llm.rerank, `longstride serve` or `longstride batch`, with no --replicas.",
             code="not_generative",
         )
         self.checkpoint = checkpoint

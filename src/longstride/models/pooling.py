@@ -47,7 +47,7 @@ def record_vector(g: EncoderGraph, model: Encoder | Decoder, pipeline: Pipeline)
     for dense in pipeline.dense:
         x = g.project(x, f"{dense.path}.linear", dense.width, bias=dense.bias, precise=True)
         x = _activated(g, x, dense.activation)
-    return x
+    return x.columns(0, min(pipeline.dimensions or x.width, x.width))
 
 
 def record_score(g: EncoderGraph, model: Encoder | Decoder, pipeline: Pipeline) -> Value:

@@ -12,7 +12,8 @@ OPENING = (
     f'<|im_start|>system\n{_QUESTION} Note that the answer can only be "yes" or "no".<|im_end|>\n'
     "<|im_start|>user\n"
 )
-QUERY = "<Instruct>: {instruction}\n<Query>: {query}\n<Document>:"  # a space and the document follow
+DOCUMENT_LABEL = "\n<Document>:"  # a space and the document follow
+QUERY = "<Instruct>: {instruction}\n<Query>: {query}" + DOCUMENT_LABEL
 ENDING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 

@@ -75,11 +75,11 @@ class EncoderSession:
 
 def _describe(model: EncoderRecording, each: Input) -> dict[str, NDArray[np.generic]]:
     """Returns an input's rows of each input that the program has."""
-    length, architecture = len(each.tokens), model.architecture
+    length, architecture = each.length, model.architecture
 
     def rows(name: str) -> NDArray[np.generic]:
         if name == POSITIONS and isinstance(architecture, Encoder):
-            return architecture.positions(each.tokens)
+            return architecture.positions(each.tokens())
         if name == TYPES and isinstance(architecture, Encoder):
             return np.arange(length) >= (each.first_type_tokens if architecture.token_types > 1 else length)
         return pooling_weights(name, length, each.unpooled_tokens)

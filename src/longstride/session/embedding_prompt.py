@@ -29,7 +29,7 @@ class Prepared:
 
     @property
     def tokens(self) -> int:
-        return sum(len(each.tokens) for each in self.inputs)
+        return sum(each.length for each in self.inputs)
 
 
 def prepare_texts(model: EncoderRecording, query: EmbeddingQuery) -> Prepared:
@@ -48,7 +48,7 @@ def prepare_texts(model: EncoderRecording, query: EmbeddingQuery) -> Prepared:
         if not (tokens := [*frame.before, *own[:kept], *frame.after]):
             raise FieldError("", "input", f"[{index}] is empty.")
         skipped = min(unpooled * is_text, len(tokens) - 1)
-        prepared.inputs.append(Input(np.array(tokens, np.int32), len(tokens), skipped))
+        prepared.inputs.append(Input((np.array(tokens, np.int32),), len(tokens), skipped))
     return prepared
 
 
@@ -58,24 +58,27 @@ def prepare_pairs(model: EncoderRecording, query: RerankQuery) -> Prepared:
     frame, prepared, asked = model.frame, Prepared(), check_text(query.query, "query")
     documents = [check_text(document, "documents") for document in query.documents]
     instruction = None if query.instruction is None else check_text(query.instruction, "instruction")
+    label: list[int] = []  # which ends the first part, and must survive its being cut
     if isinstance(model.architecture, Decoder):
         instruction = instruction or model.pipeline.default_prompt or qwen3_reranker.INSTRUCTION
         asked = qwen3_reranker.QUERY.format(instruction=instruction, query=asked)
         documents = [f" {document}" for document in documents]
+        label = next(model.tokenizer.encode([qwen3_reranker.DOCUMENT_LABEL]))
     elif instruction is not None:
         raise FieldError(f"{model.checkpoint.name} takes no ", "instruction", ". Leave it out.")
     else:
         asked = model.pipeline.default_prompt + asked
     first = next(model.tokenizer.encode([asked]))
+    opening = np.array([*frame.before, *first[: model.context]], np.int32)
     for index, second in enumerate(model.tokenizer.encode(documents)):
         subject = f"[{index}] and the query have"
         room = _room(model, prepared, len(first) + len(second), query.truncate, "documents", subject)
         kept = _first_share(len(first), len(second), room)
-        tokens = [*frame.before, *first[:kept], *frame.between, *second[: room - kept], *frame.after]
-        typed = (
-            len(tokens) if frame.second_type_at is None else len(frame.before) + kept + frame.second_type_at
-        )
-        prepared.inputs.append(Input(np.array(tokens, np.int32), typed))
+        restored = label[:kept] if kept < len(first) else []
+        shared = opening[: len(frame.before) + kept - len(restored)]
+        own = np.array([*restored, *frame.between, *second[: room - kept], *frame.after], np.int32)
+        typed = len(shared) + (len(own) if frame.second_type_at is None else frame.second_type_at)
+        prepared.inputs.append(Input((shared, own), typed))
     return prepared
 
 

@@ -13,8 +13,9 @@ from longstride.errors import ModelError
 from longstride.text.files import read_folder
 from longstride.text.gguf_encoder_tokenizer import is_encoders, read_encoder_gguf
 from longstride.text.gguf_tokenizer import read_gguf
+from longstride.text.render_budget import interruption
 
-_TEXTS_AT_ONCE = 256  # the library keeps about 100 bytes for each token of a call
+_TEXTS_AT_ONCE = 32  # a call cannot be interrupted, and keeps about 100 bytes for each of its tokens
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class EncoderTokenizer:
     def encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """Yields each text's own tokens, with no frame."""
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            interruption.get()()
             part = list(texts[start : start + _TEXTS_AT_ONCE])
             for encoding in self._backend.encode_batch_fast(part, add_special_tokens=False):
                 yield encoding.ids

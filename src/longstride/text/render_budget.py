@@ -35,7 +35,7 @@ _COLLECTIONS: tuple[type[Collection[Any]], ...] = (
     type({}.values()),
 )
 
-# Called now and then during a long render, which it may end by raising.
+# Called now and then during long work, such as a render, which it may end by raising.
 interruption: ContextVar[Callable[[], None]] = ContextVar("interruption", default=lambda: None)
 
 
