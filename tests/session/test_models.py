@@ -115,10 +115,8 @@ def test_an_unload_leaves_no_thread_behind(names):
         before = model_threads()
         for name in names:
             await ask(models, name, keep_alive=0)
-        await until(lambda: statuses(models) == ["unloaded"] * 3)
-        for thread in model_threads() - before:
-            thread.join(5)
-        assert model_threads() <= before
+        await asyncio.wait_for(until(lambda: model_threads() <= before), 20)
+        assert [model.loads for model in models.served] == [1, 1, 1]
 
     serving(names, scenario)
 
