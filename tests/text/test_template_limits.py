@@ -155,8 +155,9 @@ def test_real_templates_need_a_small_part_of_the_allowance(name, monkeypatch):
     ]
     budgets = []
     monkeypatch.setattr(
-        sandbox, "RenderBudget", lambda v: budgets.append(render_budget.RenderBudget(v)) or budgets[0]
+        sandbox, "RenderBudget", lambda v: budgets.append(render_budget.RenderBudget(v)) or budgets[-1]
     )
     text = render(shared_file(f"templates/{name}.jinja").read_text(), turn * 50 + HI, tools)
-    assert 3 << 20 < len(text) < budgets[0].max_characters / 3
-    assert budgets[0].steps < budgets[0].max_steps / 20
+    budget = max(budgets, key=lambda each: each.max_steps)  # the others are of short probes
+    assert 3 << 20 < len(text) < budget.max_characters / 3
+    assert budget.steps < budget.max_steps / 20
