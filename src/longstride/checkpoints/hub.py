@@ -74,6 +74,9 @@ def fetch(
         except ModelError as error:
             if gaps or hub_cache.TOKENIZER in doubts:
                 raise
+            if stages := layout.pipeline_files(doubts):
+                problem = f"{repo_id} is cached without {', '.join(stages)}, so its results could be wrong."
+                raise ModelError(f"{problem} {error}") from error
             with suppress(OSError, errors.HFValidationError):
                 path = folder or hub_cache.cached_gguf(repo_id, quant, revision, exactly=False)
             if path is None:

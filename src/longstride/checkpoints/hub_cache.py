@@ -52,18 +52,27 @@ def doubts(repo_id: str, folder: Path) -> list[str]:
     """Returns the files that a snapshot lacks, if the cache cannot tell whether the repository has them.
 
     Earlier releases, some other tools and some mirrors cache no listing. These are the tokenizer, and the
-    files that would be lost without an error: those with the stop tokens and the chat template.
+    files that would be lost without an error: those with the stop tokens and the chat template, or with an
+    embedder's pooling, prompts and limit.
     """
     if _listing(repo_id, folder) is not None:
         return []
-    expected = [TOKENIZER, _TOKENIZER_CONFIG, layout.GENERATION_CONFIG]
+    expected = [TOKENIZER, _TOKENIZER_CONFIG, *_settings_files(folder)]
+    # The cache also answers for a file that the repository is known to lack.
+    return [f for f in expected if try_to_load_from_cache(repo_id, f, revision=folder.name) is None]
+
+
+def _settings_files(folder: Path) -> tuple[str, ...]:
+    """Returns the files in which a model of this kind may keep settings that change its answers."""
+    if (folder / layout.MODULES).is_file():
+        return layout.PIPELINE_FILES
+    if Config.read(folder / layout.CONFIG).get("model_type") in layout.ENCODER_TYPES:
+        return (layout.MODULES,)
     path, settings = folder / _TOKENIZER_CONFIG, Config({}, "")
     if path.is_file():
         settings = Config.read(path)
-    if not settings.get("chat_template") and not any((folder / f).is_file() for f in _TEMPLATES):
-        expected += _TEMPLATES
-    # The cache also answers for a file that the repository is known to lack.
-    return [f for f in expected if try_to_load_from_cache(repo_id, f, revision=folder.name) is None]
+    has_template = settings.get("chat_template") or any((folder / f).is_file() for f in _TEMPLATES)
+    return (layout.GENERATION_CONFIG, *(() if has_template else _TEMPLATES))
 
 
 def cached_gguf(

@@ -22,6 +22,8 @@ MODULES = "modules.json"
 TRANSFORMER_CONFIG = "sentence_bert_config.json"
 PIPELINE_CONFIG = "config_sentence_transformers.json"
 PIPELINE_FILES = (MODULES, TRANSFORMER_CONFIG, PIPELINE_CONFIG)
+# With no such files these would still give vectors, but pooled by their mean.
+ENCODER_TYPES = ("bert", "roberta", "xlm-roberta", "mpnet", "nomic_bert")
 MODULE_FOLDER = re.compile(r"\d+_\w+")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")  # how pictures are resized
 # In the order that a model's digest takes them, which batch records store.
