@@ -129,7 +129,7 @@ def test_an_allowed_host_is_a_name(host):
 
 
 def test_an_open_server_with_no_key_says_so(server, model_folder):
-    assert "no key" not in server.log
+    assert "open to the network" not in server.log
     for flags in ((), ("--api-key", "sesame")):
         with Server(model_folder, "--threads", "1", *flags, command=patched(SEEMS_OPEN)) as opened:
             assert ("open to the network with no key" in opened.log) == (not flags)

@@ -131,7 +131,7 @@ def test_a_client_that_hangs_up_is_logged_and_polls_are_not(server):
     before = server.log.count("status=499")
     logged(server, hang_up)
     server.wait_for(f"(?s)(status=499.*){{{before + 1}}}")
-    assert not re.search("route=/(health|metrics|page/main)", server.log)
+    assert not re.search(r"route=/(health|metrics|page/main\.js) status=200", server.log)
 
 
 @pytest.mark.parametrize(

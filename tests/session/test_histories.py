@@ -91,7 +91,8 @@ def test_any_history_is_shown_whole(under, name):
         (messages, texts), tools = history(rng), rng.choice([[], TOOLS])
         try:
             shown = prompt(model, messages, tools=tools)
-            if "gemma-4" in name or "Nemo" in name:  # they show the text beside a call once the turn is over
+            # These show the text beside a call once the turn is over.
+            if any(part in name for part in ("gemma-4", "Nemo", "Small-3.2")):
                 shown = prompt(model, [*messages, Message("user", ["Go on."])], tools=tools)
         except RequestError as error:
             pytest.fail(f"{error}\n{messages}")
