@@ -66,6 +66,7 @@ TABLE_FORMS = {
     "title": "Export,\n,\n" + table(),
     "title that names a column": "Full text\n" + table(),
     "title with a comma": "Full text, May 2024\n" + table(delimiter=";"),
+    "title with a year": "Full text,2024\n" + table(),
     "padded title": "Full text,,\n,,\n" + table(("id", "full_text", "n"), [[*row, 1] for row in ROWS]),
     "title as wide as the table": "Export, May 2024\n,\n" + table(),
     "last cells left out": table(("id", "full_text", "note")),

@@ -136,12 +136,12 @@ def test_a_schemas_columns(schema, names):
 
 def test_no_cell_of_a_csv_is_a_formula(tmp_path):
     calls, harmless = (
-        ["a;=A1;", "a\n@SUM(A1)"],
+        ["a;=A1;+$B2", "a\n@SUM(A1)"],
         ["-5", "a\n===", "+1.5e3", "-1,5", "a=b", "a\n- good (I think)"],
     )
     Table(tmp_path / "t.csv", []).write(FORMULAS, [FORMULAS, calls, harmless])
     guarded = ["'" + text.replace("\r", "\r'").replace("\n", "\n'") for text in FORMULAS]
-    assert read_table(tmp_path / "t.csv") == [guarded, guarded, ["a;'=A1;", "a\n'@SUM(A1)"], harmless]
+    assert read_table(tmp_path / "t.csv") == [guarded, guarded, ["a;'=A1;'+$B2", "a\n'@SUM(A1)"], harmless]
 
 
 def test_text_in_a_workbook_is_text(tmp_path):

@@ -28,10 +28,11 @@ _CUT = "… [cut to fit a cell]"
 
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*([eE][-+]?\d+)?%?", re.ASCII)
 # Where a CSV's text needs an apostrophe: before a sign that opens a cell. And Excel, in regions where it
-# expects semicolons, starts a cell after each one and after each line break. There it goes before = and
-# before a call, which leaves the dashes of a list alone.
+# expects semicolons, starts a cell after each one and after each line break. There it goes before =,
+# a call and a cell's address, which leaves the dashes of a list alone.
 _FORMULA = re.compile(
-    r"""\A(?=[\t\r]|\s*[-+=@－＋＝＠])|(?<=[;\r\n])(?=[ "]*(= *[^=>\s]|[-+@][^;\r\n]*?\w[(|]))"""
+    r"\A(?=[\t\r]|\s*[-+=@－＋＝＠])"
+    r"""|(?<=[;\r\n])(?=[ "]*(= *[^=>\s]|[-+@]([^;\r\n]*?\w[(|]|\$?[A-Za-z]{1,3}\$?\d)))"""
 )
 _NOT_TEXT = re.compile("[\0\ud800-\udfff\ufffe\uffff]")
 _ESCAPED_IN_XLSX = re.compile(r"[\x01-\x08\x0b-\x1f]|_(?=x[0-9A-Fa-f]{4}_)")

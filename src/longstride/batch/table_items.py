@@ -43,7 +43,7 @@ def find_header(rows: Iterable[Sequence[Header]], template: Template) -> Header:
     Each row comes in every way that it can be read, the likeliest first. A title is narrower than the header,
     or an empty row sets it apart. A row of one cell may be a title even if it names a column, so it gives way
     to a header below it, but not to a text such as `Call, text or write`, which the next rows do not fit.
-    A title such as `Feedback, May` gives way to a header in the next row.
+    A title such as `Feedback, May` or `Feedback,2024` gives way to a header in the next row.
     """
     found: Header | None = None
     refusals: list[tuple[int, RequestError]] = []
@@ -69,7 +69,7 @@ def find_header(rows: Iterable[Sequence[Header]], template: Template) -> Header:
             is_second_of_one_column = number == 1 and header.width == widest_above == 1
             if is_wider or is_second_of_one_column or (is_first_gap and not found):
                 found = replace(header, has_title=number > 0)
-                if header.width > 1 and not header.is_spaced:
+                if header.width > 1 and not (header.is_spaced or any(map(str.isdigit, header.names))):
                     return found
                 break
             doubt = doubt or f" If line {header.line} is the header, delete the lines above it."
