@@ -195,7 +195,6 @@ struct Kernels {
   void (*sigmoid_gate)(const float* gate, const float* up, int n, float* out);
   // gpt-oss's: gate * sigmoid(1.702 * gate) * (up + 1), with `gate` capped at 7 and `up` within 7 of zero.
   void (*clamped_swiglu)(const float* gate, const float* up, int n, float* out);
-  void (*product)(const float* a, const float* b, int n, float* out);
   // Saturates, as the cache does. `out` has room for whole vectors.
   void (*to_halves)(const float* x, int n, Half* out);
   void (*from_halves)(const Half* x, int n, float* out);

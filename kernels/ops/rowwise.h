@@ -119,10 +119,6 @@ void clamped_swiglu(const float* gate, const float* up, int n, float* out) {
   });
 }
 
-void product(const float* a, const float* b, int n, float* out) {
-  elementwise(a, b, n, out, [](Floats x, Floats y) { return x * y; });
-}
-
 void to_halves(const float* x, int n, Half* out) {
   for (int i = 0; i < n; i += kLanes) store_halves(out + i, saturate(load_some(x + i, n - i)));
 }

@@ -40,7 +40,6 @@ constinit const Kernels kKernels = {
     .geglu = geglu,
     .sigmoid_gate = sigmoid_gate,
     .clamped_swiglu = clamped_swiglu,
-    .product = product,
     .to_halves = to_halves,
     .from_halves = from_halves,
     .convolve = convolve,

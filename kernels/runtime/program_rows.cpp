@@ -123,7 +123,7 @@ Program::Binary Program::gate_kernel(Gate function) const {
     case Gate::clamped_silu:
       return kernels_.clamped_swiglu;
     case Gate::identity:
-      return kernels_.product;
+      return kernels_.multiply;
   }
   __builtin_unreachable();
 }

@@ -118,7 +118,7 @@ TEST_EACH_SET(sigmoid_gate_matches_double_precision) {
 }
 
 TEST_EACH_SET(a_product_is_rounded_once) {
-  check_gate(kernels, &Kernels::product, [](double x) { return x; }, 1, 1e-44);
+  check_gate(kernels, &Kernels::multiply, [](double x) { return x; }, 1, 1e-44);
 }
 
 TEST_EACH_SET(clamped_swiglu_matches_double_precision) {
@@ -186,7 +186,7 @@ TEST_EACH_SET(nan_survives_the_rowwise_ops) {
   std::vector<float> x = ones, out(19);
   x[17] = NAN;
   for (auto gated :
-       {kernels.swiglu, kernels.geglu, kernels.sigmoid_gate, kernels.clamped_swiglu, kernels.product}) {
+       {kernels.swiglu, kernels.geglu, kernels.sigmoid_gate, kernels.clamped_swiglu, kernels.multiply}) {
     gated(x.data(), ones.data(), 19, out.data());
     CHECK(std::isnan(out[17]) && std::isfinite(out[16]) && std::isfinite(out[18]));
   }

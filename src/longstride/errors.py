@@ -84,6 +84,10 @@ class GenerationError(LongstrideError):
         self.results: list[Any] = []
 
     @classmethod
+    def closed(cls) -> "GenerationError":
+        return cls("The LLM was closed.", "closed")
+
+    @classmethod
     def wrapping(cls, error: BaseException) -> "GenerationError":
         if isinstance(error, GenerationError):
             return error

@@ -10,16 +10,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.families import FULL, randomise, save
-from tests.support.models import VOCABULARY
+from tests.support.models import TINY_SIZES, VOCABULARY
 from tests.support.tokens import EOS
 
 _COMMON = {
     "vocab_size": VOCABULARY,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
+    **TINY_SIZES,
     "max_position_embeddings": 512,
     "bos_token_id": None,
     "pad_token_id": None,

@@ -14,14 +14,17 @@ from tests.support.tokens import CHATML, EOS, FIRST_WORD, SPECIALS, write_tokeni
 
 VOCABULARY = 300  # past the tokenizer's, as in padded models, and no multiple of a panel
 
-_CONFIG = {
-    "model_type": "llama",
-    "vocab_size": VOCABULARY,
+TINY_SIZES = {
     "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
+}
+_CONFIG = {
+    "model_type": "llama",
+    "vocab_size": VOCABULARY,
+    **TINY_SIZES,
     "head_dim": 16,
     "max_position_embeddings": 512,
     "rms_norm_eps": 1e-5,

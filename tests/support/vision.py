@@ -19,6 +19,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tests.support import families
+from tests.support.models import TINY_SIZES
 from tests.support.tokens import FIRST_WORD, write_tokenizer
 
 OPENING, SLOT, CLOSING = range(FIRST_WORD, FIRST_WORD + 3)
@@ -39,11 +40,7 @@ _TWO_WAY = {"use_bidirectional_attention": "vision", "sliding_window": 40}
 _LLAMA = {
     "model_type": "llama",
     "vocab_size": families.VOCABULARY,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
+    **TINY_SIZES,
     "max_position_embeddings": 512,
 }
 _TILE_NAMES = ("<global-img>", *(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)))

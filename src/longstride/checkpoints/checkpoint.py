@@ -97,8 +97,7 @@ def read_config(folder: Path) -> Config:
 
 
 def read_generation_config(folder: Path) -> Config:
-    path = folder / layout.GENERATION_CONFIG
-    return Config.read(path) if path.exists() else Config({}, str(path))
+    return Config.read_optional(folder / layout.GENERATION_CONFIG)
 
 
 def open_folder(name: str, folder: Path) -> Checkpoint:

@@ -41,6 +41,11 @@ class Config:
             raise ModelError(f"{path} must hold a JSON object, not {reprlib.repr(values)}.")
         return cls(values, str(path))
 
+    @classmethod
+    def read_optional(cls, path: Path) -> "Config":
+        """Reads a file that a model may lack, in which case every setting takes its default."""
+        return cls.read(path) if path.exists() else cls({}, str(path))
+
     def __contains__(self, key: str) -> bool:
         return key in self._values
 

@@ -85,12 +85,12 @@ def open_checkpoint(
 def hub_id(name: str) -> str | None:
     """Returns the repository that a model's name stands for, or None if it is a path."""
     place = _split(name)[0] if len(name) < 256 else name
-    return place if _HUB_ID.fullmatch(place) and not _local(place).exists() else None
+    return place if _HUB_ID.fullmatch(place) and not local_path(place).exists() else None
 
 
 def _refuse_address(name: str) -> None:
     match = _HUB_ADDRESS.match(name)
-    if (match or "://" in name) and not _local(_split(name)[0]).exists():
+    if (match or "://" in name) and not local_path(_split(name)[0]).exists():
         file = re.search(r"/([^/?]+\.gguf)", name)
         example = (match[1] + (f":{file[1]}" if file else "")) if match else "owner/name"
         raise ModelError(f"{name} is an address. Give a path, or a Hugging Face id, as in {example}")
@@ -99,17 +99,17 @@ def _refuse_address(name: str) -> None:
 def _split(name: str) -> tuple[str, str | None]:
     """Splits off a trailing `:QUANT`, unless the colon is part of a path."""
     place, _, quant = name.rpartition(":")
-    return (place, quant) if place and quant and not _local(name).exists() else (name, None)
+    return (place, quant) if place and quant and not local_path(name).exists() else (name, None)
 
 
-def _local(name: str) -> Path:
+def local_path(name: str) -> Path:
     # Path.expanduser raises on an unknown ~user, which is only one more mistyped path.
     return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
 
 
 def _find(place: str, quant: str | None, *, may_be_id: bool) -> Path | None:
     """Returns the model's folder or GGUF file, or None for a Hugging Face id."""
-    path = _local(place)
+    path = local_path(place)
     if path.is_dir():
         return _find_in_folder(place, path, quant)
     if path.exists():

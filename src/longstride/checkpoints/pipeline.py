@@ -64,7 +64,7 @@ def read_pipeline(checkpoint: Checkpoint) -> Pipeline:
         mode = _GGUF_POOLING.get(config.integer("pooling_type", 0, minimum=0))
         return Pipeline(pooling=(mode,) if mode else (), normalizes=True)
     transformer, model, tokenizer = (
-        Config.read(folder / name) if (folder / name).exists() else Config({}, name)
+        Config.read_optional(folder / name)
         for name in (layout.TRANSFORMER_CONFIG, layout.PIPELINE_CONFIG, "tokenizer_config.json")
     )
     prompts = {name: model.section("prompts").text(name) for name in model.section("prompts")}

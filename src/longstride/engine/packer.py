@@ -1,19 +1,18 @@
 """Runs an encoder on a thread of its own. Whole inputs, of any number of requests, share passes unpadded."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from longstride.errors import GenerationError, LongstrideError
+from longstride.engine.inbox import Inbox
+from longstride.errors import GenerationError
 from longstride.graph import Program, Span
 
 
@@ -49,11 +48,8 @@ class Packer:
         """A pass holds `rows`, or one longer input. `describe` gives an input's rows, by name."""
         self._program, self._rows, self._describe = program, rows, describe
         self._output = program.outputs["result"].array()
-        self._inbox: SimpleQueue[_Job | None] = SimpleQueue()  # None stops the thread
+        self._inbox: Inbox[_Job] = Inbox()
         self._jobs: deque[_Job] = deque()
-        self._closing = threading.RLock()  # nothing may join the inbox behind the None
-        self._closed = False
-        self._process = os.getpid()
         self.passes = self.tokens = self.running = 0
         self._thread = threading.Thread(target=self._run, name="longstride-encoder", daemon=True)
         self._thread.start()
@@ -65,12 +61,8 @@ class Packer:
 
     def submit(self, inputs: Sequence[Input]) -> Future[NDArray[np.float32]]:
         """Gives a row of results for each input. Cancelling the future drops those that have not run."""
-        if os.getpid() != self._process:
-            raise LongstrideError("An LLM cannot be used after a fork. Create one in each process.")
         job = _Job(inputs, np.empty((len(inputs), self._output.shape[1]), np.float32))
-        with self._closing:
-            if self._closed:
-                raise LongstrideError("This LLM is closed.", code="closed")
+        with self._inbox.accepting():
             if inputs:
                 self._inbox.put(job)
             else:
@@ -79,20 +71,13 @@ class Packer:
 
     def close(self) -> None:
         """Stops at once, even in the middle of a pass. Unfinished jobs fail."""
-        if os.getpid() != self._process:
-            return
-        with self._closing:
-            self._closed = True
-            self._inbox.put(None)
-        self._program.abandon()
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        self._inbox.close(self._thread, [self._program])
 
     def _run(self) -> None:
         while self._admit():
             self._step()
         for job in self._jobs:
-            _end(job, _closed())
+            _end(job, GenerationError.closed())
         self._jobs.clear()
 
     def _admit(self) -> bool:
@@ -137,7 +122,7 @@ class Packer:
         rows = {name: np.concatenate([d[name] for d in described], dtype=np.float32) for name in described[0]}
         spans = [Span(each.tokens().tolist(), each.length, (), (), 1) for each in inputs]
         if not self._program.run(spans, rows):
-            raise _closed()
+            raise GenerationError.closed()
         self.passes += 1
         self.tokens += sum(span.chain for span in spans)
         for (job, index), result in zip(places, self._output, strict=False):
@@ -146,10 +131,6 @@ class Packer:
                 _end(job, GenerationError(f"The model's numbers overflowed on input {index}."))
             elif index == len(job.inputs) - 1:
                 _end(job, None)
-
-
-def _closed() -> GenerationError:
-    return GenerationError("The LLM was closed.", "closed")
 
 
 def _end(job: _Job, error: GenerationError | None) -> None:

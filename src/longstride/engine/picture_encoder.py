@@ -118,7 +118,7 @@ class PictureEncoder:
 
     def _require_open(self) -> None:
         if self._closed:
-            raise GenerationError("The LLM was closed.", "closed")
+            raise GenerationError.closed()
 
     def _forget(self, encoding: Encoding) -> None:
         if self._encodings.get(encoding.key) is encoding:

@@ -1,11 +1,10 @@
 """Steps an engine on a thread of its own, for callers on any other."""
 
-import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
 
+from longstride.engine.inbox import Inbox
 from longstride.engine.sequence import Sequence
 from longstride.engine.step import Engine
 from longstride.errors import GenerationError, LongstrideError
@@ -18,23 +17,16 @@ class EngineThread:
         self._programs = programs
         self.engine = engine
         self._after_step = after_step
-        # Work for between two steps; None stops the thread. A SimpleQueue may be fed from a finaliser.
-        self._inbox: SimpleQueue[tuple[Callable[[Sequence], None], list[Sequence]] | None] = SimpleQueue()
-        self._closing = threading.RLock()  # nothing may join the inbox behind the None
-        self._closed = False
-        self._process = os.getpid()
+        # Work for between two steps.
+        self._inbox: Inbox[tuple[Callable[[Sequence], None], list[Sequence]]] = Inbox()
         self._thread = threading.Thread(target=self._run, name="longstride-engine", daemon=True)
         self._thread.start()
 
     def start(self, sequences: list[Sequence], call: str | None = None) -> None:
         """Queues new sequences, or paused ones. They share a turn, also with others of the same `call`."""
-        if os.getpid() != self._process:
-            raise LongstrideError("An LLM cannot be used after a fork. Create one in each process.")
         if threading.current_thread() is self._thread:
             raise LongstrideError("A drafter cannot call the LLM that it drafts for.")
-        with self._closing:
-            if self._closed:
-                raise LongstrideError("This LLM is closed.", code="closed")
+        with self._inbox.accepting():
             self._inbox.put((partial(self._queue, call or object()), sequences))
 
     def pause(self, sequences: list[Sequence]) -> None:
@@ -48,15 +40,7 @@ class EngineThread:
 
     def close(self) -> None:
         """Stops at once, even in the middle of a pass. Unfinished sequences fail."""
-        if os.getpid() != self._process:
-            return
-        with self._closing:
-            self._closed = True
-            self._inbox.put(None)
-        for program in self._programs:
-            program.abandon()
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        self._inbox.close(self._thread, self._programs)
 
     def _run(self) -> None:
         engine, scheduler = self.engine, self.engine.scheduler
@@ -72,8 +56,7 @@ class EngineThread:
                 for sequence in sequences:
                     action(sequence)
             else:
-                closed = GenerationError("The LLM was closed.", "closed")
-                self._fail([*scheduler.running, *scheduler.waiting], closed)
+                self._fail([*scheduler.running, *scheduler.waiting], GenerationError.closed())
                 self._after_step()
                 engine.close()
                 return

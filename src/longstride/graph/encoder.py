@@ -38,7 +38,7 @@ class EncoderGraph(Graph):
     def project_normed(self, x: Value, norm: str, name: str, width: int, *, bias: bool = True) -> Value:
         """Applies one linear layer to the output of a norm, whose outliers it smooths."""
         if (factors := self._smooth(norm, name, width, x.width)) is not None:
-            x = self._record("scale_columns", Buffer(x.width, x.buffer.narrowed), x, 1 / factors)
+            x = self.scale_columns(x, np.float32(1) / factors)
         return self.project(x, name, width, bias=bias)
 
     def multiply(self, x: Value, matrix: Tensor, *, precise: bool = True) -> Value:
@@ -52,6 +52,9 @@ class EncoderGraph(Graph):
         weight, bias = (self.weights.vector(f"{name}.{part}", x.width) for part in ("weight", "bias"))
         self.ops.append(Op("layer_norm", (x, weight, bias, epsilon, x)))
         return x
+
+    def scale_columns(self, x: Value, factors: NDArray[np.float32]) -> Value:
+        return self._record("scale_columns", Buffer(x.width, x.buffer.narrowed), x, factors)
 
     def activate(self, x: Value, function: Activation) -> Value:
         """Applies a function to each element of `x`, in place."""

@@ -52,6 +52,3 @@ class VisionGraph(EncoderGraph):
         """Adds a number to each column of `x`, in place."""
         self.ops.append(Op("shift_columns", (x, shifts, x)))
         return x
-
-    def scale_columns(self, x: Value, factors: NDArray[np.float32]) -> Value:
-        return self._record("scale_columns", Buffer(x.width, x.buffer.narrowed), x, factors)

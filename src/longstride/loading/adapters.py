@@ -10,7 +10,7 @@ from typing import TypeAlias
 from longstride.checkpoints import Checkpoint, GgufCheckpoint, layout
 from longstride.checkpoints.adapter import Adapter
 from longstride.checkpoints.adapter_config import AdapterConfig
-from longstride.checkpoints.opening import hub_id
+from longstride.checkpoints.opening import hub_id, local_path
 from longstride.errors import ModelError
 from longstride.graph import Graph
 from longstride.graph.adapters import FittedAdapter, fit_adapter
@@ -38,7 +38,7 @@ _TUNINGS = frozenset(
 def open_adapter(source: str | os.PathLike[str], progress: bool, revision: str | None = None) -> Adapter:
     """Opens an adapter's folder, either of its files, or a Hugging Face id, which it may download."""
     name = os.fspath(source)
-    path = _local(name)
+    path = local_path(name)
     if path.name in (layout.ADAPTER_CONFIG, layout.ADAPTER_WEIGHTS):
         path = path.parent
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises on a long name)
@@ -67,7 +67,7 @@ def open_adapted(
         if error.code != layout.IS_ADAPTER:
             raise
     else:
-        if os.path.isfile(_local(name) / layout.ADAPTER_CONFIG):  # noqa: PTH113
+        if os.path.isfile(local_path(name) / layout.ADAPTER_CONFIG):  # noqa: PTH113
             _take_adapter_beside(checkpoint, progress)
         return checkpoint
     adapter = open_adapter(model, progress, revision)
@@ -130,7 +130,7 @@ def names_model(adapter: Adapter, model: str | os.PathLike[str]) -> bool | None:
     if not adapter.config.base:
         return None
     base, name = os.fspath(base_of(adapter)), os.fspath(model)
-    if os.path.realpath(_local(base)) == os.path.realpath(_local(name)):
+    if os.path.realpath(local_path(base)) == os.path.realpath(local_path(name)):
         return True
     theirs, ours = hub_id(base), hub_id(name)
     if not (theirs and ours and "/" in theirs):
@@ -160,10 +160,6 @@ def warn_of_own_templates(adapters: Adapters, tokenizer: Tokenizer) -> None:
 
 def _name_a_base(adapter: Adapter) -> str:
     return f"To choose the base yourself, give it as the model, with --lora {adapter.name}"
-
-
-def _local(name: str) -> Path:
-    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path's raises on an unknown ~user)
 
 
 def _words(repository: str) -> set[str]:

@@ -11,6 +11,7 @@ from longstride import _native
 from longstride.cache import pages_for
 from longstride.checkpoints import Checkpoint, Config, GgufCheckpoint, Tensor, layout
 from longstride.checkpoints.gguf_model.projector import Projector, find_projector
+from longstride.checkpoints.opening import local_path
 from longstride.engine.picture_encoder import KEPT_BYTES, PictureEncoder
 from longstride.errors import ModelError, OptionError
 from longstride.graph.smoothing import SmoothedWeights
@@ -102,7 +103,7 @@ def find_vision(
     if options.mmproj != "auto":
         if not isinstance(checkpoint, GgufCheckpoint):
             raise OptionError(f"--mmproj is for a GGUF model, which {checkpoint.name} is not.")
-        named = Projector(Path(os.path.expanduser(options.mmproj)).absolute(), checkpoint)  # noqa: PTH111
+        named = Projector(local_path(os.fspath(options.mmproj)), checkpoint)
         return record(named, named.processor)
     try:
         if isinstance(checkpoint, GgufCheckpoint):
@@ -160,10 +161,7 @@ def _renamed(checkpoint: Checkpoint) -> Checkpoint:
 
 def _processor(folder: Path) -> Config:
     """Reads the image processor's settings, which transformers 5 nests in the processor's."""
-    nested, own = (
-        Config.read(path) if path.exists() else Config({}, str(path))
-        for path in (folder / name for name in layout.PROCESSOR_FILES)
-    )
+    nested, own = (Config.read_optional(folder / name) for name in layout.PROCESSOR_FILES)
     return nested.section("image_processor") or own
 
 

@@ -99,8 +99,7 @@ def read(outer: Config) -> Qwen35:
 
 def _interleaved_axes(config: Config, pairs: int) -> tuple[int, ...]:
     """Returns M-RoPE's axis for each pair. They take turns, and those past their share follow the text."""
-    rope = config.section("rope_scaling") or config.section("rope_parameters")
-    shares = rope.integers("mrope_section") or [11, 11, 10]
+    shares = settings.rope_section(config).integers("mrope_section") or [11, 11, 10]
     if len(shares) < 3:
         raise ModelError(f"{config.source}: 'mrope_section' must have a number for each of three axes.")
     return tuple(pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(pairs))
